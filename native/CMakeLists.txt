@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.20)
+project(shmem LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+option(SHMEM_WERROR "Treat warnings as errors" OFF)
+option(SHMEM_SANITIZE "Build the host module with the address and undefined-behaviour sanitizers" OFF)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+find_package(nanobind CONFIG REQUIRED)
+
+set(warnings -Wall -Wextra)
+if(SHMEM_WERROR)
+  list(APPEND warnings -Werror)
+endif()
+
+function(add_module name)
+  nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN shmem ${ARGN})
+  target_compile_options(${name} PRIVATE ${warnings})
+  install(TARGETS ${name} LIBRARY DESTINATION shmem)
+endfunction()
+
+add_module(_host host_module.cpp host_channel.cpp host_copy.cpp host_quick.cpp host_reduce.cpp shared_memory.cpp)
+target_link_libraries(_host PRIVATE Python::NumPy)
+if(SHMEM_SANITIZE)
+  target_compile_options(_host PRIVATE -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(_host PRIVATE -fsanitize=address,undefined)
+endif()
+
+include(gpu.cmake)

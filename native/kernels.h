@@ -1,0 +1,60 @@
+// The kernels that wait for peers, and the records through which they answer the host.
+#pragma once
+
+#include "atomics.h"
+#include "protocol.h"
+
+namespace shmem {
+
+constexpr int kMaxKernelRanks = 64;  // their legs must fit the 4 KiB of a kernel's arguments
+constexpr int kKeptFaults = 4;
+
+// In device memory, so that a captured graph takes a new turn at every replay.
+struct ChannelState {
+  uint32_t turn;
+  uint32_t failed;  // the latest verdict was a mismatch
+  uint32_t broken;  // a wait gave up: later kernels do nothing
+  uint32_t faults;
+  uint32_t arrivals[2];
+};
+static_assert(sizeof(ChannelState) <= 256);  // the room that shmem.routes.kernel leaves for it
+
+// In pinned host memory.
+struct Report {
+  uint32_t abort;    // set by the host to end all waits
+  uint32_t stalled;  // a wait gave up, in operation `stalled_op` (0: wait_until)
+  uint32_t stalled_op;
+  uint32_t late;    // it gave up at its deadline, not on the host's word
+  uint32_t faults;  // mismatches so far; number n lies in fault[n % kKeptFaults]
+  uint32_t answer_failed;
+  uint8_t missing[kMaxKernelRanks];
+  Heard answer[kMaxKernelRanks];  // of the latest awaited exchange
+  Heard fault[kKeptFaults][kMaxKernelRanks];
+};
+
+struct Patience {
+  ChannelState* state;
+  Report* report;
+  uint64_t nanoseconds;
+};
+
+struct ExchangeLaunch {
+  Call call;
+  Geometry team;
+  Patience patience;
+};
+
+void launch_exchange(const ExchangeLaunch& common, const Leg* legs, char* const* mailboxes, int blocks,
+                     uintptr_t stream);
+
+// Loads the exchange kernels, and returns how many of their blocks a multiprocessor holds at once.
+int load_exchange_kernels();
+
+// One atomic operation, `repeat` times. The last old value goes to `result`, unless that is 0.
+void launch_atomic(int device, uintptr_t word, int width, Atomic op, uint64_t value, uint64_t expected,
+                   uintptr_t result, int repeat, uintptr_t stream);
+void launch_wait(const Patience& patience, uintptr_t word, int width, bool is_signed, int comparison, uint64_t value,
+                 uintptr_t stream);
+void load_signal_kernels();
+
+}  // namespace shmem

@@ -1,0 +1,186 @@
+#include "unified.h"
+
+#include "device_copy.h"
+
+namespace shmem {
+namespace {
+
+constexpr int kMovesPerLaunch = 8;  // what fits the 4 KiB of a kernel's arguments
+constexpr int64_t kMaxBlocks = 4096;
+
+// A region that carries its shape along.
+struct Area {
+  char* base;
+  int64_t start;
+  Shape shape;
+
+  __device__ Region region() const { return {base, &shape, start}; }
+};
+
+Area area_of(const Region& region) { return {region.base, region.start, region.shape ? *region.shape : Shape{}}; }
+
+struct Copy {
+  Area to, from;
+  int64_t bytes;
+};
+
+struct Copies {
+  Copy items[kMovesPerLaunch];
+};
+
+struct Fill {
+  Area to;
+  int64_t bytes;
+  uint64_t byte;
+};
+
+__global__ __launch_bounds__(kThreads) void copy_kernel(SHMEM_BY_VALUE Copies copies) {
+  __shared__ Copy mine;
+  stage(mine, copies.items[blockIdx.y]);
+  __syncthreads();
+  device_copy({mine.to.region(), mine.from.region(), mine.bytes}, whole_grid(blockIdx.x));
+}
+
+__global__ __launch_bounds__(kThreads) void fill_kernel(SHMEM_BY_VALUE Fill argument) {
+  __shared__ Fill job;
+  stage(job, argument);
+  __syncthreads();
+  const Region to = job.to.region();
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x, threads = int64_t(gridDim.x) * kThreads;
+
+  // Bytes up to the first 16-byte boundary, whole words, and the bytes that are left.
+  const int64_t head = to.contiguous() ? smaller(job.bytes, -to.grain() % 16) : to.grain() % 16 ? job.bytes : 0;
+  const int64_t words = (job.bytes - head) / 16;
+  const unsigned pattern = unsigned(job.byte) * 0x01010101u;
+  for (int64_t i = thread; i < head; i += threads) *to.at(i) = char(job.byte);
+  for (int64_t i = thread; i < words; i += threads)
+    *reinterpret_cast<uint4*>(to.at(head + 16 * i)) = make_uint4(pattern, pattern, pattern, pattern);
+  for (int64_t i = head + 16 * words + thread; i < job.bytes; i += threads) *to.at(i) = char(job.byte);
+}
+
+unsigned blocks_for(int64_t bytes) { return smaller(pieces(bytes, kTileBytes), kMaxBlocks); }
+
+}  // namespace
+
+Memory::Memory(int device, Origin origin, int64_t bytes) : device_(device), origin_(origin) {
+  OnDevice on(device);
+  if (origin == kPinned) {
+    CHECK(hipHostMalloc(&data_, bytes, hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent));
+  } else if (origin == kManaged) {
+    CHECK(hipMallocManaged(&data_, bytes, hipMemAttachGlobal));
+#ifdef SHMEM_HIP
+  } else if (origin == kExportable) {
+    // Fine-grained: on AMD a peer's store to ordinary device memory may stay unseen until the kernel ends.
+    CHECK(hipExtMallocWithFlags(&data_, bytes, hipDeviceMallocFinegrained));
+#endif
+  } else {
+    CHECK(hipMalloc(&data_, bytes));
+  }
+}
+
+Memory::Memory(int device, const std::string& handle) : device_(device), origin_(kImported) {
+  hipIpcMemHandle_t exported;
+  if (handle.size() != sizeof exported) throw std::invalid_argument("not an IPC handle of this runtime");
+  std::memcpy(&exported, handle.data(), sizeof exported);
+  OnDevice on(device);
+  CHECK(hipIpcOpenMemHandle(&data_, exported, hipIpcMemLazyEnablePeerAccess));
+}
+
+Memory::Memory(int device, uintptr_t host, int64_t bytes)
+    : device_(device), origin_(kRegistered), data_(reinterpret_cast<void*>(host)) {
+  OnDevice on(device);
+  CHECK(hipHostRegister(data_, bytes, hipHostRegisterPortable | hipHostRegisterMapped));
+}
+
+void Memory::release() noexcept {
+  if (!data_) return;
+  OnDevice on(device_);
+  if (origin_ == kImported) {
+    REPORT(hipIpcCloseMemHandle(data_));
+  } else if (origin_ == kRegistered) {
+    REPORT(hipDeviceSynchronize());  // freeing waits for the device; unregistering is not promised to
+    REPORT(hipHostUnregister(data_));
+  } else if (origin_ == kPinned) {
+    REPORT(hipHostFree(data_));
+  } else {
+    REPORT(hipFree(data_));
+  }
+  data_ = nullptr;
+}
+
+std::string Memory::export_handle() const {
+  OnDevice on(device_);
+  hipIpcMemHandle_t handle;
+  CHECK(hipIpcGetMemHandle(&handle, data_));
+  return std::string(reinterpret_cast<const char*>(&handle), sizeof handle);
+}
+
+std::pair<std::string, uintptr_t> locate(int device, uintptr_t address) {
+  OnDevice on(device);
+  hipPointerAttribute_t attributes{};
+  const hipError_t code = hipPointerGetAttributes(&attributes, reinterpret_cast<void*>(address));
+  if (code == hipErrorInvalidValue) {  // how ROCm 5 says that it does not know the address
+    (void)hipGetLastError();
+    return {"host", 0};
+  }
+  check(code, SHMEM_TEXT(hipPointerGetAttributes));
+#if !defined(SHMEM_HIP)
+  const auto type = attributes.type;
+  const bool managed = type == cudaMemoryTypeManaged;
+#elif HIP_VERSION_MAJOR < 6
+  const auto type = attributes.memoryType;
+  const bool managed = attributes.isManaged;
+#else
+  const auto type = attributes.type;
+  const bool managed = attributes.isManaged;
+#endif
+  if (managed) return {"managed", address};
+  if (type == hipMemoryTypeDevice) return {"device", address};
+  if (type != hipMemoryTypeHost) return {"host", 0};
+  void* mapped;  // on AMD, registered memory may lie at another address for the device
+  CHECK(hipHostGetDevicePointer(&mapped, reinterpret_cast<void*>(address), 0));
+  return {"pinned", reinterpret_cast<uintptr_t>(mapped)};
+}
+
+void advise_coarse_grain([[maybe_unused]] int device, [[maybe_unused]] uintptr_t address,
+                         [[maybe_unused]] int64_t bytes) {
+#ifdef SHMEM_HIP
+  OnDevice on(device);
+  CHECK(hipMemAdvise(reinterpret_cast<void*>(address), bytes, hipMemAdviseSetCoarseGrain, device));
+#endif
+}
+
+void fill(int device, Region to, int byte, int64_t bytes, uintptr_t stream) {
+  if (bytes == 0) return;
+  OnDevice on(device);
+  launch(fill_kernel, dim3(blocks_for(bytes)), kThreads, stream, Fill{area_of(to), bytes, uint64_t(byte)});
+}
+
+void copy(int device, const std::vector<Move>& moves, uintptr_t stream) {
+  OnDevice on(device);
+  for (size_t first = 0; first < moves.size(); first += kMovesPerLaunch) {
+    Copies copies{};
+    const int count = smaller(kMovesPerLaunch, moves.size() - first);
+    int64_t longest = 0;
+    for (int i = 0; i < count; ++i) {
+      const Move& move = moves[first + i];
+      copies.items[i] = {area_of(move.to), area_of(move.from), move.bytes};
+      longest = larger(longest, move.bytes);
+    }
+    if (longest) launch(copy_kernel, dim3(blocks_for(longest), count), kThreads, stream, copies);
+  }
+}
+
+void transfer(int device, uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream) {
+  if (bytes == 0) return;
+  OnDevice on(device);
+  CHECK(hipMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes, hipMemcpyDefault,
+                       as_stream(stream)));
+}
+
+void load_memory_kernels() {
+  preload(copy_kernel);
+  preload(fill_kernel);
+}
+
+}  // namespace shmem

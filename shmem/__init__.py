@@ -1,0 +1,67 @@
+"""Symmetric GPU memory, all-to-all and distributed FFT for Python MPI programs.
+
+>>> with shmem.init() as world:
+...     src = world.full((world.size, 1024), world.rank, "float32")
+...     dst = world.empty_like(src)
+...     world.alltoall(dst, src)  # row i now holds i
+
+Importing starts neither MPI nor a GPU.
+"""
+
+import importlib.util
+import pkgutil
+from pathlib import Path
+
+# Run from a checkout, Python finds these sources first; the compiled modules are where pip put them.
+__path__ = pkgutil.extend_path(__path__, __name__)
+if importlib.util.find_spec("shmem._host") is None:
+    raise ImportError(
+        f"shmem's native module has not been built for this Python (the sources are in {__path__[0]}). "
+        "In the checkout run `pip install .`, or scripts/demo, which makes an environment and builds it."
+    )
+
+from shmem import fft
+from shmem.calls import Request
+from shmem.device import Device
+from shmem.errors import (
+    ClosedError,
+    DeviceError,
+    Error,
+    MismatchError,
+    OutOfMemoryError,
+    UnsupportedError,
+    WaitTimeoutError,
+)
+from shmem.layout import Layout
+from shmem.mapping import Mapping
+from shmem.streams import Event, Stream
+from shmem.team import Team, init, is_initialized
+from shmem.transpose import Transpose
+
+__version__ = "0.1.0"
+__all__ = [
+    "ClosedError",
+    "Device",
+    "DeviceError",
+    "Error",
+    "Event",
+    "Layout",
+    "Mapping",
+    "MismatchError",
+    "OutOfMemoryError",
+    "Request",
+    "Stream",
+    "Team",
+    "Transpose",
+    "UnsupportedError",
+    "WaitTimeoutError",
+    "fft",
+    "get_include",
+    "init",
+    "is_initialized",
+]
+
+
+def get_include() -> str:
+    """The folder of `shmem_device.h`, the header for your own kernels."""
+    return str(Path(__file__).with_name("include"))

@@ -1,0 +1,86 @@
+"""The verdict on a call where ranks meet only through MPI, and the details of any that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmem import mpi
+from shmem.boxes import SEND_BYTES, Exchange
+from shmem.core import Core
+from shmem.errors import Error, MismatchError, agreed, contrast
+from shmem.progress import Steps
+from shmem.signature import Account, Flag, Op, explain
+from shmem.watch import kept, unfinished
+
+
+class Verdict(NamedTuple):
+    """Sums over the ranks, in one `Iallreduce` whatever the team's size."""
+
+    disagreement: int = 0
+    imbalance: int = 0
+    refusing: int = 0
+    asking: int = 0
+    buffering: int = 0
+    leaving: int = 0
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.disagreement or self.refusing or (self.imbalance and not self.asking))
+
+
+def judge(core: Core, operation: str, exchange: Exchange, buffering: bool) -> Steps[Verdict]:
+    # Each rank adds a hash of its signature and subtracts what the next one would add for the same
+    # signature, so the sum is zero when all are alike. Python hashes tuples of integers alike everywhere.
+    op, dtype, size, argument = exchange.signature
+    words = op, dtype >> 32, dtype & 0xFFFFFFFF, size, argument
+    ring = hash((core.rank, *words)) - hash(((core.rank + 1) % core.size, *words))
+    balance = exchange.native().balance(core.rank) if op == Op.ALLTOALLV else 0
+    flags = exchange.flags
+    sums = np.array((ring % (1 << 64), balance, flags & Flag.BAD, flags & Flag.ASKS, buffering, 0), np.uint64)
+    yield from core.complete(operation, _post(core, sums), sums)
+    verdict = Verdict(*sums.tolist())
+    if verdict.leaving:
+        yield from core.watch.until(operation, lambda: False)  # ends with the leaver's notice
+    core.last_verdict_posted = False
+    return verdict
+
+
+def say_farewell(core: Core) -> None:
+    """Answers the verdict that other ranks may be waiting in, since MPI cannot cancel it."""
+    if core.distant and not core.last_verdict_posted and core.queue.empty:
+        sums = np.array(Verdict(leaving=1), np.uint64)
+        unfinished[:] = [request for request in unfinished if not request.Test()]
+        unfinished.append(_post(core, sums))
+        kept.append(sums)
+
+
+def _post(core: Core, sums: NDArray[np.uint64]) -> mpi.MPI.Request:
+    core.last_verdict_posted = True
+    return core.comm.Iallreduce(mpi.MPI.IN_PLACE, sums)
+
+
+def trade_counts(core: Core, operation: str, exchange: Exchange) -> Steps[NDArray[np.int64]]:
+    sent = exchange.legs[:, SEND_BYTES].copy()
+    received = np.empty_like(sent)
+    yield from core.complete(operation, core.comm.Ialltoall(sent, received), sent, received)
+    return received
+
+
+def same_everywhere(core: Core, operation: str, text: str, remedy: str) -> Steps[None]:
+    """After a handshake: raises on every rank unless all say the same."""
+    require_same(core, operation, (yield from core.gather(operation, text)), remedy)
+
+
+def require_same(core: Core, operation: str, texts: Sequence[str | None], remedy: str) -> None:
+    if len(set(texts)) > 1:
+        raise agreed(MismatchError(f"{core.watch.title(operation)}: {contrast(texts)}. {remedy}"))
+
+
+def failure(core: Core, operation: str, account: Account) -> Steps[Error]:
+    """Every rank knows by now that the call has failed."""
+    core.failed = True
+    return explain((yield from core.gather(operation, account)), core.rank)

@@ -1,0 +1,210 @@
+"""Array intake: NumPy, CuPy and DLPack arrays as addresses and strides, and checks on arguments."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shmem import _host
+
+Array = Any
+"""A NumPy or CuPy array, or on the way in anything with `__dlpack__`."""
+
+Region = tuple[int, _host.Shape, int]
+"""An address, a shape, and a position in that shape's bytes."""
+
+Move = tuple[Region, Region, int]
+"""Destination, source and bytes."""
+
+FLAT = _host.Shape((), (), 1, 0)
+_DLPACK_HOST = (1, 3, 11)  # CPU, and memory pinned by CUDA or ROCm
+
+
+class Buffer:
+    """An array, with what native code needs to know of it."""
+
+    __slots__ = ("address", "array", "dtype", "nbytes", "on_host", "pointer", "shape", "size")
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self.dtype: np.dtype[Any] = array.dtype
+        self.size: int = array.size
+        self.nbytes: int = array.nbytes
+        self.on_host = isinstance(array, np.ndarray)
+        self.pointer: int = array.__array_interface__["data"][0] if self.on_host else array.data.ptr
+        """The address for the host and for MPI."""
+        self.address = self.pointer
+        """The address for the backend's copies; 0 for pageable memory on a GPU backend."""
+        self.shape = FLAT
+        if not array.flags.c_contiguous:
+            self.shape = _host.Shape(array.shape, array.strides, self.dtype.itemsize, 0)
+
+    def region(self, start: int = 0) -> Region:
+        return self.address, self.shape, start
+
+    def span(self) -> tuple[int, int]:
+        if self.shape.contiguous:
+            return 0, self.nbytes
+        return span(self.array.shape, self.array.strides, self.dtype.itemsize)
+
+    def is_same(self, other: Buffer) -> bool:
+        """Whether both are the same elements in the same order."""
+        return (self.pointer, self.nbytes) == (other.pointer, other.nbytes) and (
+            (self.shape.contiguous and other.shape.contiguous) or self.shape.tobytes() == other.shape.tobytes()
+        )
+
+    def overlaps(self, other: Buffer) -> bool:
+        (low, nbytes), (other_low, other_nbytes) = self.span(), other.span()
+        low, other_low = low + self.pointer, other_low + other.pointer
+        if not (nbytes and other_nbytes and low < other_low + other_nbytes and other_low < low + nbytes):
+            return False
+        try:
+            return bool(np.shares_memory(self._outline(), other._outline(), max_work=1_000_000))  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+    def _outline(self) -> Array:
+        """A NumPy array over the same addresses, never to be read."""
+        return host_view(self.pointer, self.array.shape, self.dtype, self.array.strides, None)
+
+
+class _Exposed:
+    """Shows NumPy a range of addresses, and keeps their owner alive."""
+
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (address, False)}
+
+
+def span(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> tuple[int, int]:
+    """The lowest offset from the first element that an array touches, and the bytes from there on."""
+    if strides is None or 0 in shape:
+        return 0, math.prod(shape) * itemsize
+    reach = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+    return sum(r for r in reach if r < 0), sum(map(abs, reach)) + itemsize
+
+
+def host_view(
+    address: int, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] | None, owner: object
+) -> Array:
+    low, nbytes = span(shape, strides, dtype.itemsize)
+    memory = np.asarray(_Exposed(address + low, max(nbytes, 1), owner))
+    return np.ndarray(shape, dtype, memory, -low, strides if nbytes else None)
+
+
+def adopt(value: object, name: str, cupy: Any) -> Array:
+    """The argument as a NumPy or CuPy array on the same memory. `cupy` is None on the host backend."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost. Pass its .data and .mask apart")
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if cupy and isinstance(value, cupy.ndarray):
+        return value
+    if not hasattr(value, "__dlpack__") or not hasattr(value, "__dlpack_device__"):
+        raise TypeError(f"{name} must be a NumPy, CuPy or DLPack array, not {type(value).__name__}")
+    on_host = value.__dlpack_device__()[0] in _DLPACK_HOST
+    if not on_host and not cupy:
+        raise TypeError(f"{name} is in GPU memory, but the backend is host. Copy it, or choose a GPU backend")
+    try:
+        return _adopt_host(value) if on_host else cupy.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
+
+
+def _adopt_host(value: Any) -> Array:
+    array = np.from_dlpack(value)
+    if array.flags.writeable:
+        return array
+    # NumPy marks read-only whatever comes through DLPack before 1.0, which had no such flag. A
+    # producer that really is read-only refuses that older protocol.
+    try:
+        value.__dlpack__()
+    except BufferError:
+        return array
+    return host_view(array.ctypes.data, array.shape, array.dtype, array.strides, array)
+
+
+def check_movable(dtype: np.dtype[Any], name: str) -> None:
+    if dtype.hasobject:
+        raise TypeError(f"{name} has dtype {dtype}: Python objects cannot move between processes")
+
+
+def check_writable(array: Array, name: str) -> None:
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+    if array.flags.c_contiguous:
+        return
+    reach = array.dtype.itemsize
+    for stride, n in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
+        if stride < reach and not _elements_are_apart(array):
+            raise ValueError(f"{name} has strides {array.strides}, so that its elements overlap each other")
+        reach += (n - 1) * stride
+
+
+def _elements_are_apart(array: Array) -> bool:
+    """Exact, for axes that interleave. Only `as_strided` and broadcasting make such arrays."""
+    if 0 in (stride for stride, n in zip(array.strides, array.shape, strict=True) if n > 1):
+        return False
+    axes = np.ix_(*(np.arange(n) * stride for n, stride in zip(array.shape, array.strides, strict=True)))
+    return bool((np.diff(np.sort(sum(axes), axis=None)) >= array.dtype.itemsize).all())
+
+
+def check_same_dtype(dst: Buffer, src: Buffer) -> None:
+    if dst.dtype != src.dtype:
+        raise TypeError(f"dst has dtype {dst.dtype} and src has {src.dtype}. Nothing is cast: make them equal")
+
+
+def check_alike(dst: Buffer, src: Buffer) -> None:
+    check_same_dtype(dst, src)
+    if dst.size != src.size:
+        raise ValueError(f"dst has {dst.size} elements and src has {src.size}. They must have equally many")
+
+
+def check_apart(dst: Buffer, src: Buffer) -> None:
+    if dst.overlaps(src):
+        raise ValueError("dst and src overlap in memory. Pass separate arrays")
+
+
+def as_int(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+
+
+def as_rank(value: object, size: int, name: str = "rank") -> int:
+    rank = as_int(value, name)
+    if not 0 <= rank < size:
+        raise ValueError(f"{name} {rank} is outside the team, whose ranks are 0 to {size - 1}")
+    return rank
+
+
+def as_ints(values: Any, name: str) -> tuple[int, ...]:
+    """A tuple of integers from a sequence, or from a single one."""
+    try:
+        return tuple(map(operator.index, values)) if np.iterable(values) else (operator.index(values),)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or a sequence of integers, not {values!r}") from None
+
+
+def as_shape(value: object) -> tuple[int, ...]:
+    shape = as_ints(value, "shape")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape {shape} has a negative length")
+    if len(shape) > 32:
+        raise ValueError(f"shape has {len(shape)} dimensions, and the limit is 32")
+    return shape
+
+
+def as_dtype(value: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(value)
+    check_movable(dtype, "the array")
+    return dtype
+
+
+def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

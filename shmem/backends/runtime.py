@@ -1,0 +1,83 @@
+"""Finding the GPU module and CuPy, or the reason why not. The one place that asks CuPy's version."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+from shmem.errors import DeviceError, UnsupportedError
+
+_DRIVER_FILES = {"hip": ("/dev/kfd",), "cuda": ("/dev/nvidiactl", "/dev/dxg")}
+_CUPY_EXTRAS = {"hip": "rocm7 or rocm5", "cuda": "cuda13 or cuda12"}
+
+
+def installed_gpus() -> list[str]:
+    """The backends whose driver this machine has, whether or not we can use it."""
+    return [name for name, files in _DRIVER_FILES.items() if any(map(os.path.exists, files))]
+
+
+def load(wanted: str = "auto") -> tuple[Any, Any]:
+    """The GPU module and CuPy. `UnsupportedError` says what is missing, and the remedy."""
+    native = _native(wanted)
+    try:
+        if native.device_count() == 0:
+            raise DeviceError("it counts 0 devices")
+    except DeviceError as error:
+        raise UnsupportedError(
+            f"the {native.BACKEND} runtime finds no device ({error}). Check the driver, and that the job was "
+            "given a GPU (CUDA_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES)."
+        ) from error
+    return native, _cupy(native.BACKEND)
+
+
+def _native(wanted: str) -> Any:
+    likely = wanted if wanted != "auto" else next(iter(installed_gpus()), "hip (or cuda)")
+    remedy = f"Reinstall with SHMEM_GPU={likely} and that compiler (hipcc or nvcc) on PATH."
+    try:
+        native = importlib.import_module("shmem._gpu")
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(f"shmem was built without its GPU module. {remedy}") from error
+    except ImportError as error:
+        raise UnsupportedError(
+            f"shmem's GPU module does not load ({error}). Load the ROCm or CUDA that it was built with."
+        ) from error
+    expected = installed_gpus() if wanted == "auto" else [wanted]
+    if expected and native.BACKEND not in expected:
+        raise UnsupportedError(f"shmem's GPU module was built for {native.BACKEND}, not {likely}. {remedy}")
+    return native
+
+
+def _cupy(backend: str) -> Any:
+    remedy = f"Install one CuPy only, the one for your toolkit: shmem's extra {_CUPY_EXTRAS[backend]}."
+    try:
+        cupy = importlib.import_module("cupy")
+        is_hip = cupy.cuda.runtime.is_hip
+        if is_hip == (backend == "hip"):
+            cupy.cuda.runtime.getDeviceCount()
+            return cupy
+    except Exception as error:  # CuPy reports a missing toolkit library in several ways
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        problem = "is not installed" if absent else f"does not work ({' '.join(str(error).split())[:300]})"
+        raise UnsupportedError(f"CuPy {problem}. {remedy}") from error
+    raise UnsupportedError(f"CuPy was built for {'ROCm' if is_hip else 'CUDA'}, but the GPU is {backend}. {remedy}")
+
+
+class _Offered:
+    """A stream's address in the form that CuPy 14 takes."""
+
+    def __init__(self, ptr: int) -> None:
+        self._ptr = ptr
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._ptr
+
+
+def cupy_stream(cupy: Any, ptr: int, index: int, owner: object) -> Any:
+    """CuPy's view of a stream that is not its own. It keeps the owner alive."""
+    if int(cupy.__version__.split(".")[0]) >= 14:
+        stream = cupy.cuda.Stream.from_external(_Offered(ptr))
+    else:
+        stream = cupy.cuda.ExternalStream(ptr, index)
+    stream.shmem_owner = owner
+    return stream

@@ -1,0 +1,133 @@
+"""`mpirun -n N python -m shmem.demo`: an all-to-all on every available route, checked and timed beside MPI."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+import shmem
+from shmem import mpi
+from shmem.arrays import Array
+from shmem.errors import contrast
+
+ROUTES = ("direct", "mpi", "staged")
+
+
+def block(sender: int, receiver: int, count: int) -> Array:
+    """Any rank can work out what any other must have sent."""
+    return np.random.default_rng([sender, receiver]).random(count, np.float32)
+
+
+def measure(world: shmem.Team, dst: Array, exchange: Callable[[], object], repeats: int) -> tuple[float, int]:
+    """Seconds per exchange on the slowest rank, and the number of wrong elements on all."""
+    device, times = world.device, []
+    for _ in range(6):
+        dst[...] = np.nan
+        world.barrier()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            exchange()
+        device.synchronize()
+        times.append((time.perf_counter() - start) / repeats)
+    expected = np.stack([block(sender, world.rank, dst.shape[1]) for sender in range(world.size)])
+    wrong = int(np.count_nonzero(device.to_host(dst) != expected))
+    return world.comm.allreduce(statistics.median(times[1:]), mpi.MPI.MAX), world.comm.allreduce(wrong)
+
+
+def arrays(world: shmem.Team, count: int, kind: str = "device") -> tuple[Array, Array]:
+    src = world.empty((world.size, count), np.float32, kind=kind)
+    world.device.copy(src, np.stack([block(world.rank, receiver, count) for receiver in range(world.size)]))
+    return world.empty_like(src), src
+
+
+def with_shmem(world: shmem.Team, count: int, repeats: int) -> tuple[float, int]:
+    dst, src = arrays(world, count)
+    with world.device.high:
+        return measure(world, dst, lambda: world.alltoall(dst, src), repeats)
+
+
+def with_plain_mpi(world: shmem.Team, count: int, repeats: int, takes_arrays: bool) -> tuple[float, int]:
+    dst, src = arrays(world, count)
+    if takes_arrays:
+        # By address, because CuPy on ROCm does not show mpi4py its arrays.
+        address = [world.peer_pointer(a, world.rank) or 0 for a in (src, dst)]
+        buffers = [[mpi.MPI.buffer.fromaddress(at, src.nbytes), mpi.MPI.FLOAT] for at in address]
+        return measure(world, dst, lambda: world.comm.Alltoall(*buffers), repeats)
+    host_dst, host_src = arrays(world, count, "pinned")
+
+    def exchange() -> None:
+        world.device.copy(host_src, src)
+        world.comm.Alltoall(host_src, host_dst)
+        world.device.copy(dst, host_dst)
+
+    return measure(world, dst, exchange, repeats)
+
+
+def introduce(world: shmem.Team) -> list[str]:
+    device = world.device
+    routes = contrast([world.route(rank) for rank in range(world.size)], ": ")
+    line = (
+        f"rank {world.rank}: node {mpi.MPI.Get_processor_name()}, {device.backend} device {device.index} "
+        f"({device.name}), stream priorities high {device.high.priority} and low {device.low.priority}, "
+        f"routes to {routes}"
+    )
+    return world.comm.allgather(line)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
+def run(count: int, repeats: int) -> int:
+    """Returns the number of wrong elements."""
+    results: dict[str, tuple[float, int] | str] = {}
+    with shmem.init() as world:
+        lines, size, rank = introduce(world), world.size, world.rank
+        if rank == 0:
+            print("\n".join(lines), flush=True)
+        if world.comm.allreduce(len(set(map(world.route, range(size)))), mpi.MPI.MAX) > 1:
+            results["shmem, as routed above"] = with_shmem(world, count, repeats)
+        for route in ROUTES:
+            try:
+                with shmem.init(backend=world.device.backend, transport=route) as forced:
+                    results[f"shmem, {route}"] = with_shmem(forced, count, repeats)
+            except shmem.UnsupportedError as error:
+                results[f"shmem, {route}"] = str(error).removeprefix("init: ")
+        takes_arrays = not isinstance(results["shmem, mpi"], str)
+        name = "MPI Alltoall" + (", through the host" * (not takes_arrays))
+        results[name] = plain = with_plain_mpi(world, count, repeats, takes_arrays)
+
+    if rank == 0:
+        print(f"\nAll-to-all of {count} float32 ({4 * count} bytes) per peer on {size} ranks, {mpi.library()}")
+        print(f"{'':32}{'time':>13}{'per rank':>14}{'vs MPI':>9}  check")
+        for name, result in results.items():
+            if isinstance(result, str):
+                print(f"{name:32}{result}")
+                continue
+            seconds, wrong = result
+            check = f"{wrong} WRONG elements" if wrong else "all elements correct"
+            rate = 4 * count * size / seconds / 1e9
+            print(f"{name:32}{seconds * 1e6:10.1f} us{rate:9.2f} GB/s{plain[0] / seconds:8.2f}x  {check}")
+    return sum(result[1] for result in results.values() if not isinstance(result, str))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m shmem.demo", description=__doc__)
+    parser.add_argument("--count", type=positive, default=16384, help="float32 elements per peer (%(default)s)")
+    parser.add_argument("--repeats", type=positive, default=10, help="exchanges per timing (%(default)s)")
+    arguments = parser.parse_args()
+    try:
+        sys.exit(1 if run(arguments.count, arguments.repeats) else 0)
+    except (shmem.Error, ValueError) as error:
+        sys.exit(f"shmem.demo: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Running an exchange: the verdict, then each peer's bytes on its route."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmem import agreement, progress
+from shmem.backends.base import Lane, Marker
+from shmem.boxes import Exchange
+from shmem.core import Core
+from shmem.errors import OutOfMemoryError
+from shmem.progress import Steps
+from shmem.signature import Flag, Op
+
+Counts = NDArray[np.int64]
+
+
+def run(core: Core, exchange: Exchange, lane: Lane, ready: Marker | None, captured: bool) -> Steps[Counts | None]:
+    """Runs on `lane`, after `ready` or else the lane's own work.
+
+    Returns the bytes that each rank will send here, if the exchange only asks for them.
+    """
+    operation = Op(exchange.signature.op).label
+    if core.kernel and not exchange.via:
+        if ready:
+            ready.block(lane.ptr)
+        core.kernel.launch(exchange, lane, captured)
+        if not exchange.flags & Flag.AWAITED:
+            return None
+        return np.array([entry.sent for entry in (yield from core.kernel.answer(operation))], np.int64)
+
+    if exchange.flags & Flag.CONTINUES and core.failed:
+        return None
+    core.failed = False
+    core.backend.enter_thread()
+    needs_stream = exchange.src is not None or (exchange.signature.op == Op.SYNC and not exchange.refusal)
+    if needs_stream and core.backend.cupy:
+        ready = ready or core.backend.mark(lane)
+        yield from progress.until(ready.done)
+    if core.distant or exchange.via:
+        return (yield from _with_mpi(core, operation, exchange, lane))
+
+    assert core.stepped is not None
+    if not (yield from core.stepped.run(operation, exchange, lane)):
+        raise (yield from agreement.failure(core, operation, exchange.account()))
+    if exchange.flags & Flag.ASKS:
+        return np.array([entry.sent for entry in core.stepped.channel.heard()], np.int64)
+    return None
+
+
+def _with_mpi(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Steps[Counts | None]:
+    peers = [rank for rank in range(core.size) if rank != core.rank] if exchange.via else core.distant
+    route = exchange.via or core.routes[peers[0]]
+    continues = bool(exchange.flags & Flag.CONTINUES)
+    buffering = core.messages.needs_buffers(exchange, route)
+    try:
+        if buffering:
+            core.messages.reserve(route)
+    except OutOfMemoryError as error:
+        if continues:
+            raise
+        exchange = dataclasses.replace(exchange, flags=Flag.BAD, refusal=error)
+
+    chunked = True  # a later exchange of a call has no verdict to say that nobody needs buffers
+    while not continues:
+        verdict = yield from agreement.judge(core, operation, exchange, buffering)
+        if verdict.failed:
+            raise (yield from agreement.failure(core, operation, exchange.account()))
+        if not verdict.asking:
+            chunked = bool(verdict.buffering)
+            break
+        counts = yield from agreement.trade_counts(core, operation, exchange)
+        if exchange.flags & Flag.ASKS:
+            return counts
+    if exchange.src is not None:
+        nearby = _direct(core, operation, exchange, lane) if len(peers) < core.size - 1 else _own(core, exchange, lane)
+        yield from progress.together(nearby, core.messages.run(operation, exchange, route, peers, lane, chunked))
+    return None
+
+
+def _direct(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Steps[None]:
+    assert core.stepped is not None
+    if not (yield from core.stepped.run(operation, exchange, lane)):
+        raise RuntimeError(f"{operation}: the ranks of a node disagree after their team agreed")
+
+
+def _own(core: Core, exchange: Exchange, lane: Lane) -> Steps[None]:
+    send_start, nbytes, recv_start, _ = exchange.legs[core.rank].tolist()
+    if nbytes:
+        backend = core.backend
+        if not backend.cupy:
+            yield True  # this copy occupies the thread, so the messages get under way first
+        move = exchange.destination(core.rank, recv_start), exchange.source(core.rank, send_start), nbytes
+        backend.copy([move], lane)
+        yield from progress.until(backend.mark(lane).done)

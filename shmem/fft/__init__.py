@@ -1,0 +1,5 @@
+"""Distributed FFTs: local transforms by CuPy or SciPy, with shmem's transposes in between."""
+
+from shmem.fft.plan import Plan
+
+__all__ = ["Plan"]

@@ -1,0 +1,47 @@
+"""What Linux says about this host."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+SHARED_FOLDER = "/dev/shm"
+
+
+def _field(path: str, name: str) -> str:
+    match = re.search(rf"^{name}\s*:?\s*(.*)$", Path(path).read_text(), re.MULTILINE)
+    return match[1] if match else ""
+
+
+def processor_name() -> str:
+    return _field("/proc/cpuinfo", "model name")
+
+
+def total_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def available_memory() -> int:
+    """What can be touched without being killed: batch systems and containers set cgroup limits."""
+    available = int(_field("/proc/meminfo", "MemAvailable").split()[0]) * 1024
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controller, group = line.split(":", 2)
+        if controller == "":
+            limit, usage, cache = "memory.max", "memory.current", "inactive_file"
+        elif controller == "memory":
+            limit, usage, cache = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+        else:
+            continue
+        for level in (Path(group), *Path(group).parents):
+            folder = Path(f"/sys/fs/cgroup/{controller}{level}")
+            with contextlib.suppress(OSError, ValueError):  # no limit at this level
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                available = min(available, room + int(_field(f"{folder}/memory.stat", cache)))
+    return max(available, 0)
+
+
+def available_shared_memory() -> int:
+    status = os.statvfs(SHARED_FOLDER)
+    return status.f_bavail * status.f_frsize if status.f_blocks else total_memory()

@@ -1,0 +1,69 @@
+"""Bad news between the ranks of a world: who has left a team, and who has given up waiting in one."""
+
+from __future__ import annotations
+
+import enum
+import threading
+import time
+from collections.abc import Iterable
+
+import numpy as np
+
+from shmem import mpi
+
+EVERY_TEAM = -1
+
+
+class News(enum.IntEnum):
+    STALLED = 1
+    """The sender was waiting in this team and gave up."""
+    LEFT = 2
+    """The sender will make no more calls on this team."""
+
+
+class Notices:
+    """Nothing is sent while all goes well; every wait polls."""
+
+    def __init__(self, comm: mpi.MPI.Intracomm) -> None:
+        self.comm = comm
+        self.received: dict[tuple[int, News], dict[int, float]] = {}
+        """By team and kind of news: the senders, and when each was heard."""
+        self._outbox: list[tuple[int, News, int]] = []
+        self._sending: list[tuple[mpi.MPI.Request, object]] = []
+        self._lock = threading.Lock()
+        self._open = True
+
+    def send(self, team: int, news: News, ranks: Iterable[int]) -> None:
+        self._outbox += [(team, news, rank) for rank in ranks if rank != self.comm.rank]
+        self.poll()
+
+    def senders(self, team: int, news: News) -> dict[int, float]:
+        return self.received.get((EVERY_TEAM, news), {}) | self.received.get((team, news), {})
+
+    def poll(self) -> None:
+        if not mpi.may_call() or not self._lock.acquire(blocking=False):
+            return
+        try:
+            if self._open:
+                self._transfer()
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        self.poll()
+        with self._lock:
+            self._open = False
+            mpi.MPI.Request.Testall([request for request, _ in self._sending])
+            self.comm.Free()
+
+    def _transfer(self) -> None:
+        while self._outbox:
+            team, news, rank = self._outbox.pop()
+            message = np.array([team, news], np.int64)
+            self._sending.append((self.comm.Isend(message, rank), message))
+        # Twice, because a probe may answer first and make progress afterwards.
+        while self.comm.Iprobe() or self.comm.Iprobe():
+            message, status = np.empty(2, np.int64), mpi.MPI.Status()
+            self.comm.Recv(message, status=status)
+            key = int(message[0]), News(int(message[1]))
+            self.received.setdefault(key, {}).setdefault(status.source, time.monotonic())

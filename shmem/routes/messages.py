@@ -1,0 +1,137 @@
+"""The `mpi` and `staged` routes: point-to-point messages, pipelined through buffers where needed.
+
+No stream ever waits for MPI, which can stall both ranks. The host waits for a copy, then calls MPI.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from shmem import mpi, progress
+from shmem.arrays import FLAT, Buffer, Move, Region
+from shmem.backends import Backend
+from shmem.backends.base import Block, Lane
+from shmem.boxes import Exchange
+from shmem.group import Group
+from shmem.progress import Steps
+
+SLOTS = 4  # batches in flight
+_LARGEST = 1 << 30  # bytes per message: counts are 32-bit before MPI 4
+_TAGS = 1 << 15
+
+_Message = tuple[int, int, int, int]  # address, bytes, peer, tag
+
+
+@dataclass
+class _Batch:
+    """Messages that are posted together and share one slot of the buffers.
+
+    Which slot is not known yet: copies give offsets into it, and messages give `~offset`.
+    """
+
+    sends: list[_Message] = field(default_factory=list)
+    receives: list[_Message] = field(default_factory=list)
+    packs: list[Move] = field(default_factory=list)
+    unpacks: list[Move] = field(default_factory=list)
+    used: int = 0
+
+
+class MessageRoute:
+    def __init__(self, backend: Backend, group: Group) -> None:
+        self._backend, self._group = backend, group
+        self._chunk = 512 << 10 if backend.name == "host" else 4 << 20
+        self._buffers: dict[str, Block] = {}
+
+    def needs_buffers(self, exchange: Exchange, route: str) -> bool:
+        if exchange.src is None or exchange.dst is None:
+            return False
+        contiguous = not exchange.boxes and exchange.src.shape.contiguous and exchange.dst.shape.contiguous
+        return route == "staged" or exchange.in_place or not contiguous
+
+    def reserve(self, route: str) -> None:
+        if route not in self._buffers:
+            kind = "pinned" if route == "staged" else "device"
+            self._buffers[route] = self._backend.allocate(kind, 2 * SLOTS * self._chunk)
+
+    def close(self) -> None:
+        self._buffers.clear()
+
+    def run(
+        self, operation: str, exchange: Exchange, route: str, peers: Sequence[int], lane: Lane, chunked: bool
+    ) -> Steps[None]:
+        """`chunked` is the same on all ranks, and set if any needs buffers. The arrays are ready."""
+        batches = self._batches(exchange, route, peers, self._chunk if chunked else _LARGEST)
+        slots = range(SLOTS if chunked else 1)
+        yield from progress.together(*(self._pump(operation, route, batches, slot, lane) for slot in slots))
+
+    def _batches(self, exchange: Exchange, route: str, peers: Sequence[int], chunk: int) -> Iterator[_Batch]:
+        """Pieces in the order (chunk, step). At step s rank r pairs with s - r, so both ends of a piece
+        reach it at the same place in their order: the earliest unfinished one is always posted on both
+        sides, and in place a piece leaves before its counterpart lands.
+        """
+        rank, size = self._group.rank, self._group.size
+        legs = exchange.legs.tolist()
+        order = sorted(peers, key=lambda peer: (peer + rank) % size)
+        longest = max((max(legs[peer][1::2]) for peer in order), default=0)
+        batch = _Batch()
+        for tag, done in enumerate(range(0, longest, chunk)):
+            for peer in order:
+                send_start, send, recv_start, recv = legs[peer]
+                send, recv = min(send - done, chunk), min(recv - done, chunk)
+                source, target = (
+                    exchange.source(peer, send_start + done),
+                    exchange.destination(peer, recv_start + done),
+                )
+                packs = send > 0 and (route == "staged" or not source[1].contiguous)
+                unpacks = recv > 0 and (route == "staged" or not target[1].contiguous or exchange.in_place)
+                room = -(-max(send * packs, recv * unpacks) // 256) * 256
+                if batch.used + room > self._chunk:
+                    yield batch
+                    batch = _Batch()
+                if packs:
+                    batch.packs.append(((0, FLAT, batch.used), source, send))
+                if unpacks:
+                    batch.unpacks.append((target, (0, FLAT, batch.used), recv))
+                if send > 0:
+                    address = ~batch.used if packs else _pointer(exchange.src, source)
+                    batch.sends.append((address, send, peer, tag % _TAGS))
+                if recv > 0:
+                    address = ~batch.used if unpacks else _pointer(exchange.dst, target)
+                    batch.receives.append((address, recv, peer, tag % _TAGS))
+                batch.used += room
+        yield batch
+
+    def _pump(self, operation: str, route: str, batches: Iterator[_Batch], slot: int, lane: Lane) -> Steps[None]:
+        backend, comm, MPI = self._backend, self._group.comm, mpi.MPI
+        copy = backend.transfer if route == "staged" else backend.copy
+
+        def buffer(address: int, nbytes: int, base: int) -> list[object]:
+            return [MPI.buffer.fromaddress(address if address >= 0 else base + ~address, nbytes), MPI.BYTE]
+
+        for batch in batches:
+            outgoing = self._buffers[route].address + 2 * slot * self._chunk if batch.used else 0
+            incoming = outgoing + self._chunk
+            requests = [comm.Irecv(buffer(at, n, incoming), peer, tag) for at, n, peer, tag in batch.receives]
+            if batch.packs:
+                copy([((outgoing, FLAT, to[2]), source, n) for to, source, n in batch.packs], lane)
+                yield from progress.until(backend.mark(lane).done)
+            requests += [comm.Isend(buffer(at, n, outgoing), peer, tag) for at, n, peer, tag in batch.sends]
+            yield from self._complete(operation, requests, batch)
+            if batch.unpacks:  # on another stream, so that both directions of the bus are busy
+                copy([(to, (incoming, FLAT, source[2]), n) for to, source, n in batch.unpacks], backend.side)
+                yield from progress.until(backend.mark(backend.side).done)
+            if batch.used:
+                yield True
+
+    def _complete(self, operation: str, requests: list[mpi.MPI.Request], batch: _Batch) -> Steps[None]:
+        def missing() -> list[int]:
+            messages = batch.receives + batch.sends
+            return sorted({m[2] for m, request in zip(messages, requests, strict=True) if not request.Test()})
+
+        return self._group.watch.until_done(operation, requests, missing)
+
+
+def _pointer(buffer: Buffer | None, region: Region) -> int:
+    assert buffer is not None
+    return buffer.pointer + region[1].origin + region[2]

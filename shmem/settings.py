@@ -1,0 +1,109 @@
+"""Arguments of `init` and the SHMEM_ environment variables."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+BACKENDS = ("auto", "hip", "cuda", "host")
+TRANSPORTS = ("auto", "direct", "mpi", "staged")
+DEFAULT_TIMEOUT = 1800.0
+VARIABLES = (
+    "SHMEM_BACKEND",
+    "SHMEM_TRANSPORT",
+    "SHMEM_TIMEOUT",
+    "SHMEM_GPU_AWARE_MPI",
+    "SHMEM_ZERO_COPY",
+    "SHMEM_PRETEND_NODES",
+    "SHMEM_GPU",
+    "SHMEM_GPU_TARGETS",
+    "SHMEM_MPI",
+    "SHMEM_VENV",
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str
+    transport: str
+    timeout: float
+    gpu_aware_mpi: bool | None
+    pretend_nodes: int
+
+
+def read(backend: str | None, transport: str | None, timeout: float | None) -> Settings:
+    """Arguments win over the environment."""
+    for text in misspelt_variables():
+        warnings.warn(text, stacklevel=4)
+    return Settings(
+        choose_backend(backend),
+        choice(*_source("transport", transport, "auto"), TRANSPORTS),
+        _seconds(*_source("timeout", timeout, DEFAULT_TIMEOUT)),
+        switch("SHMEM_GPU_AWARE_MPI"),
+        _count("SHMEM_PRETEND_NODES"),
+    )
+
+
+def choose_backend(backend: str | None) -> str:
+    return choice(*_source("backend", backend, "auto"), BACKENDS)
+
+
+def choice(name: str, value: object, allowed: Sequence[str]) -> str:
+    """One of `allowed`, whatever the letter case and spaces."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+    word = "".join(value.split()).lower()
+    if word not in allowed:
+        guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(word, allowed, 1))
+        raise ValueError(f"{name}={value!r} is not one of {', '.join(allowed)}.{guess}")
+    return word
+
+
+def switch(variable: str) -> bool | None:
+    value = _variable(variable)
+    if value is None:
+        return None
+    yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return choice(variable, value, no + yes) in yes
+
+
+def misspelt_variables() -> list[str]:
+    """Only near misses: OpenSHMEM libraries have SHMEM_ variables of their own."""
+    return [
+        f"{name} is not a setting of shmem and is ignored. Did you mean {near}?"
+        for name in os.environ
+        if name not in VARIABLES and name.upper().startswith("SH")
+        for near in difflib.get_close_matches(name.upper(), VARIABLES, 1, 0.85)
+    ]
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _source(argument: str, value: object, default: object) -> tuple[str, object]:
+    if value is not None:
+        return argument, value
+    variable = f"SHMEM_{argument.upper()}"
+    return variable, _variable(variable) or default
+
+
+def _seconds(name: str, value: object) -> float:
+    problem = f"{name}={value!r} is not a positive number of seconds, or inf for no limit"
+    try:
+        seconds = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError) as error:
+        raise type(error)(problem) from None
+    if not seconds > 0:
+        raise ValueError(problem)
+    return seconds
+
+
+def _count(variable: str) -> int:
+    value = _variable(variable) or "1"
+    if not value.isdecimal() or int(value) < 1:
+        raise ValueError(f"{variable}={value!r} is not a positive whole number")
+    return int(value)

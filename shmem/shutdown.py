@@ -1,0 +1,120 @@
+"""The end of the process: one rank's failure ends the job, and an orderly exit never hangs."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import math
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+from shmem import calls, lifecycle, mpi, progress
+from shmem.errors import Error
+from shmem.notices import EVERY_TEAM, News
+from shmem.watch import unfinished
+
+_COMPANY = 1.0  # seconds that an exiting rank waits for the others before it tells them
+_STRAGGLERS = 10.0  # seconds that it waits for them after a timeout
+
+_status = 0
+
+
+def note_exit(code: object) -> None:
+    """Remembers that the process is ending with this argument of `sys.exit`."""
+    global _status
+    _status = 0 if code is None else code if isinstance(code, int) else 1
+
+
+class _Exit(SystemExit):
+    """Python hands exit handlers no status. It does read `code`, from no frame, when this ends the program."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = super().__getattribute__(name)
+        if name == "code" and sys._getframe().f_back is None:
+            note_exit(value)
+        return value
+
+
+@functools.cache
+def install() -> None:
+    MPI = mpi.MPI
+    # MPI deletes COMM_SELF's attributes first when it is finalised, by the user or by mpi4py.
+    MPI.COMM_SELF.Set_attr(key := MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish()), True)
+    atexit.register(lambda: None if MPI.Is_finalized() else MPI.COMM_SELF.Delete_attr(key))
+    if MPI.COMM_WORLD.size == 1:
+        return
+    print_exception, plain_exit = sys.excepthook, sys.exit
+
+    def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        print_exception(kind, error, trace)
+        if not MPI.Is_finalized() and not sys.flags.inspect and not hasattr(sys, "ps1"):
+            _abort(130 if issubclass(kind, KeyboardInterrupt) else 1, f"has an uncaught {kind.__name__}")
+
+    @functools.wraps(plain_exit)
+    def on_exit(code: Any = None, /) -> NoReturn:
+        if code and threading.current_thread() is threading.main_thread():
+            raise _Exit(code)
+        plain_exit(code)
+
+    sys.excepthook, sys.exit = on_exception, on_exit
+
+
+def _abort(status: int, reason: str) -> None:
+    sys.stdout.flush()
+    print(f"shmem: rank {mpi.MPI.COMM_WORLD.rank} {reason}; aborting the job", file=sys.stderr, flush=True)
+    time.sleep(0.2)  # a launcher drops the output that it has not yet forwarded
+    mpi.MPI.COMM_WORLD.Abort(status % 256 or 1)
+
+
+def _within(seconds: float, ready: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + seconds
+    progress.wait(lambda: ready() or time.monotonic() > deadline)
+    return ready()
+
+
+def _finish() -> None:
+    """MPI's own finalisation would wait for all ranks, without limit and without a word."""
+    if not _status:
+        _complete_queued_work()
+    units, Request = lifecycle.all_units(), mpi.MPI.Request
+    for world in lifecycle.worlds:
+        lifecycle.abandon(world, quietly=True)
+    notices = [world.core.world.notices for world in lifecycle.worlds]
+    barriers = [channel.comm.Ibarrier() for channel in notices]
+
+    if not _within(_COMPANY, lambda: Request.Testall(barriers)):
+        if _status:
+            _abort(_status, f"exits with status {_status} while others go on")
+        for channel in notices:
+            channel.send(EVERY_TEAM, News.LEFT, range(channel.comm.size))
+        broken = any(unit.core.watch.broken for unit in units)
+        if not _within(_STRAGGLERS if broken else math.inf, lambda: Request.Testall(barriers)):
+            _abort(1, "exits after a failed wait, and other ranks do not follow")
+    if not _within(_COMPANY, lambda: Request.Testall(unfinished)):
+        _abort(_status, "exits while MPI holds unfinished work of a failed wait")
+
+    for unit in sorted(units, key=lambda unit: unit.key):
+        unit.heap.free_windows()
+    for channel in notices:
+        progress.pollers.remove(channel.poll)
+        channel.close()
+
+
+def _complete_queued_work() -> None:
+    """Peers rely on it, and an error in it must not pass unseen."""
+    try:
+        for unit in lifecycle.all_units():
+            core = unit.core
+            if core.watch.usable:
+                core.queue.drain()
+                core.backend.synchronize()
+                calls.raise_unclaimed(core)
+                core.backend.raise_faults()
+    except Error:
+        traceback.print_exc()
+        _abort(1, "exits with an error that no call had reported")

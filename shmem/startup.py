@@ -1,0 +1,160 @@
+"""Opening a world: settings, backend and device agreed among the ranks, then routes and the first team."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from shmem import backends, lifecycle, mpi, progress, settings, shutdown, splits
+from shmem.arrays import as_int
+from shmem.backends import Backend, runtime
+from shmem.core import Core
+from shmem.device import Device
+from shmem.errors import Error, MismatchError, UnsupportedError, WaitTimeoutError, agreed, contrast, is_agreed
+from shmem.group import Group
+from shmem.lifecycle import Unit
+from shmem.notices import Notices
+from shmem.progress import Steps
+from shmem.routes.survey import survey
+from shmem.settings import Settings
+from shmem.watch import Watch, unfinished
+from shmem.world import World
+
+T = TypeVar("T")
+
+MAX_RANKS_PER_NODE = 512  # every rank maps every other, and Linux allows a process 65,530 mappings
+
+
+def open_world(comm: object, backend: str | None, transport: str | None, device: object, timeout: float | None) -> Unit:
+    MPI = mpi.start()
+    shutdown.install()
+    if comm is None:
+        mpi.check_launcher()
+        comm = MPI.COMM_WORLD
+    if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+        raise TypeError(f"init: comm must be an mpi4py intracommunicator, not {comm!r}")
+
+    chosen: Settings | Exception
+    try:
+        chosen = settings.read(backend, transport, timeout)
+        index = None if device is None else as_int(device, "device")
+    except (TypeError, ValueError) as error:
+        chosen, index = error, None
+    return progress.run(_open(comm, chosen, index))
+
+
+def _meet(comm: mpi.MPI.Intracomm, timeout: float) -> Steps[mpi.MPI.Intracomm]:
+    """The first wait, before there is any way to tell who is missing."""
+    duplicate, request = comm.Idup()
+    deadline = time.monotonic() + timeout
+    while not request.Test():
+        if time.monotonic() > deadline:
+            unfinished.append(request)
+            raise WaitTimeoutError(
+                f"init on {comm.size} ranks: rank {comm.rank} waited {timeout:g} s for the others. Every rank of "
+                "the communicator must call init.",
+                [1 - comm.rank] if comm.size == 2 else [],
+            )
+        yield None
+    duplicate.Set_errhandler(mpi.MPI.ERRORS_RETURN)
+    return duplicate
+
+
+def _open(comm: mpi.MPI.Intracomm, chosen: Settings | Exception, index: int | None) -> Steps[Unit]:
+    timeout = chosen.timeout if isinstance(chosen, Settings) else settings.DEFAULT_TIMEOUT
+    notices = Notices((yield from _meet(comm, timeout)))
+    watch = Watch(0, comm.rank, range(comm.size), timeout, notices)
+    group = Group((yield from _meet(comm, timeout)), watch)
+    progress.pollers.append(notices.poll)
+    backend = None
+    try:
+        agreed_settings, token = yield from _agree_on_settings(group, chosen)
+        yield from lifecycle.retire(group, "init", lifecycle.disused(lifecycle.worlds))
+        node = _find_node(group, agreed_settings.pretend_nodes)
+        backend = yield from _open_backend(group, agreed_settings.backend, index, node)
+        topology = yield from survey(group, backend, agreed_settings, node.name)
+        world = World(token, group.rank, agreed_settings, backend, topology, notices)
+        return (yield from lifecycle.make(Core(world, group.comm, watch, ()), Device._of(backend), None, "init"))
+    except Exception as error:
+        if is_agreed(error):
+            progress.pollers.remove(notices.poll)
+            notices.close()
+            group.comm.free()
+            if backend:
+                backend.close()
+        raise
+
+
+def _everywhere(group: Group, attempt: Callable[[], T]) -> Steps[T]:
+    """Runs a local step. If it raises on one rank, it raises on all."""
+    failure = None
+    try:
+        result = attempt()
+    except (TypeError, ValueError, Error) as error:
+        failure = error
+    failures = yield from group.gather("init", (type(failure), str(failure)) if failure else None)
+    if failure:
+        raise agreed(failure)
+    for kind, _ in filter(None, failures):
+        causes = contrast([found and found[1] for found in failures], ": ")
+        raise agreed((kind if issubclass(kind, Error) else MismatchError)(f"init failed on {causes}"))
+    return result
+
+
+def _agree_on_settings(group: Group, chosen: Settings | Exception) -> Steps[tuple[Settings, str]]:
+    def check() -> Settings:
+        if isinstance(chosen, Exception):
+            raise chosen
+        if len(lifecycle.all_units()) >= lifecycle.MAX_TEAMS:
+            raise UnsupportedError(splits.too_many_teams([group.rank]))
+        return chosen
+
+    own = yield from _everywhere(group, check)
+    wish = f"asked for backend={own.backend} transport={own.transport}"
+    wish += f" SHMEM_PRETEND_NODES={own.pretend_nodes}" * (own.pretend_nodes > 1)
+    wishes = yield from group.gather("init", (wish, uuid.uuid4().hex))
+    if len({wish for wish, _ in wishes}) > 1:
+        raise agreed(MismatchError(f"init: {contrast([w for w, _ in wishes])}. Every rank must ask for the same."))
+    return own, wishes[0][1]
+
+
+class _Node(NamedTuple):
+    name: int
+    rank: int
+    size: int
+
+
+def _find_node(group: Group, pretend_nodes: int) -> _Node:
+    comm = group.comm.Split_type(mpi.MPI.COMM_TYPE_SHARED, group.rank)
+    with contextlib.ExitStack() as cleanup:
+        own, whole = comm.Get_group(), group.comm.Get_group()
+        for handle in (comm, own, whole):
+            cleanup.callback(handle.Free)
+        ranks = own.Translate_ranks(None, whole)
+        width = math.ceil(comm.size / pretend_nodes)
+        return _Node(ranks[comm.rank // width * width], comm.rank, comm.size)
+
+
+def _open_backend(group: Group, wanted: str, index: int | None, node: _Node) -> Steps[Backend]:
+    name, count, reason = backends.examine(wanted)
+    found = yield from group.gather("init", (name, reason, bool(runtime.installed_gpus())))
+    reasons = contrast([reason for _, reason, _ in found], ": ")
+    if reasons and wanted != "auto":
+        raise agreed(UnsupportedError(f"init: backend {wanted!r} is not available on {reasons}"))
+    if len({name for name, _, _ in found}) > 1 or reasons:
+        reasons = reasons or f"{contrast([f'found {name}' for name, _, _ in found])}."
+        if any(has_gpu for _, _, has_gpu in found):
+            backends.warn_passed_over(reasons)
+            index = None  # it was meant for a GPU
+        name, count = "host", 1
+
+    def attempt() -> Backend:
+        if node.size > MAX_RANKS_PER_NODE:
+            raise UnsupportedError(f"{node.size} ranks are on one node, and the limit is {MAX_RANKS_PER_NODE}")
+        return backends.open_backend(name, node.rank % count if index is None else index, count, make_current=True)
+
+    return (yield from _everywhere(group, attempt))

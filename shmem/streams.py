@@ -1,0 +1,116 @@
+"""Streams and events."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Any
+
+from shmem import progress
+from shmem.backends import Backend
+from shmem.backends.base import HasLane, Lane
+
+_BLOCKING_NAP = 2e-4  # seconds
+
+
+class Event:
+    """A point in a stream's work. Made by `Device.event` or `Stream.record`."""
+
+    def __init__(self, backend: Backend, timing: bool, blocking: bool) -> None:
+        self._backend, self._timing, self._blocking = backend, timing, blocking
+        self._marker = backend.event(timing, blocking)
+        self._recorded = False
+
+    def record(self, stream: Any = None) -> Event:
+        """Mark the work now queued on the stream, by default the current one."""
+        self._backend.check_open("Event.record")
+        self._marker.record(self._backend.lane(stream).ptr)
+        self._recorded = True
+        return self
+
+    @property
+    def done(self) -> bool:
+        return self._marker.done()
+
+    def synchronize(self) -> None:
+        """Wait for the marked work. A blocking event sleeps meanwhile, and leaves the core to others."""
+        self._backend.check_open("Event.synchronize")
+        while self._blocking and not self.done:
+            progress.poll()
+            time.sleep(_BLOCKING_NAP)
+        progress.wait(self._marker.done)
+        self._backend.raise_faults()
+
+    def elapsed(self, later: Event) -> float:
+        """Seconds from this event to `later`. Waits for both."""
+        if not isinstance(later, Event) or later._backend.name != self._backend.name:
+            raise TypeError(f"later must be an Event of the same backend, not {later!r}")
+        if not (self._timing and later._timing):
+            raise ValueError("elapsed needs two events made with device.event(timing=True)")
+        if not (self._recorded and later._recorded):
+            raise ValueError("elapsed needs two events that have been recorded")
+        self.synchronize()
+        later.synchronize()
+        return self._marker.seconds_until(later._marker)
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[contextlib.ExitStack] = []
+
+
+_entered = _Entered()
+
+
+class Stream(HasLane):
+    """A queue of device work. Made by `Device.stream`; `Device.high` and `Device.low` are ready.
+
+    Entering `with` makes it current and orders it after the stream that was; leaving orders that
+    one after it. On the host backend, work runs at once.
+    """
+
+    def __init__(self, backend: Backend, lane: Lane, priority: int) -> None:
+        self._backend, self._lane = backend, lane
+        self.priority = priority
+        """Lower numbers run first."""
+
+    def __repr__(self) -> str:
+        return f"<shmem.Stream of priority {self.priority} on {self._backend.name}:{self._backend.index}>"
+
+    @property
+    def ptr(self) -> int:
+        """The `hipStream_t` or `cudaStream_t`; 0 on the host."""
+        return self._backend.lane(self).ptr
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.ptr
+
+    def synchronize(self) -> None:
+        """Wait for the work queued so far."""
+        self._backend.finish(self._backend.lane(self))
+        self._backend.raise_faults()
+
+    def record(self) -> Event:
+        return Event(self._backend, False, False).record(self)
+
+    def wait(self, event: Event) -> None:
+        """Order later work on this stream after the event."""
+        if not isinstance(event, Event) or event._backend.name != self._backend.name:
+            raise TypeError(f"event must be an Event of the same backend, not {event!r}")
+        event._marker.block(self.ptr)
+
+    def __enter__(self) -> Stream:
+        backend = self._backend
+        lane, previous = backend.lane(self), backend.lane(None)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(backend.current())
+            stack.enter_context(lane)  # type: ignore[arg-type]
+            if lane.ptr != previous.ptr:
+                backend.mark(previous).block(lane.ptr)
+                stack.callback(lambda: backend.mark(lane).block(previous.ptr))
+            _entered.stack.append(stack.pop_all())
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        _entered.stack.pop().close()

@@ -1,0 +1,214 @@
+"""Symmetric arrays: allocation, and the same elements on other ranks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmem import memory
+from shmem.agreement import require_same
+from shmem.arrays import Array, Buffer
+from shmem.backends.base import Block
+from shmem.calls import Job
+from shmem.core import Core
+from shmem.heap import Allocation, Heap
+from shmem.operands import Operands
+from shmem.progress import Steps
+
+NO_FILL = object()
+ZEROS = object()
+
+
+class _Wish(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int
+    kind: str
+    ragged: bool
+    fills: bool
+    dropped: list[int]
+
+    def __str__(self) -> str:
+        return f"asked for {'a ragged array' if self.ragged else self.shape} of {self.dtype}, kind {self.kind}"
+
+
+def allocate(job: Job, heap: Heap, shape: object, dtype: Any, kind: object, ragged: bool, fill: Any) -> Steps[Array]:
+    core, backend, operation = job.core, job.backend, job.op.label
+    values = None if fill is NO_FILL or fill is ZEROS else _fill_values(job, fill, dtype)
+    extents, element, where = memory.describe(backend, shape, dtype if values is None else values.dtype, kind)
+    if values is not None:
+        np.broadcast_to(values, extents)
+
+    def steps() -> Steps[Array]:
+        yield from job.agree()
+        dropped = yield from heap.report_dropped(operation)
+        wish = _Wish(extents, str(element), element.itemsize, where, bool(ragged), fill is not NO_FILL, dropped)
+        wishes = yield from core.gather(operation, wish)
+        heap.reclaim(wish.dropped for wish in wishes)
+        remedy = "Every rank must pass the same arguments; ragged=True lets the shapes differ."
+        require_same(core, operation, [str(wish) for wish in wishes], remedy)
+
+        sizes = [math.prod(wish.shape) * wish.itemsize for wish in wishes]
+        allocation, lease = yield from heap.allocate(operation, where, sizes, bool(ragged))
+        pointer = allocation.arena.segment.own.pointer + allocation.offset
+        array = backend.view(where, pointer, extents, element, None, lease)
+        if fill is ZEROS:
+            memory.memset(backend, array, 0, None)
+        elif values is not None:
+            _fill(job, array, values)
+        if any(wish.fills for wish in wishes):
+            yield from core.gather(operation, None)
+        return array
+
+    return steps()
+
+
+def _fill_values(job: Job, value: Any, dtype: Any) -> Array:
+    """The value cast on the host before anything is allocated, so that a bad one is a bad argument."""
+    if value is None:
+        raise TypeError("the value to fill with is None")
+    if hasattr(value, "__dlpack__"):
+        value = memory.to_host(job.backend, value)
+    try:
+        return np.array(value, dtype)
+    except OverflowError as error:
+        raise ValueError(f"{value!r} does not fit dtype {dtype}") from error
+
+
+def _fill(job: Job, array: Array, values: Array) -> None:
+    backend = job.backend
+    with backend.current(), job.lane:
+        array[...] = values if isinstance(array, np.ndarray) else backend.xp.asarray(values)
+    backend.finish(job.lane)
+
+
+def allocate_like(
+    job: Job, heap: Heap, model: object, dtype: Any, kind: object, ragged: bool | None, fill: object
+) -> Steps[Array]:
+    buffer = job.take(model, "a")
+    spot = find(job.core, buffer)
+    if kind is None:
+        kind = spot.allocation.arena.segment.kind if spot else job.backend.kind_of(buffer).replace("host", "device")
+    if ragged is None:
+        ragged = spot is not None and spot.allocation.ragged
+    return allocate(job, heap, buffer.array.shape, buffer.dtype if dtype is None else dtype, kind, ragged, fill)
+
+
+def free(job: Job, heap: Heap, array: object) -> Steps[None]:
+    core = job.core
+    allocation = locate(core, job.take(array, "a"), "a").allocation
+    if allocation.core is not core:
+        raise ValueError("the array belongs to a team that this one was split from. Free it there")
+    name = f"freed allocation number {allocation.number} ({allocation.reserved} bytes)"
+
+    def steps() -> Steps[None]:
+        names = yield from _tidy(job, heap, name)
+        require_same(core, "free", names, "Every rank must free the same array.")
+        heap.delist(allocation)
+
+    return steps()
+
+
+def trim(job: Job, heap: Heap) -> Steps[None]:
+    yield from _tidy(job, heap, None)
+    yield from heap.trim(job.op.label)
+
+
+def _tidy(job: Job, heap: Heap, word: str | None) -> Steps[list[str | None]]:
+    """Takes the turn and reclaims what every rank has dropped. Returns each rank's `word`."""
+    yield from job.agree()
+    dropped = yield from heap.report_dropped(job.op.label)
+    reports = yield from job.core.gather(job.op.label, (word, dropped))
+    heap.reclaim(numbers for _, numbers in reports)
+    return [word for word, _ in reports]
+
+
+@dataclass(slots=True)
+class Spot:
+    """A view's place in its allocation."""
+
+    allocation: Allocation
+    buffer: Buffer
+    offset: int
+    """Of its first element, from the start of the segment."""
+    end: int
+    """Of its last byte, from the start of the allocation."""
+
+    def owner_rank(self, core: Core, rank: int) -> int:
+        """That rank's number in the allocating team, once it is certain that the view exists there."""
+        allocation = self.allocation
+        owner = allocation.core.rank_of[core.watch.members[rank]]
+        if self.buffer.nbytes and self.end > allocation.sizes[owner]:
+            raise ValueError(
+                f"the view ends at byte {self.end} of its allocation, which has {allocation.sizes[owner]} bytes "
+                f"on rank {rank}"
+            )
+        return owner
+
+    def block(self, owner: int) -> Block | None:
+        return self.allocation.arena.segment.blocks.get(owner)
+
+    def view(self, block: Block) -> Array:
+        """The same elements in that block."""
+        allocation, array = self.allocation, self.buffer.array
+        segment = allocation.arena.segment
+        lease = allocation.lease() if block is segment.own else allocation.lend(block)
+        kind = "pinned" if self.buffer.on_host and allocation.core.backend.cupy else segment.kind
+        return allocation.core.backend.view(
+            kind, block.pointer + self.offset, array.shape, array.dtype, array.strides, lease
+        )
+
+
+def find(core: Core, buffer: Buffer) -> Spot | None:
+    low, nbytes = buffer.span()
+    start = core.world.atlas.find(buffer.address + low, nbytes)
+    allocation: Allocation | None = core.world.allocations.get(start)
+    if allocation is None or allocation.core.watch.team not in core.lineage:
+        return None
+    inside = buffer.address - start
+    return Spot(allocation, buffer, allocation.offset + inside, inside + low + nbytes)
+
+
+def locate(core: Core, buffer: Buffer, name: str) -> Spot:
+    spot = find(core, buffer)
+    if spot is None:
+        raise ValueError(
+            f"{name} is not symmetric on this team: it must be a view of an array from empty(), zeros() or full() "
+            "of this team or one that it was split from, and not freed"
+        )
+    return spot
+
+
+def is_symmetric(core: Core, array: object) -> bool:
+    try:
+        return find(core, core.backend.buffer(array, "a")) is not None
+    except (TypeError, ValueError):
+        return False
+
+
+def peer(core: Core, array: object, rank: int) -> Array | None:
+    spot = locate(core, core.backend.buffer(array, "a"), "a")
+    block = spot.block(spot.owner_rank(core, rank))
+    return None if block is None else spot.view(block)
+
+
+def peer_pointer(core: Core, array: object, rank: int) -> int | None:
+    spot = locate(core, core.backend.buffer(array, "a"), "a")
+    block = spot.block(spot.owner_rank(core, rank))
+    return None if block is None else block.pointer + spot.offset
+
+
+def peer_table(core: Core, array: object) -> Array:
+    """Ragged arrays are not checked against the peers' ends: a kernel works out its own offsets."""
+    backend = core.backend
+    spot = locate(core, backend.buffer(array, "a"), "a")
+    blocks = [spot.block(spot.allocation.core.rank_of[member]) for member in core.watch.members]
+    addresses = np.array([0 if block is None else block.address + spot.offset for block in blocks], np.uint64)
+    storage = Operands(backend, backend.lane(None)).temporary(addresses.nbytes)
+    lease = spot.allocation.lend((blocks, storage))
+    table = backend.view("device", storage.pointer, addresses.shape, addresses.dtype, None, lease)
+    memory.copy(backend, table, addresses, None)
+    return table

@@ -1,0 +1,346 @@
+"""Teams: the public front of everything that ranks do together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from shmem import alltoall, calls, collectives, lifecycle, rma, shutdown, signals, splits, startup, symmetric
+from shmem.arrays import Array, as_rank
+from shmem.backends.base import Atomic
+from shmem.boxes import Status
+from shmem.calls import Request
+from shmem.device import Device
+from shmem.errors import UnsupportedError
+from shmem.exchange import Counts
+from shmem.lifecycle import Unit
+from shmem.operands import Operands
+from shmem.progress import Steps
+from shmem.signature import Op
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+T = TypeVar("T")
+
+_ADD, _SWAP, _COMPARE_SWAP = int(Atomic.ADD), int(Atomic.SWAP), int(Atomic.COMPARE_SWAP)
+
+
+def init(
+    comm: MPI.Intracomm | None = None,
+    *,
+    backend: str | None = None,
+    transport: str | None = None,
+    device: int | None = None,
+    timeout: float | None = None,
+) -> Team:
+    """Open a world over `comm`, by default `COMM_WORLD`, and make this rank's device current. Collective.
+
+    backend: `auto`, `hip`, `cuda` or `host` (SHMEM_BACKEND).
+    transport: `auto`, `direct`, `mpi` or `staged` (SHMEM_TRANSPORT).
+    device: an index among the visible devices; by default the rank within its node, modulo their count.
+    timeout: the seconds that a wait for another rank may last (SHMEM_TIMEOUT); 1800 by default.
+    """
+    return Team(startup.open_world(comm, backend, transport, device, timeout), None)
+
+
+def is_initialized() -> bool:
+    """Whether any world is open."""
+    return any(not world.core.watch.closed for world in lifecycle.worlds)
+
+
+class Team:
+    """Ranks that allocate and exchange together. Made by `init` and the `split` methods.
+
+    Destinations come first, and ranks are always this team's. A `stream` is a `shmem.Stream` or a
+    CuPy or PyTorch stream, by default CuPy's current one.
+    """
+
+    def __init__(self, unit: Unit, parent: Team | None) -> None:
+        self._unit, self._core = unit, unit.core
+        self._parent = parent  # a team is not dropped while one split from it lives
+        self._quick, self._host_quick = unit.core.quick, unit.core.host_quick
+        self.rank: int = unit.core.rank
+        self.size: int = unit.core.size
+        self.device: Device = unit.device
+        self.comm: MPI.Intracomm = unit.lend(self)
+        """For your own MPI calls, which never meet shmem's."""
+        self.kernels_can_wait: bool = unit.core.kernel is not None
+        """Whether all ranks are direct and their kernels run side by side, as waits and graphs need."""
+
+    def __repr__(self) -> str:
+        state = "" if self._core.watch.usable else ", closed"
+        return f"<shmem.Team: rank {self.rank} of {self.size} on {self.device.backend}{state}>"
+
+    def _call(self, op: Op, stream: object, prepare: Callable[..., Steps[T]], *arguments: object) -> T:
+        return calls.call(self._core, op, stream, lambda job: prepare(job, *arguments))
+
+    def _after_quick(
+        self, status: int, op: Op, stream: object, prepare: Callable[..., Steps[None]], *arguments: object
+    ) -> None:
+        if status == Status.DECLINED:
+            self._call(op, stream, prepare, *arguments)
+        else:
+            calls.resume(self._core, op, status, *arguments)
+
+    def _alone(self, operation: str, stream: object, action: Callable[[Operands], T]) -> T:
+        """A call that other ranks take no part in."""
+        core = self._core
+        core.watch.check_open(operation)
+        core.backend.check_open(operation)
+        try:
+            return action(Operands(core.backend, core.backend.lane(stream)))
+        except (TypeError, ValueError, UnsupportedError) as error:
+            calls.titled(core, operation, error)
+            raise
+
+    def _rank(self, rank: object) -> int:
+        return as_rank(rank, self.size)
+
+    # Ranks and teams
+
+    def route(self, rank: int) -> str:
+        """How data reaches that rank: `"direct"`, `"mpi"` or `"staged"`."""
+        return self._alone("route", None, lambda _: self._core.routes[self._rank(rank)])
+
+    def route_reason(self, rank: int) -> str | None:
+        """Why that rank is not reached by a better route, or None if it is reached directly."""
+        world, members = self._core.world, self._core.watch.members
+        return self._alone("route_reason", None, lambda _: world.topology.reason(world.rank, members[self._rank(rank)]))
+
+    def translate(self, rank: int, other: Team) -> int | None:
+        """That rank's number in `other`, or None."""
+        if not isinstance(other, Team):
+            raise TypeError(f"translate: other must be a Team, not {type(other).__name__}")
+        other._core.watch.check_open("translate")
+        return self._alone("translate", None, lambda _: self._core.translate(self._rank(rank), other._core))
+
+    def _split(self, prepare: Callable[..., Steps[list[Unit | None]]], *arguments: object) -> list[Any]:
+        return [unit and Team(unit, self) for unit in self._call(Op.SPLIT, None, prepare, self._unit, *arguments)]
+
+    def split_strided(self, start: int, stride: int, size: int) -> Team | None:
+        """The team of ranks `start`, `start + stride` and so on, or None on the other ranks."""
+        team: Team | None = self._split(splits.strided, start, stride, size)[0]
+        return team
+
+    def split_2d(self, xrange: int) -> tuple[Team, Team]:
+        """This rank's row and column in a grid `xrange` wide. The last row may be short."""
+        row, column = self._split(splits.two_dimensional, xrange)
+        return row, column
+
+    def split(self, color: int | None, key: int = 0) -> Team | None:
+        """The team of the ranks with this colour, ordered by key. None gives None."""
+        team: Team | None = self._split(splits.by_color, color, key)[0]
+        return team
+
+    def split_shared(self) -> Team:
+        """The team of the ranks that map each other's memory."""
+        team: Team = self._split(splits.shared)[0]
+        return team
+
+    def close(self) -> None:
+        """Close this team and what was made from it. Collective and idempotent. Arrays stay valid."""
+        lifecycle.close(self._unit)
+
+    def __enter__(self) -> Team:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self.close()
+        elif not self._core.watch.closed:
+            if isinstance(error, SystemExit) and self._parent is None:
+                shutdown.note_exit(error.code)
+            lifecycle.abandon(self._unit)
+
+    # Symmetric memory
+
+    def _allocate(self, shape: object, dtype: object, kind: object, ragged: bool, fill: object) -> Array:
+        return self._call(Op.ALLOCATE, None, symmetric.allocate, self._unit.heap, shape, dtype, kind, ragged, fill)
+
+    def _allocate_like(self, a: object, dtype: object, kind: object, ragged: bool | None, fill: object) -> Array:
+        heap = self._unit.heap
+        return self._call(Op.ALLOCATE, None, symmetric.allocate_like, heap, a, dtype, kind, ragged, fill)
+
+    def empty(self, shape: Any, dtype: Any = float, *, kind: str = "device", ragged: bool = False) -> Array:
+        """A symmetric array. Collective.
+
+        kind: `device` or `managed` (an `xp` array), or `pinned` (NumPy).
+        ragged: lets shapes differ by rank, and reserves the largest.
+        """
+        return self._allocate(shape, dtype, kind, ragged, symmetric.NO_FILL)
+
+    def zeros(self, shape: Any, dtype: Any = float, *, kind: str = "device", ragged: bool = False) -> Array:
+        """Like `empty`. Returns once every rank's array is zero."""
+        return self._allocate(shape, dtype, kind, ragged, symmetric.ZEROS)
+
+    def full(self, shape: Any, value: Any, dtype: Any = None, *, kind: str = "device", ragged: bool = False) -> Array:
+        """Like `empty`. Returns once every rank's array is filled. The dtype defaults to the value's."""
+        return self._allocate(shape, dtype, kind, ragged, value)
+
+    def empty_like(self, a: Array, dtype: Any = None, *, kind: str | None = None, ragged: bool | None = None) -> Array:
+        """Like `empty`, with the shape of `a`, and by default its dtype, kind and raggedness."""
+        return self._allocate_like(a, dtype, kind, ragged, symmetric.NO_FILL)
+
+    def zeros_like(self, a: Array, dtype: Any = None, *, kind: str | None = None, ragged: bool | None = None) -> Array:
+        """Like `zeros`, with the shape of `a`, and by default its dtype, kind and raggedness."""
+        return self._allocate_like(a, dtype, kind, ragged, symmetric.ZEROS)
+
+    def free(self, a: Array) -> None:
+        """Make the array no longer symmetric. Collective. Its memory is reused once no rank views it."""
+        self._call(Op.FREE, None, symmetric.free, self._unit.heap, a)
+
+    def trim(self) -> None:
+        """Return to the system the heap's memory that no rank uses. Collective."""
+        self._call(Op.TRIM, None, symmetric.trim, self._unit.heap)
+
+    def is_symmetric(self, a: Array) -> bool:
+        """Whether `a` views an array of this team, or of one that it was split from."""
+        return self._alone("is_symmetric", None, lambda _: symmetric.is_symmetric(self._core, a))
+
+    def peer(self, a: Array, rank: int) -> Array | None:
+        """The same view on that rank, or None where loads and stores cannot reach it."""
+        return self._alone("peer", None, lambda _: symmetric.peer(self._core, a, self._rank(rank)))
+
+    def peer_pointer(self, a: Array, rank: int) -> int | None:
+        """The address of `peer(a, rank)`. It keeps nothing alive."""
+        return self._alone("peer_pointer", None, lambda _: symmetric.peer_pointer(self._core, a, self._rank(rank)))
+
+    def peer_table(self, a: Array) -> Array:
+        """For your own kernels: a device array of the address of `a` on every rank, 0 where unreachable."""
+        return self._alone("peer_table", None, lambda _: symmetric.peer_table(self._core, a))
+
+    # Collectives
+
+    def alltoall(self, dst: Array, src: Array, stream: Any = None) -> None:
+        """Block j of rank i's `src` becomes block i of rank j's `dst`. `dst is src` works."""
+        if status := self._quick.alltoall(dst, src, stream):
+            self._after_quick(status, Op.ALLTOALL, stream, alltoall.alltoall, dst, src)
+
+    def alltoallv(
+        self,
+        dst: Array,
+        src: Array,
+        send_counts: Any,
+        recv_counts: Any = None,
+        *,
+        send_offsets: Any = None,
+        recv_offsets: Any = None,
+        stream: Any = None,
+    ) -> Counts:
+        """All-to-all with a count of elements per rank, packed by default. Returns the receive counts."""
+        arguments = dst, src, send_counts, recv_counts, send_offsets, recv_offsets
+        return self._call(Op.ALLTOALLV, stream, alltoall.alltoallv, *arguments)
+
+    def receive_counts(self, send_counts: Any, stream: Any = None) -> Counts:
+        """What each rank will send here."""
+        return self._call(Op.RECEIVE_COUNTS, stream, alltoall.receive_counts, send_counts)
+
+    def ialltoall(self, dst: Array, src: Array, stream: Any = None) -> Request[None]:
+        """Start an `alltoall`, without waiting for any rank."""
+        return calls.start(self._core, Op.ALLTOALL, stream, lambda job: alltoall.alltoall(job, dst, src))
+
+    def ialltoallv(
+        self,
+        dst: Array,
+        src: Array,
+        send_counts: Any,
+        recv_counts: Any = None,
+        *,
+        send_offsets: Any = None,
+        recv_offsets: Any = None,
+        stream: Any = None,
+    ) -> Request[Counts]:
+        """Start an `alltoallv`, without waiting for any rank."""
+        arguments = dst, src, send_counts, recv_counts, send_offsets, recv_offsets
+        return calls.start(self._core, Op.ALLTOALLV, stream, lambda job: alltoall.alltoallv(job, *arguments))
+
+    def broadcast(self, a: Array, root: int, stream: Any = None) -> None:
+        """Give every rank's `a` the values of the root's."""
+        self._call(Op.BROADCAST, stream, collectives.broadcast, a, root)
+
+    def allgather(self, dst: Array, src: Array, stream: Any = None) -> None:
+        """Rank i's `src` becomes block i of every rank's `dst`."""
+        self._call(Op.ALLGATHER, stream, collectives.allgather, dst, src)
+
+    def allreduce(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> None:
+        """Fold with `sum`, `prod`, `min`, `max`, `and`, `or` or `xor`. Every rank gets the same bits."""
+        if status := self._host_quick.allreduce(dst, src, op, stream):
+            self._after_quick(status, Op.ALLREDUCE, stream, collectives.allreduce, dst, src, op)
+
+    def sync(self, stream: Any = None) -> None:
+        """A barrier on the stream: all ranks' earlier work and puts on it are visible after it."""
+        if status := Status.DECLINED if self._core.world.dirty else self._quick.sync(stream):
+            self._after_quick(status, Op.SYNC, stream, collectives.sync)
+
+    def barrier(self, stream: Any = None) -> None:
+        """`sync`, then wait for it on the host, and raise any error that queued work has met."""
+        self.sync(stream)
+        backend = self._core.backend
+        if backend.cupy:
+            backend.finish(backend.lane(stream))
+            backend.raise_faults()
+        calls.raise_unclaimed(self._core)
+
+    # One-sided
+
+    def _transfer(self, operation: str, dst: object, src: object, rank: object, stream: object) -> None:
+        def action(operands: Operands) -> None:
+            rma.Transfer(self._core, operands, dst, src, self._rank(rank), is_put=operation == "put").run()
+
+        self._alone(operation, stream, action)
+
+    def put(self, dst: Array, src: Array, rank: int, stream: Any = None) -> None:
+        """Copy local `src` to symmetric `dst` on that rank."""
+        if not self._host_quick.put(dst, src, rank, stream):
+            self._transfer("put", dst, src, rank, stream)
+
+    def get(self, dst: Array, src: Array, rank: int, stream: Any = None) -> None:
+        """Copy symmetric `src` on that rank to local `dst`."""
+        if not self._host_quick.get(dst, src, rank, stream):
+            self._transfer("get", dst, src, rank, stream)
+
+    def quiet(self, stream: Any = None) -> None:
+        """Wait until this rank's earlier puts have arrived."""
+        self._alone("quiet", stream, lambda operands: rma.quiet(self._core, operands))
+
+    def fence(self, stream: Any = None) -> None:
+        """The same as `quiet`."""
+        self.quiet(stream)
+
+    def put_signal(
+        self, dst: Array, src: Array, signal: Array, value: int, rank: int, op: str = "set", stream: Any = None
+    ) -> None:
+        """`put`, then `set` or `add` to `signal` on that rank. Seeing it proves that the data is there."""
+        self._alone(
+            "put_signal",
+            stream,
+            lambda operands: signals.put_signal(self._core, operands, dst, src, signal, value, self._rank(rank), op),
+        )
+
+    def wait_until(self, signal: Array, cmp: str, value: int, stream: Any = None) -> None:
+        """Hold the stream until this rank's `signal` is `==`, `!=`, `<`, `<=`, `>` or `>=` the value."""
+        self._alone("wait_until", stream, lambda operands: signals.wait_until(self._core, operands, signal, cmp, value))
+
+    def _fetch(
+        self, name: str, op: int, a: object, value: object, expected: object, rank: object, stream: object
+    ) -> int:
+        def action(operands: Operands) -> int:
+            return signals.fetch(self._core, operands, name, Atomic(op), a, value, expected, self._rank(rank))
+
+        return self._alone(name, stream, action)
+
+    def fetch_add(self, a: Array, value: int, rank: int, stream: Any = None) -> int:
+        """Atomically add to the one element of `a` on that rank. Returns the old value."""
+        old = self._host_quick.atomic(_ADD, a, value, 0, rank) if stream is None else None
+        return self._fetch("fetch_add", _ADD, a, value, 0, rank, stream) if old is None else old
+
+    def swap(self, a: Array, value: int, rank: int, stream: Any = None) -> int:
+        """Atomically replace the one element of `a` on that rank. Returns the old value."""
+        old = self._host_quick.atomic(_SWAP, a, value, 0, rank) if stream is None else None
+        return self._fetch("swap", _SWAP, a, value, 0, rank, stream) if old is None else old
+
+    def compare_swap(self, a: Array, expected: int, value: int, rank: int, stream: Any = None) -> int:
+        """Like `swap`, if the element equals `expected`. Returns the old value either way."""
+        old = self._host_quick.atomic(_COMPARE_SWAP, a, value, expected, rank) if stream is None else None
+        return self._fetch("compare_swap", _COMPARE_SWAP, a, value, expected, rank, stream) if old is None else old

@@ -1,0 +1,84 @@
+"""The transpose between two layouts of one array."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from shmem import calls
+from shmem.agreement import same_everywhere
+from shmem.arrays import Array, as_dtype, c_strides, check_apart
+from shmem.calls import Job
+from shmem.errors import ClosedError
+from shmem.layout import Layout, check_local
+from shmem.progress import Steps
+from shmem.redistribution import Redistribution
+from shmem.signature import Op, Signature, dtype_code, fingerprint
+
+
+class Transpose:
+    """Moves an array from the `source` layout to the `target` layout. Making and calling it are collective.
+
+    With a symmetric `dst`, such as `target.empty(dtype)`, the direct route moves each element once.
+    """
+
+    def __init__(self, source: Layout, target: Layout, dtype: Any) -> None:
+        known = source if isinstance(source, Layout) else target
+        if not isinstance(known, Layout):
+            raise TypeError(f"Transpose takes two layouts, not {type(source).__name__} and {type(target).__name__}")
+        self.source, self.target = source, target
+        self._core = known.team._core
+        self._plan: Redistribution | None = None
+        calls.call(self._core, Op.PLAN, None, lambda job: self._make(job, dtype))
+        self._core.dependents.add(self)
+
+    def _make(self, job: Job, dtype: Any) -> Steps[None]:
+        source, target = self.source, self.target
+        if not isinstance(source, Layout) or not isinstance(target, Layout):
+            raise TypeError(f"Transpose takes two layouts, not {type(source).__name__} and {type(target).__name__}")
+        if source.team is not target.team:
+            raise ValueError("the layouts belong to different teams")
+        if source.global_shape != target.global_shape:
+            raise ValueError(f"the target has shape {target.global_shape}, but {source.global_shape} is expected")
+        self.dtype = as_dtype(dtype)
+        itemsize = self.dtype.itemsize
+        self._plan = Redistribution(self._core, source._blocks, target._blocks, itemsize)
+        self._plan.prepare(c_strides(target.shape, itemsize), c_strides(source.shape, itemsize))
+        size = math.prod(source.global_shape)
+        self._signature = Signature(Op.TRANSPOSE, dtype_code(self.dtype), size, fingerprint(repr(self)))
+        self._detail = f"arrays to {self}"
+
+        def steps() -> Steps[None]:
+            yield from job.agree()
+            yield from same_everywhere(self._core, job.op.label, f"made {self}", "Every rank must make the same.")
+
+        return steps()
+
+    def __repr__(self) -> str:
+        source = self.source
+        return f"Transpose({source.global_shape} of {self.dtype}, grid {source.grid} to {self.target.grid})"
+
+    def __call__(self, dst: Array, src: Array, stream: Any = None) -> None:
+        calls.call(self._core, Op.TRANSPOSE, stream, lambda job: self._exchange(job, dst, src))
+
+    def _exchange(self, job: Job, dst: object, src: object) -> Steps[None]:
+        if self._plan is None:
+            raise ClosedError("the transpose has been closed")
+        to, source = job.take(dst, "dst", written=True), job.take(src, "src")
+        check_local(to, "dst", self.target, self.dtype)
+        check_local(source, "src", self.source, self.dtype)
+        check_apart(to, source)
+        to, source = job.reach(to, written=True), job.reach(source)
+        return job.exchange(self._plan.exchange(self._signature, to, source, self._detail))
+
+    def close(self) -> None:
+        """Idempotent. A transpose has no workspace, so this waits for nobody."""
+        self._plan = None
+
+    _discard = close
+
+    def __enter__(self) -> Transpose:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()

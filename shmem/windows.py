@@ -1,0 +1,120 @@
+"""MPI one-sided calls on a heap segment, for peers that loads and stores do not reach."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from shmem import mpi
+from shmem.arrays import Array, Buffer
+from shmem.backends.base import Atomic, Block
+from shmem.group import Group
+from shmem.progress import Steps
+from shmem.watch import Watch, kept
+
+_LARGEST = 1 << 30  # bytes per call: counts are 32-bit before MPI 4
+
+
+class Window:
+    """Ranks here are those of the team that made the segment."""
+
+    def __init__(self, group: Group, block: Block, nbytes: int, dirty: dict[Window, set[int]]) -> None:
+        """Collective and blocking. `dirty` lists, for the whole world, the targets of unflushed puts."""
+        MPI = mpi.MPI
+        self._win = MPI.Win.Create(MPI.buffer.fromaddress(block.pointer, nbytes), 1, comm=group.comm)
+        self._win.Lock_all(MPI.MODE_NOCHECK)
+        self._members, self._dirty, self._block = group.watch.members, dirty, block
+
+    def free(self) -> None:
+        """Collective and blocking."""
+        self._dirty.pop(self, None)
+        self._win.Unlock_all()
+        self._win.Free()
+
+    def refresh(self) -> None:
+        """Makes what peers have written visible to loads."""
+        self._win.Sync()
+
+    def move(self, watch: Watch, local: Buffer, rank: int, offset: int, remote: Array, *, is_put: bool) -> Steps[None]:
+        """Between contiguous `local` and the elements like `remote`'s, whose strides are not negative."""
+        MPI, done = mpi.MPI, 0
+        if is_put:
+            self._dirty.setdefault(self, set()).add(rank)
+        extents, strides = (*remote.shape, remote.itemsize), (*remote.strides, 1)
+        for start, nbytes, datatype in _pieces(offset, extents, strides):
+            origin = [MPI.buffer.fromaddress(local.pointer + done, nbytes), MPI.BYTE]
+            target = (start, nbytes, MPI.BYTE) if datatype is None else (start, 1, datatype)
+            request = (self._win.Rput if is_put else self._win.Rget)(origin, rank, target)
+            if datatype is not None:
+                datatype.Free()
+            yield from self._complete(watch, "put" if is_put else "get", rank, request, local)
+            done += nbytes
+
+    def atomic(
+        self, watch: Watch, operation: str, rank: int, offset: int, width: int, op: Atomic, value: int, expected: int
+    ) -> Steps[int]:
+        """Returns the old bits."""
+        MPI = mpi.MPI
+        operand, comparand, old = (np.array([word], f"u{width}") for word in (value, expected, 0))
+        if op == Atomic.COMPARE_SWAP:  # has no request form
+            yield from self._reach(watch, operation, rank)
+            self._win.Compare_and_swap(operand, comparand, old, rank, offset)
+        else:
+            how = MPI.SUM if op == Atomic.ADD else MPI.REPLACE
+            request = self._win.Rget_accumulate(operand, old, rank, offset, how)
+            yield from self._complete(watch, operation, rank, request, (operand, old))
+        self._win.Flush(rank)
+        return int(old[0])
+
+    def flush(self, watch: Watch, operation: str) -> Steps[None]:
+        for rank in self._dirty.pop(self, ()):
+            yield from self._reach(watch, operation, rank)
+            self._win.Flush(rank)
+
+    def _reach(self, watch: Watch, operation: str, rank: int) -> Steps[None]:
+        """A round trip under the time limit, before an MPI call that would block without one."""
+        byte = np.empty(1, np.uint8)
+        yield from self._complete(watch, operation, rank, self._win.Rget(byte, rank, 0), byte)
+
+    def _complete(
+        self, watch: Watch, operation: str, rank: int, request: mpi.MPI.Request, buffers: object
+    ) -> Steps[None]:
+        def missing() -> list[int]:
+            return [r for r, member in enumerate(watch.members) if member == self._members[rank]]
+
+        try:
+            yield from watch.until_done(operation, [request], missing)
+        except BaseException:
+            kept.append(buffers)
+            raise
+
+
+def flush_all(dirty: dict[Window, set[int]], watch: Watch, operation: str) -> Steps[None]:
+    for window in list(dirty):
+        yield from window.flush(watch, operation)
+
+
+def _pieces(
+    offset: int, extents: Sequence[int], strides: Sequence[int]
+) -> Iterator[tuple[int, int, mpi.MPI.Datatype | None]]:
+    """Offset, bytes and datatype (None if contiguous) of each call for a strided array of bytes."""
+    nbytes = math.prod(extents)
+    if nbytes > _LARGEST:
+        rows = max(_LARGEST // (nbytes // extents[0]), 1)
+        for row in range(0, extents[0], rows):
+            count = min(rows, extents[0] - row)
+            part = (extents[1:], strides[1:]) if count == 1 else ((count, *extents[1:]), strides)
+            yield from _pieces(offset + row * strides[0], *part)
+        return
+    run, datatype = 1, None
+    for extent, stride in zip(reversed(extents), reversed(strides), strict=True):
+        if extent == 1 or (datatype is None and stride == run):
+            run *= extent
+        elif datatype is None:
+            datatype = mpi.MPI.BYTE.Create_hvector(extent, run, stride)
+        else:
+            inner, datatype = datatype, datatype.Create_hvector(extent, 1, stride)
+            inner.Free()
+    yield offset, nbytes, datatype and datatype.Commit()

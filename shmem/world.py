@@ -1,0 +1,31 @@
+"""What all teams that descend from one `init` have in common."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from shmem import _host
+from shmem.backends import Backend
+from shmem.notices import Notices
+from shmem.routes.topology import Topology
+from shmem.settings import Settings
+from shmem.windows import Window
+
+
+@dataclass(eq=False)
+class World:
+    token: str
+    """Tells this world from others, on all its ranks."""
+    rank: int
+    settings: Settings
+    backend: Backend
+    topology: Topology
+    notices: Notices
+    atlas: _host.Atlas = field(default_factory=_host.Atlas)
+    allocations: dict[int, Any] = field(default_factory=dict)
+    """The heaps' records, by the addresses in the atlas."""
+    dirty: dict[Window, set[int]] = field(default_factory=dict)
+    serials: Iterator[int] = field(default_factory=lambda: itertools.count(1))

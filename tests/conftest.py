@@ -1,0 +1,128 @@
+"""Fixtures, and what keeps pytest usable under mpirun: one report, and no hang when one rank fails."""
+
+import faulthandler
+import os
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import shmem
+
+TIMEOUT = float(os.environ.get("SUITE_WAIT_LIMIT", 120))  # for shmem's own waits
+TEST_LIMIT = 600  # seconds, after which a test is taken to hang
+PATIENCE = 10  # seconds that a rank whose test failed waits for the others to finish it
+
+_comm = None  # ours, under --with-mpi
+_stderr = None
+
+
+def pytest_addoption(parser):
+    parser.addoption("--routes", default="auto,mpi,staged", help="transports on which the team tests run")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    global _comm, _stderr
+    _stderr = os.fdopen(os.dup(2), "w")
+    if not config.getoption("--with-mpi"):
+        return
+    from shmem import mpi
+
+    mpi.check_launcher()
+    _comm = mpi.MPI.COMM_WORLD.Dup()
+    if _comm.rank:
+        config.pluginmanager.get_plugin("terminalreporter")._tw._file = open(os.devnull, "w")  # noqa: SIM115
+
+
+def pytest_generate_tests(metafunc):
+    if "transport" in metafunc.fixturenames:
+        metafunc.parametrize("transport", metafunc.config.getoption("--routes").split(","), scope="session")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Each test belongs to one of the two runs: with --with-mpi if it uses a team, otherwise without."""
+    for item in items:
+        if {"transport", "comm"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.mpi)
+    with_mpi = config.getoption("--with-mpi")
+    others = [item for item in items if bool(item.get_closest_marker("mpi")) != with_mpi]
+    config.hook.pytest_deselected(items=others)
+    items[:] = [item for item in items if item not in others]
+
+
+def pytest_runtest_setup(item):
+    faulthandler.dump_traceback_later(TEST_LIMIT, exit=True, file=_stderr)
+    if item.get_closest_marker("gpu") and shmem.backends.examine(shmem.settings.choose_backend(None))[0] == "host":
+        pytest.skip("needs a GPU")
+
+
+def pytest_runtest_logfinish():
+    faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if _comm is None or _comm.size == 1 or (call.when == "teardown" and not report.failed):
+        return report
+    if report.failed:
+        print(f"\n==== rank {_comm.rank} failed in {item.nodeid}\n{report.longreprtext}", file=_stderr, flush=True)
+    failed = np.zeros(_comm.size, np.int8)
+    request = _comm.Iallgather(np.array([report.failed], np.int8), failed)
+    deadline = time.monotonic() + PATIENCE
+    shmem.progress.wait(lambda: request.Test() or (report.failed and time.monotonic() > deadline))
+    if request:
+        print("The other ranks are stuck in that test, so the job is aborted.", file=_stderr, flush=True)
+        time.sleep(0.2)
+        _comm.Abort(1)
+    if failed.any():
+        report.outcome, report.longrepr = "failed", f"failed on ranks {np.flatnonzero(failed).tolist()}: see above"
+    return report
+
+
+@pytest.fixture(scope="session")
+def comm():
+    """COMM_WORLD, for tests that open worlds of their own."""
+    return shmem.mpi.MPI.COMM_WORLD
+
+
+@pytest.fixture(scope="session")
+def open_world(transport):
+    """Opens a further world on this test's route."""
+
+    def open_one(**options):
+        try:
+            return shmem.init(**{"transport": transport, "timeout": TIMEOUT, **options})
+        except shmem.UnsupportedError as error:
+            pytest.skip(str(error))
+
+    return open_one
+
+
+@pytest.fixture(scope="session")
+def world(open_world):
+    """One world per route, shared by all tests."""
+    with open_world() as team:
+        yield team
+
+
+@pytest.fixture(scope="session")
+def shuffled(world):
+    """All ranks but rank 0 in reverse order, and rank 0 alone: no rank's number is the world's by luck."""
+    with world.split(int(world.rank > 0 or world.size < 3), -world.rank) as team:
+        yield team
+
+
+@pytest.fixture(params=["world", "shuffled"])
+def team(request, transport):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def device():
+    """The default backend's device, without MPI."""
+    with shmem.Device() as opened:
+        yield opened
