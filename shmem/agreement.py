@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from shmem.boxes import SEND_BYTES, Exchange
 from shmem.core import Core
 from shmem.errors import Error, MismatchError, agreed, contrast
 from shmem.progress import Steps
-from shmem.signature import Account, Flag, Op, explain
+from shmem.signature import Account, Flag, Op, Signature, explain, fingerprint
 from shmem.watch import kept, unfinished
 
 
@@ -32,15 +33,18 @@ class Verdict(NamedTuple):
         return bool(self.disagreement or self.refusing or (self.imbalance and not self.asking))
 
 
+@functools.lru_cache(maxsize=256)
+def _ring_share(signature: Signature, rank: int, size: int) -> int:
+    """A rank's hash of its signature, less the next rank's of the same: the sum is zero when all are alike."""
+    numbers = tuple(map(int, signature))
+    return (fingerprint(rank, numbers) - fingerprint((rank + 1) % size, numbers)) % (1 << 64)
+
+
 def judge(core: Core, operation: str, exchange: Exchange, buffering: bool) -> Steps[Verdict]:
-    # Each rank adds a hash of its signature and subtracts what the next one would add for the same
-    # signature, so the sum is zero when all are alike. Python hashes tuples of integers alike everywhere.
-    op, dtype, size, argument = exchange.signature
-    words = op, dtype >> 32, dtype & 0xFFFFFFFF, size, argument
-    ring = hash((core.rank, *words)) - hash(((core.rank + 1) % core.size, *words))
+    ring, op = _ring_share(exchange.signature, core.rank, core.size), exchange.signature.op
     balance = exchange.native().balance(core.rank) if op == Op.ALLTOALLV else 0
     flags = exchange.flags
-    sums = np.array((ring % (1 << 64), balance, flags & Flag.BAD, flags & Flag.ASKS, buffering, 0), np.uint64)
+    sums = np.array((ring, balance, flags & Flag.BAD, flags & Flag.ASKS, buffering, 0), np.uint64)
     yield from core.complete(operation, _post(core, sums), sums)
     verdict = Verdict(*sums.tolist())
     if verdict.leaving:

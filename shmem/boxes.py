@@ -69,7 +69,14 @@ class Exchange:
     via: str | None = None
     """An MPI route for all peers, in place of the team's routes. Only after the call's verdict."""
     detail: str = ""
-    refusal: Exception | None = None
+    refusal: str | None = None
+    """The error in words. The exception itself would keep the caller's frames, and so its arrays, alive."""
+    out_of_memory: bool = False
+
+    @classmethod
+    def refusing(cls, op: int, size: int, error: Exception) -> Exchange:
+        text, out_of_memory = f"{type(error).__name__}: {error}", isinstance(error, MemoryError)
+        return cls(Signature(op), make_legs(size), flags=Flag.BAD, refusal=text, out_of_memory=out_of_memory)
 
     def native(self) -> _host.Exchange:
         dst, src, flags = self.dst, self.src, self.flags
@@ -100,8 +107,8 @@ class Exchange:
         return Account(
             self.signature,
             self.detail,
-            f"{type(self.refusal).__name__}: {self.refusal}" if self.refusal else None,
-            isinstance(self.refusal, MemoryError),
+            self.refusal,
+            self.out_of_memory,
             dict(enumerate(self.legs[:, SEND_BYTES].tolist())) if counted else {},
             dict(enumerate(self.legs[:, RECV_BYTES].tolist())) if counted else {},
         )

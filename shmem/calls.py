@@ -72,9 +72,8 @@ class Job(Operands):
 
     def refuse(self, error: Exception) -> Steps[None]:
         """Takes the turn, to tell the others that this rank's arguments are bad."""
-        item = Exchange(Signature(self.op), make_legs(self.core.size), flags=Flag.BAD, refusal=error)
         try:
-            yield from self._run(item)
+            yield from self._run(Exchange.refusing(self.op, self.core.size, error))
         except (MismatchError, OutOfMemoryError) as failure:
             if not is_agreed(failure):
                 raise

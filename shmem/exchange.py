@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -62,7 +60,7 @@ def _with_mpi(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Ste
     except OutOfMemoryError as error:
         if continues:
             raise
-        exchange = dataclasses.replace(exchange, flags=Flag.BAD, refusal=error)
+        exchange = Exchange.refusing(exchange.signature.op, core.size, error)
 
     chunked = True  # a later exchange of a call has no verdict to say that nobody needs buffers
     while not continues:

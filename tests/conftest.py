@@ -1,6 +1,7 @@
 """Fixtures, and what keeps pytest usable under mpirun: one report, and no hang when one rank fails."""
 
 import faulthandler
+import io
 import os
 import sys
 import time
@@ -25,7 +26,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config):
     global _comm, _stderr
-    _stderr = os.fdopen(os.dup(2), "w")
+    _stderr = os.fdopen(os.dup(2), "w", closefd=False)
     if not config.getoption("--with-mpi"):
         return
     from shmem import mpi
@@ -33,7 +34,7 @@ def pytest_configure(config):
     mpi.check_launcher()
     _comm = mpi.MPI.COMM_WORLD.Dup()
     if _comm.rank:
-        config.pluginmanager.get_plugin("terminalreporter")._tw._file = open(os.devnull, "w")  # noqa: SIM115
+        config.pluginmanager.get_plugin("terminalreporter")._tw._file = io.StringIO()
 
 
 def pytest_generate_tests(metafunc):
@@ -66,7 +67,7 @@ def pytest_runtest_logfinish():
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if _comm is None or _comm.size == 1 or (call.when == "teardown" and not report.failed):
+    if _comm is None or _comm.size == 1:
         return report
     if report.failed:
         print(f"\n==== rank {_comm.rank} failed in {item.nodeid}\n{report.longreprtext}", file=_stderr, flush=True)

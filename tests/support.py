@@ -67,6 +67,17 @@ def scatter_strides(array, rng):
     return view
 
 
+def random_grid(rng, size, ndim):
+    """Deals the prime factors of `size` out to the axes."""
+    grid, factor = [1] * ndim, 2
+    while size > 1:
+        while size % factor:
+            factor += 1
+        grid[rng.integers(ndim)] *= factor
+        size //= factor
+    return tuple(grid)
+
+
 def need_ranks(team, count):
     if team.size < count:
         pytest.skip(f"needs {count} ranks")

@@ -1,0 +1,109 @@
+import functools
+
+import numpy as np
+import pytest
+from support import assert_same, pattern, poisoned, scatter_strides, upload
+
+UFUNCS = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def check_reduction(team, dst, op, inputs):
+    expected, found = functools.reduce(UFUNCS[op], inputs), team.device.to_host(dst)
+    if expected.dtype.kind in "fc" and op in ("sum", "prod"):
+        np.testing.assert_allclose(found, expected, rtol=4 * team.size * np.finfo(expected.dtype).eps)
+    else:
+        np.testing.assert_array_equal(found, expected)
+    assert len(set(team.comm.allgather(found.tobytes()[:100_000]))) == 1
+
+
+@pytest.mark.parametrize("count", [0, 1, 5000, 700_001])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_broadcast(team, count, symmetric):
+    for root in {0, team.size - 1}:
+        a = upload(team, pattern(count, "f8", team.rank, root), symmetric=symmetric)
+        team.broadcast(a, root)
+        assert_same(team, a, pattern(count, "f8", root, root))
+
+
+def test_the_root_may_broadcast_a_read_only_array(team):
+    a = pattern(10, "i4", team.rank)
+    a.flags.writeable = team.rank != 0
+    team.broadcast(a, 0)
+    assert a.tolist() == pattern(10, "i4", 0).tolist()
+
+
+@pytest.mark.parametrize("count", [0, 1, 5000, 300_001])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_allgather(team, count, symmetric):
+    dst = poisoned(team, (team.size, count), "i2", symmetric=symmetric)
+    team.allgather(dst, upload(team, pattern(count, "i2", team.rank)))
+    assert_same(team, dst, np.stack([pattern(count, "i2", rank) for rank in range(team.size)]))
+
+
+@pytest.mark.parametrize("count", [0, 1, 600, 40_001, 1_500_003])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_allreduce_sizes(team, count, in_place):
+    inputs = [pattern(count, "f4", rank) for rank in range(team.size)]
+    src = upload(team, inputs[team.rank], symmetric=True)
+    dst = src if in_place else poisoned(team, count, "f4")
+    team.allreduce(dst, src)
+    check_reduction(team, dst, "sum", inputs)
+
+
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i4", "u8", "f2", "f8", "c8"])
+def test_allreduce_operations(world, dtype):
+    inputs = [pattern(301, dtype, rank) for rank in range(world.size)]
+    allowed = {"f": 4, "c": 2}.get(np.dtype(dtype).kind, 7)
+    src = upload(world, inputs[world.rank])
+    for op in list(UFUNCS)[:allowed]:
+        dst = poisoned(world, 301, dtype)
+        world.allreduce(dst, src, op)
+        check_reduction(world, dst, op, inputs)
+    for op in list(UFUNCS)[allowed:]:
+        with pytest.raises(TypeError, match=f"op '{op}' is not defined for dtype"):
+            world.allreduce(dst, src, op)
+
+
+@pytest.mark.parametrize("op", ["min", "max"])
+def test_a_nan_on_any_rank_wins(world, op):
+    a = upload(world, np.where(np.arange(world.size + 1) == world.rank, np.nan, 1.0))
+    world.allreduce(a, a, op)
+    assert np.isnan(world.device.to_host(a)).tolist() == [True] * world.size + [False]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_teams_counts_dtypes_and_strides(world, seed):
+    common, own = np.random.default_rng(seed), np.random.default_rng([seed, world.rank])
+    colors, keys = common.integers(0, 2, world.size), common.permutation(world.size)
+    shape, dtype = tuple(common.integers(1, 70, common.integers(1, 4)).tolist()), common.choice(["u1", "i4", "i8"])
+
+    def array(values):
+        return scatter_strides(upload(team, values), own) if own.random() < 0.5 else upload(team, values)
+
+    with world.split(colors[world.rank], keys[world.rank]) as team:
+        inputs = [pattern(shape, dtype, seed, rank) for rank in range(team.size)]
+        blank = np.zeros((team.size, *shape), dtype)
+
+        a, root = array(inputs[team.rank]), seed % team.size
+        team.broadcast(a, root)
+        assert_same(team, a, inputs[root])
+
+        dst = array(blank)
+        team.allgather(dst, array(inputs[team.rank]))
+        assert_same(team, dst, np.stack(inputs))
+
+        dst, op = array(blank[0]), list(UFUNCS)[seed % 7]
+        team.allreduce(dst, array(inputs[team.rank]), op)
+        check_reduction(team, dst, op, inputs)
+
+        dst = array(blank)
+        team.alltoall(dst, array(np.stack([inputs[team.rank] + np.uint8(peer) for peer in range(team.size)])))
+        assert_same(team, dst, np.stack(inputs) + np.uint8(team.rank))

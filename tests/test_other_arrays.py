@@ -1,0 +1,154 @@
+"""DLPack, PyTorch, graphs and users' kernels."""
+
+import numpy as np
+import pytest
+from support import all_direct, assert_same, delay, pattern, poisoned, upload
+
+import shmem
+
+
+class Foreign:
+    """An array that speaks only DLPack."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
+
+
+class OldForeign(Foreign):
+    """From before DLPack 1.0, which NumPy takes to be read-only."""
+
+    def __dlpack__(self, stream=None):
+        return self._array.__dlpack__(stream=stream)
+
+
+def blocks(team, turn=0, *, received=False):
+    pairs = [(peer, team.rank) if received else (team.rank, peer) for peer in range(team.size)]
+    return np.stack([pattern(20_000, "f4", *pair, turn) for pair in pairs])
+
+
+@pytest.mark.parametrize("wrap", [Foreign, OldForeign])
+def test_dlpack_arrays_go_in_without_a_copy(world, wrap):
+    dst = poisoned(world, (world.size, 20_000), "f4", symmetric=True)
+    assert world.is_symmetric(wrap(dst))
+    world.alltoall(wrap(dst), wrap(upload(world, blocks(world))))
+    assert_same(world, dst, blocks(world, received=True))
+
+
+def test_a_gpu_array_on_the_host_backend_is_refused():
+    class OnGpu(Foreign):
+        def __dlpack_device__(self):
+            return 10, 0
+
+    with shmem.Device("host") as device, pytest.raises(TypeError, match="GPU memory, but the backend is host"):
+        device.to_host(OnGpu(None))
+
+
+def test_pytorch_tensors_and_streams(world):
+    torch = pytest.importorskip("torch")
+    on_gpu = world.device.backend != "host"
+    symmetric = poisoned(world, (world.size, 20_000), "f4", symmetric=True)
+    dst, values = torch.from_dlpack(symmetric), torch.from_dlpack(upload(world, blocks(world)))
+    assert world.is_symmetric(dst[:, 1::2])
+    del symmetric
+    world.zeros((world.size, 20_000), "f4")  # would take the memory if the tensor did not hold it
+    stream = torch.cuda.Stream() if on_gpu else None
+    world.device.synchronize()
+    with torch.cuda.stream(stream):
+        if on_gpu:
+            torch.cuda._sleep(50_000_000)
+        world.alltoall(dst, values.T.contiguous().T * 2, stream=stream)
+        result = (dst / 2).cpu().numpy()
+    np.testing.assert_array_equal(result, blocks(world, received=True))
+
+
+def capture(stream, work):
+    with stream:
+        stream.begin_capture()
+        try:
+            work()
+        finally:
+            graph = stream.end_capture()
+    return graph
+
+
+@pytest.fixture
+def stream(world):
+    if world.device.backend != "cuda":
+        pytest.skip("needs CuPy's stream capture")
+    return world.device.xp.cuda.Stream(non_blocking=True)
+
+
+def test_captured_collectives_and_fft_replay_with_fresh_data(world, stream):
+    if not world.kernels_can_wait:
+        pytest.skip("needs GPU kernels that run side by side")
+    src, dst, total = (poisoned(world, (world.size, 20_000), "f4", symmetric=True) for _ in range(3))
+    with shmem.fft.Plan(world, (16, 12, 10), "f8") as plan:
+        u, spectrum, back = plan.input.zeros("f8"), plan.output.empty("c16"), plan.input.empty("f8")
+
+        def work():
+            world.alltoall(dst, src)
+            world.allreduce(total, src, "max")
+            plan.backward(plan.forward(u, spectrum), back)
+            world.sync()
+
+        with stream:
+            work()
+        graph = capture(stream, work)
+        for turn in range(3):
+            field = pattern((16, 12, 10), "f8", turn)
+            with stream:
+                world.device.copy(src, blocks(world, turn))
+                world.device.copy(u, field[plan.input.slices])
+                delay(world.device, 0.01 * (world.rank == turn))
+                graph.launch()
+                assert_same(world, dst, blocks(world, turn, received=True))
+                assert_same(world, total, np.max(world.comm.allgather(blocks(world, turn)), axis=0))
+                np.testing.assert_allclose(spectrum.get(), np.fft.rfftn(field)[plan.output.slices], atol=1e-10)
+                np.testing.assert_allclose(back.get(), field[plan.input.slices], atol=1e-12)
+                world.barrier()  # ordinary calls and replays take turns
+
+
+def test_what_cannot_be_captured_says_why(open_world, stream):
+    with open_world() as world:
+        a, local = world.zeros(world.size), world.device.xp.zeros(world.size)
+        reason = "one earlier call" if world.kernels_can_wait else "all-direct team"
+        with pytest.raises(shmem.UnsupportedError, match=reason):
+            capture(stream, lambda: world.alltoall(a, a))
+        world.alltoall(a, a)
+        if world.kernels_can_wait:
+            with pytest.raises(shmem.UnsupportedError, match="symmetric arrays"):
+                capture(stream, lambda: world.alltoall(a, local))
+            with pytest.raises(shmem.UnsupportedError, match="cannot be captured"):
+                capture(stream, lambda: world.empty(1))
+        world.barrier()
+
+
+RING = """
+#include "shmem_device.h"
+extern "C" __global__ void pass_on(const shmem::Address* data, const shmem::Address* flags, const float* src,
+                                   int count, int me, int right, float* seen) {
+  shmem::put_signal_block(shmem::peer<float>(data, right), src, count, shmem::peer<int>(flags, right), 1);
+  __shared__ bool arrived;
+  if (threadIdx.x == 0) arrived = shmem::wait_until(shmem::peer<int>(flags, me), shmem::EQ, 1, 20.0);
+  __syncthreads();
+  for (int i = threadIdx.x; arrived && i < count; i += blockDim.x) seen[i] = shmem::peer<float>(data, me)[i];
+}
+"""
+
+
+@pytest.mark.gpu
+def test_a_user_s_kernel_puts_signals_and_waits(team):
+    if not (all_direct(team) and team.kernels_can_wait):
+        pytest.skip("needs GPU kernels that run side by side")
+    kernel = team.device.xp.RawKernel(RING, "pass_on", options=(f"-I{shmem.get_include()}",))
+    data, flag, seen = team.zeros(5000, "f4"), team.zeros(1, "i4"), poisoned(team, 5000, "f4")
+    numbers = map(np.int32, (5000, team.rank, (team.rank + 1) % team.size))
+    src = upload(team, pattern(5000, "f4", team.rank))
+    kernel((1,), (256,), (team.peer_table(data), team.peer_table(flag), src, *numbers, seen))
+    assert_same(team, seen, pattern(5000, "f4", (team.rank - 1) % team.size))
