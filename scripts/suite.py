@@ -1,0 +1,196 @@
+"""Runs the suite in the present environment, once per configuration, and prints one summary.
+
+Arguments that are not listed here go to pytest, such as `-x`, `-k alltoallv` or `tests/test_fft.py`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+import support  # noqa: E402
+
+LARGE_RANKS = 2  # the one team size on which tests marked `large` run
+NO_TESTS = 5  # pytest's exit status
+OUTCOMES = {"passed": "passed", "failed": "failed", "error": "failed", "skipped": "skipped", "xfailed": "skipped"}
+
+
+@dataclass
+class Run:
+    """One pytest job. Its output goes to a file, which a stray child cannot hold open against us as it can a pipe."""
+
+    name: str
+    command: list[str]
+    log: Path
+    variables: dict[str, str] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    problem: str = ""
+    seconds: float = 0.0
+    shown: int = 0
+
+    def start(self) -> None:
+        self.started = time.monotonic()
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                self.command,
+                cwd=ROOT,
+                env=support.job_environment(PYTHONUNBUFFERED=1, **self.variables),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def has_ended(self, limit: float) -> bool:
+        self.seconds = time.monotonic() - self.started
+        if self.process.poll() is None:
+            if self.seconds < limit:
+                return False
+            self.stop()
+            self.problem = f"stopped after {limit:g} s"
+        self._judge()
+        return True
+
+    def stop(self) -> None:
+        self.process.terminate()  # mpirun passes it on to the ranks
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def show(self) -> None:
+        """Prints the output that has not been printed yet."""
+        with self.log.open("rb") as log:
+            log.seek(self.shown)
+            output = log.read()
+        if output and not self.shown:
+            print(f"\n==> {self.name}: {shlex.join(self.command)}", flush=True)
+        self.shown += sys.stdout.buffer.write(output)
+        sys.stdout.flush()
+
+    def _judge(self) -> None:
+        """A job that crashed, hung or never reported counts as one failure."""
+        closing = re.findall(r"^[= ]*(\d+ [a-z].*|no tests ran) in [\d.]+s", self.log.read_text(errors="replace"), re.M)
+        for count, outcome in re.findall(rf"(\d+) ({'|'.join(OUTCOMES)})", closing[-1] if closing else ""):
+            self.counts[OUTCOMES[outcome]] += int(count)
+        status = self.process.returncode
+        if not self.counts["failed"] and (self.problem or not closing or status not in (0, NO_TESTS)):
+            self.counts["failed"] = 1
+            self.problem = self.problem or f"exit status {status}" + ", no report" * (not closing)
+
+
+def plan(options: argparse.Namespace, pytest_arguments: list[str]) -> list[Run]:
+    pytest = [sys.executable, "-m", "pytest", "-q", "--color=no", *pytest_arguments]
+    runs = []
+    for name in options.ranks:
+        command, variables, markers = pytest, {}, [f"({options.m})"] if options.m else []
+        if name != "plain":
+            nodes, _, per_node = name.rpartition("x")
+            ranks = int(per_node) * int(nodes or 1)
+            launch = [*options.launcher, "-n", str(ranks)]
+            # Between pretend nodes only `auto` differs from one node.
+            routes = "auto" if nodes else options.routes
+            command = [*launch, *pytest, "--with-mpi", *([f"--routes={routes}"] if routes else [])]
+            variables = {"SHMEM_PRETEND_NODES": nodes} if nodes else {}
+            markers += ["not large"] * (name != str(LARGE_RANKS))
+        if markers:
+            command = [*command, "-m", " and ".join(markers)]
+        runs.append(Run(name, command, options.logs / f"{name}.log", variables))
+    return runs
+
+
+def execute(runs: list[Run], jobs: int, limit: float) -> None:
+    """One job at a time is shown as it runs; each of several is shown whole when it ends."""
+    waiting, running = list(runs), []
+    try:
+        while waiting or running:
+            while waiting and len(running) < jobs:
+                waiting[0].start()
+                running.append(waiting.pop(0))
+            time.sleep(0.2)
+            for run in list(running):
+                ended = run.has_ended(limit)
+                if ended or jobs == 1:
+                    run.show()
+                if ended:
+                    running.remove(run)
+    finally:
+        for run in running:
+            run.stop()
+
+
+def summarise(runs: list[Run]) -> bool:
+    """Whether the suite passed."""
+    total = sum((run.counts for run in runs), Counter())
+    print(f"\n{'ranks':8}{'passed':>8}{'failed':>8}{'skipped':>8}{'seconds':>8}")
+    for run in runs:
+        counts = "".join(f"{run.counts[outcome]:8}" for outcome in ("passed", "failed", "skipped"))
+        remark = f"  {run.problem or 'failed'}: see {run.log}" if run.counts["failed"] else ""
+        print(f"{run.name:8}{counts}{run.seconds:8.0f}{remark}")
+    if not total["passed"] + total["failed"]:
+        print("No test ran.")
+    print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
+    return total["passed"] > 0 and not total["failed"]
+
+
+def configurations(text: str) -> list[str]:
+    names = list(dict.fromkeys(text.split(",")))
+    for name in names:
+        if not re.fullmatch(r"plain|([1-9]\d*x)?[1-9]\d*", name):
+            raise argparse.ArgumentTypeError(f"{name!r} is not `plain`, a number of ranks, or NODESxRANKS")
+    return names
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--ranks",
+        type=configurations,
+        default="plain,1,2,3,5,2x2",
+        help="the configurations: `plain` is pytest without mpirun, N the team tests on N ranks, and 2x3 those on "
+        "2 pretend nodes of 3 ranks (%(default)s)",
+    )
+    parser.add_argument("--routes", help="transports of the team tests on one node, such as auto,staged")
+    parser.add_argument("-m", metavar="MARKERS", help="as in pytest, such as 'not large'")
+    parser.add_argument("-j", "--jobs", type=int, default=1, help="configurations that run at once (%(default)s)")
+    parser.add_argument("--limit", type=float, default=900, help="seconds for each configuration (%(default)s)")
+    parser.add_argument("--logs", type=Path, default=ROOT / "build" / "test-logs", help="folder for the output")
+    parser.add_argument(
+        "--launcher",
+        type=shlex.split,
+        default=support.launcher(),
+        help="the command, with its flags, that starts the team tests (%(default)s)",
+    )
+    options, pytest_arguments = parser.parse_known_args()
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if not options.launcher and options.ranks != ["plain"]:
+        parser.error("there is no mpirun on PATH. Load your site's MPI, `pip install mpich`, or pass --launcher")
+    if options.jobs > 1:
+        # Open MPI would pin every job to the same first cores.
+        for variable in ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"):
+            os.environ.setdefault(variable, "none")
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the jobs are stopped
+    options.logs.mkdir(parents=True, exist_ok=True)
+    runs = plan(options, pytest_arguments)
+    execute(runs, options.jobs, options.limit)
+    sys.exit(0 if summarise(runs) else 1)
+
+
+if __name__ == "__main__":
+    main()
