@@ -1,0 +1,529 @@
+"""Seeded mixed operations with random delays, each checked against NumPy.
+
+    mpirun -n 4 python tests/stress.py --seed 1 --operations 1000000
+
+SHMEM_BACKEND and SHMEM_TRANSPORT choose the backend and the route. A wrong value aborts the job.
+
+Sources are slices of a random tape, of which every rank knows every row. Results go to fresh slices
+of a poisoned log, which is compared with its NumPy twin once per batch. So checking launches nothing,
+a GPU's queue stays deep, and a store beside a destination shows too.
+"""
+
+import argparse
+import bisect
+import collections
+import contextlib
+import itertools
+import random
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+from support import delay
+
+import shmem
+from shmem.routes.stepped import device_chunk
+
+BATCH = 1000  # steps between comparisons
+OPENING = 3  # steps of each kind with which a run begins, so that a short one has the rare kinds too
+POISON = -1
+SLACK = 1 << 16  # elements by which a source may be shifted along the tape
+SYMMETRIC, LOCAL = 0, 1
+UFUNCS = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+# Shares of a long run. The calls that never leave native code dominate, since they race the hardest.
+MIX = {
+    "alltoall": 6000,
+    "sync": 900,
+    "reused": 400,
+    "in_place": 150,
+    "strided": 80,
+    "odd_bytes": 150,
+    "alltoallv": 80,
+    "requests": 30,
+    "broadcast": 80,
+    "allgather": 80,
+    "allreduce": 60,
+    "transpose": 40,
+    "put": 40,
+    "get": 40,
+    "put_signal": 25,
+    "atomics": 10,
+    "mismatch": 5,
+    "allocation": 4,
+    "split": 0.1,
+    "large": 0.5,
+}
+
+
+class Party(NamedTuple):
+    """A team, and its members' rows of the tape."""
+
+    team: shmem.Team
+    rows: Any
+
+
+class Log:
+    """Two arrays of results, one symmetric and one local, and what they should hold."""
+
+    def __init__(self, world, length):
+        self.device, self.rank = world.device, world.rank
+        self.arrays = [world.full(length, POISON, "i4"), world.device.xp.full(length, POISON, "i4")]
+        self.expected = [np.full(length, POISON, "i4") for _ in self.arrays]
+        self.used, self.starts, self.labels = 0, [], []
+
+    def take(self, where, count, room, label):
+        """`room` is the same on all ranks, so their slices stay symmetric."""
+        start = self.used
+        self.used += (room + 7) // 4 * 4
+        self.starts.append(start)
+        self.labels.append(label)
+        return self.arrays[where][start : start + count], self.expected[where][start : start + count]
+
+    def check(self):
+        self.device.synchronize()
+        for array, expected in zip(self.arrays, self.expected, strict=True) if self.used else ():
+            found, wanted = self.device.to_host(array[: self.used]), expected[: self.used]
+            if not np.array_equal(found, wanted):
+                wrong = np.flatnonzero(found != wanted)
+                first, entry = wrong[0], bisect.bisect(self.starts, wrong[0]) - 1
+                step, name = self.labels[entry]
+                raise AssertionError(
+                    f"rank {self.rank}, step {step} ({name}): element {first - self.starts[entry]} is {found[first]}, "
+                    f"not {wanted[first]}. {wrong.size} elements of this batch are wrong; poison is {POISON}."
+                )
+            array[: self.used] = POISON
+            wanted[:] = POISON
+        self.device.synchronize()
+        self.used, self.starts, self.labels = 0, [], []
+
+
+def block_sizes(world):
+    """Elements per peer at which a route changes its ways: the payload's limit, small chunks or tiles, large chunks."""
+    if world.device.backend == "host":
+        inline = [min(max((32 << 10) // world.size // 256 * 256, 256), 2048) - 64]
+        chunks, largest = [min(max((256 << 10) // world.size // 256 * 256, 2048), 64 << 10)], [512 << 10]
+    else:
+        inline, chunks, largest = [min((32 << 10) // world.size // 16 * 16, 8192)], [16 << 10], [4 << 20]
+        largest.append(device_chunk(world.size))
+    return (
+        [nbytes // 4 for nbytes in inline],
+        [k * nbytes // 4 for nbytes in chunks for k in (1, 2, 3, 4)],
+        [k * nbytes // 4 for nbytes in largest for k in (1, 2, 3, 5)],
+    )
+
+
+class Stress:
+    """`common` draws what all ranks must agree on, and `own` what each may choose for itself."""
+
+    def __init__(self, world, seed):
+        self.world, self.device, self.xp = world, world.device, world.device.xp
+        self.common, self.own = random.Random(seed), random.Random(f"{seed} {world.rank}")
+        self.counts = collections.Counter()
+        self.label = (0, "start")
+        self.inline, self.chunks, self.largest = block_sizes(world)
+        self.forced = None
+
+        widest = world.size * (max(self.largest) + 1)
+        self.rows = np.random.default_rng(seed).integers(1 << 31, size=(world.size, widest + SLACK), dtype="i4")
+        self.tapes = [world.empty(widest + SLACK, "i4"), self.xp.array(self.rows[world.rank])]
+        self.tapes[SYMMETRIC][...] = self.tapes[LOCAL]
+        usual = world.size * (max(self.inline + self.chunks) + 1)
+        self.full = 8 * usual + (1 << 18)  # a batch ends here, and leaves room for any one step
+        self.log = Log(world, self.full + max(widest, 8 * usual) + SLACK)
+        self.hot = [world.empty(usual, "i4"), self.xp.empty(usual, "i4")]
+        self.streams = [self.device.high, self.device.low, self.device.stream()]
+
+        self.everyone = Party(world, self.rows)
+        self.parties = [
+            Party(world.split(0, -world.rank), self.rows[::-1]),
+            Party(world.split(world.rank % 2, world.rank), self.rows[world.rank % 2 :: 2]),
+        ]
+        self.transposes = [self.make_transpose(shape) for shape in [(3, 2, 5), (17, 13, 3), (61, 67, 7)]]
+        self.kept = []
+
+        self.left, self.right = (world.rank - 1) % world.size, (world.rank + 1) % world.size
+        self.has_put = False
+        self.signals = self.word = self.tickets = self.ticket_sum = 0
+        world.barrier()
+        self.unsupported = set()
+        if not self.works(lambda rank: world.get(self.hot[LOCAL][:1], self.tapes[SYMMETRIC][:1], rank)):
+            self.unsupported |= {"put", "get", "put_signal"}
+        for kind in ("device", "pinned"):
+            self.flags = world.zeros(3, "i8", kind=kind)
+            if self.works(lambda rank: world.fetch_add(self.flags[:1], 0, rank)):
+                break
+        else:
+            self.unsupported |= {"put_signal", "atomics"}
+
+    def total(self, number):
+        value = np.array([number], np.int64)
+        self.world.allreduce(value, value)
+        return int(value[0])
+
+    def works(self, attempt):
+        try:
+            for rank in range(self.world.size):
+                attempt(rank)
+        except shmem.UnsupportedError:
+            return not self.total(1)
+        return not self.total(0)
+
+    def make_transpose(self, shape):
+        size = self.world.size
+        source, target = shmem.Layout(self.world, shape, (size, 1, 1)), shmem.Layout(self.world, shape, (1, size, 1))
+        return shmem.Transpose(source, target, "i4"), shmem.Transpose(target, source, "i4")
+
+    # Choices
+
+    def draw(self):
+        """A team, the elements per peer, and a place on the tape."""
+        common = self.common.random
+        party = self.everyone if common() < 0.85 else self.common.choice(self.parties)
+        luck = common()
+        if self.forced or luck > 0.95:
+            limits = self.forced or (self.chunks if luck > 0.994 else self.inline)
+            count = self.common.choice(limits) + self.common.randint(-1, 1)
+        else:
+            count = int(common() * 48)
+        return party, count, int(common() * SLACK)
+
+    def where(self):
+        return SYMMETRIC if self.own.random() < 0.65 else LOCAL
+
+    def stream(self):
+        return None if self.own.random() < 0.9 else self.own.choice(self.streams)
+
+    def source(self, at, count):
+        return self.tapes[self.where()][at : at + count]
+
+    def result(self, blocks, count, where=None):
+        where = self.where() if where is None else where
+        return self.log.take(where, blocks * count, self.world.size * count, self.label)
+
+    def dawdle(self, chance):
+        if self.own.random() < chance:
+            seconds = self.own.random() ** 3 * 3e-4
+            delay(self.device, seconds) if self.own.random() < 0.5 else time.sleep(seconds)
+
+    def expect_blocks(self, expected, party, count, at):
+        at += party.team.rank * count
+        expected.reshape(party.team.size, count)[...] = party.rows[:, at : at + count]
+
+    def prepare_alltoall(self, party, count, at):
+        dst, expected = self.result(party.team.size, count)
+        self.expect_blocks(expected, party, count, at)
+        return dst, self.source(at, party.team.size * count)
+
+    def prepare_alltoallv(self):
+        """Some ranks know their receive counts while others ask for them."""
+        (team, rows), most, at = self.draw()
+        ranks = range(self.world.size)
+        table = np.array([[self.common.choice([0, most // 3, most, most]) for _ in ranks] for _ in ranks])
+        table = table[: team.size, : team.size]
+        sends, receives = table[team.rank], table[:, team.rank]
+        dst, expected = self.result(team.size, most)
+        packed = self.own.random() < 0.5
+        offsets = receives.cumsum() - receives if packed else most * np.arange(team.size)[::-1]
+        for peer, (offset, count) in enumerate(zip(offsets, receives, strict=True)):
+            start = at + table[peer, : team.rank].sum()
+            expected[offset : offset + count] = rows[peer, start : start + count]
+        known = receives if self.own.random() < 0.6 else None
+        arguments = dst, self.source(at, int(sends.sum())), sends, known
+        return team, arguments, {"recv_offsets": None if packed else offsets, "stream": self.stream()}, receives
+
+    def require(self, found, expected):
+        if not np.array_equal(found, expected):
+            raise AssertionError(
+                f"rank {self.world.rank}, step {self.label[0]} ({self.label[1]}): {found}, not {expected}"
+            )
+
+    # Steps
+
+    def alltoall(self):
+        party, count, at = self.draw()
+        dst, src = self.prepare_alltoall(party, count, at)
+        party.team.alltoall(dst, src, stream=self.stream())
+
+    def sync(self):
+        self.draw()[0].team.sync(stream=self.stream())
+
+    def reused(self):
+        """One buffer, filled or read just beside the call: a peer that is early or late shows."""
+        party, count, at = self.draw()
+        dst, src = self.prepare_alltoall(party, count, at)
+        hot = self.hot[self.where()][: src.size]
+        if self.own.random() < 0.7:
+            party.team.alltoall(hot, src)
+            self.dawdle(0.05)
+            dst[...] = hot
+        else:
+            hot[...] = src
+            party.team.alltoall(dst, hot)
+            hot[...] = POISON
+
+    def in_place(self):
+        party, count, at = self.draw()
+        dst, src = self.prepare_alltoall(party, count, at)
+        with self.stream() or contextlib.nullcontext():
+            if self.own.random() < 0.8:
+                dst[...] = src
+                src = dst
+            party.team.alltoall(dst, src)
+
+    def strided(self):
+        party, count, at = self.draw()
+        size = party.team.size
+        dst, expected = self.result(size, 2 * count)
+        view = self.own.choice([lambda a: a[::2], lambda a: a[::-2], lambda a: a.reshape(count, 2 * size).T[:size]])
+        blocks = np.empty(size * count, "i4")
+        backwards = party.rows[:, at : at + size * count][:, ::-1]
+        self.expect_blocks(blocks, Party(party.team, backwards), count, 0)
+        view(expected).flat = blocks
+        target = view(dst)
+        src = self.source(at, size * count).reshape(target.shape)[(slice(None, None, -1),) * target.ndim]
+        party.team.alltoall(target, src, stream=self.stream())
+
+    def odd_bytes(self):
+        (team, rows), count, at = self.draw()
+        dst, expected = self.result(team.size, count + 2)
+        block, shift = 4 * count + self.common.randrange(4), self.own.randrange(4)
+        span = slice(shift, shift + team.size * block)
+        sent = rows[:, at : at + team.size * (count + 1)].view("u1")
+        expected.view("u1")[span] = sent[:, team.rank * block : (team.rank + 1) * block].ravel()
+        src = self.source(at, team.size * (count + 1)).view("u1")[: team.size * block]
+        team.alltoall(dst.view("u1")[span], src, stream=self.stream())
+
+    def alltoallv(self):
+        team, arguments, options, receives = self.prepare_alltoallv()
+        self.require(team.alltoallv(*arguments, **options), receives)
+
+    def requests(self):
+        """Several at once on one team, with a plain call behind them, awaited in any order."""
+        team, arguments, options, receives = self.prepare_alltoallv()
+        pending = [(team.ialltoallv(*arguments, **options), receives)]
+        party = next(party for party in [self.everyone, *self.parties] if party.team is team)
+        for _ in range(self.common.randrange(3)):
+            dst, src = self.prepare_alltoall(party, *self.draw()[1:])
+            pending.append((team.ialltoall(dst, src, stream=self.stream()), None))
+        self.dawdle(0.1)
+        if self.common.random() < 0.5:
+            team.alltoall(*self.prepare_alltoall(party, *self.draw()[1:]))
+        self.own.shuffle(pending)
+        for request, expected in pending:
+            request.test()
+            self.require(request.wait(), expected)
+
+    def broadcast(self):
+        (team, rows), count, at = self.draw()
+        root = self.common.randrange(1 << 16) % team.size
+        if team.rank == root:
+            self.result(0, count)
+            array = self.source(at, count)
+        else:
+            array, expected = self.result(1, count)
+            expected[...] = rows[root, at : at + count]
+        team.broadcast(array, root, stream=self.stream())
+
+    def allgather(self):
+        (team, rows), count, at = self.draw()
+        dst, expected = self.result(team.size, count)
+        expected[...] = rows[:, at : at + count].ravel()
+        team.allgather(dst, self.source(at, count), stream=self.stream())
+
+    def allreduce(self):
+        (team, rows), count, at = self.draw()
+        op = self.common.choice(list(UFUNCS))
+        dst, expected = self.result(1, count)
+        expected[...] = UFUNCS[op].reduce(rows[:, at : at + count], dtype="i4")
+        src = self.source(at, count)
+        with self.stream() or contextlib.nullcontext():
+            if self.own.random() < 0.3:
+                dst[...] = src
+                src = dst
+            team.allreduce(dst, src, op)
+
+    def transpose(self):
+        transpose = self.common.choice(self.common.choice(self.transposes))
+        source, target, at = transpose.source, transpose.target, self.common.randrange(SLACK)
+        whole = np.empty(source.global_shape, "i4")
+        for rank in range(self.world.size):
+            part = whole[source.slices_of(rank)]
+            part[...] = self.rows[rank, at : at + part.size].reshape(part.shape)
+        mine = whole[target.slices]
+        dst, expected = self.log.take(self.where(), mine.size, whole.size, self.label)
+        expected[...] = mine.ravel()
+        src = self.source(at, whole[source.slices].size).reshape(source.shape)
+        transpose(dst.reshape(target.shape), src, stream=self.stream())
+
+    def prepare_put(self):
+        if not self.has_put:
+            self.world.sync()  # the target has poisoned its log
+            self.has_put = True
+        _, count, at = self.draw()
+        dst, expected = self.result(1, count, SYMMETRIC)
+        expected[...] = self.rows[self.left, at : at + count]
+        return dst, self.source(at, count), expected
+
+    def put(self):
+        dst, src, _ = self.prepare_put()
+        self.world.put(dst, src, self.right)
+        if self.own.random() < 0.1:
+            self.world.quiet()
+
+    def get(self):
+        _, count, at = self.draw()
+        rank = self.own.randrange(self.world.size)
+        dst, expected = self.result(1, count)
+        expected[...] = self.rows[rank, at : at + count]
+        self.world.get(dst, self.tapes[SYMMETRIC][at : at + count], rank, stream=self.stream())
+
+    def put_signal(self):
+        """The data is copied as soon as the signal shows, and that copy is checked too."""
+        dst, src, expected = self.prepare_put()
+        self.signals += 1
+        op, value = self.own.choice([("set", self.signals), ("add", 1)])
+        self.world.put_signal(dst, src, self.flags[:1], value, self.right, op)
+        self.world.wait_until(self.flags[:1], ">=", self.signals)
+        seen, expected_seen = self.result(1, dst.size)
+        seen[...], expected_seen[...] = dst, expected
+
+    def atomics(self):
+        """One word that only this rank changes, and one from which all ranks draw tickets."""
+        world, word, value = self.world, self.flags[1:2], self.own.randrange(-1 << 40, 1 << 40)
+        match self.own.randrange(4):
+            case 0:
+                old, new = world.fetch_add(word, value, self.right), self.word + value
+            case 1:
+                old, new = world.swap(word, value, self.right), value
+            case 2:
+                old, new = world.compare_swap(word, self.word, value, self.right), value
+            case _:
+                old, new = world.compare_swap(word, self.word + 1, value, self.right), self.word
+        self.require(old, self.word)
+        self.word = new
+        self.ticket_sum += world.fetch_add(self.flags[2:], 1, 0)
+        self.tickets += world.size
+
+    def mismatch(self):
+        """A good call is queued behind the bad one before anyone looks: a kernel's finding is raised later."""
+        world, size = self.world, self.world.size
+        _, count, at = self.draw()
+        count, odd = max(count, 2), self.common.randrange(size) == world.rank
+        dst, src = self.hot[self.where()][: size * count], self.source(at, size * count)
+        fault = self.common.choice(["argument", "size", "dtype", "operation", "counts"][: 5 if size > 1 else 1])
+        raised = []
+        try:
+            if fault == "counts":
+                world.alltoallv(dst, src, [count] * size, [count - odd] * size)
+            elif not odd:
+                world.alltoall(dst, src)
+            elif fault == "argument":
+                world.alltoall(None, src)
+            elif fault == "size":
+                world.alltoall(dst[size:], src[size:])
+            elif fault == "dtype":
+                world.alltoall(dst.view("f4"), src.view("f4"))
+            else:
+                world.sync()
+        except (TypeError, shmem.MismatchError) as error:
+            raised.append(type(error).__name__)
+        world.alltoall(*self.prepare_alltoall(self.everyone, count, at))
+        try:
+            self.device.synchronize()
+        except shmem.MismatchError as error:
+            raised.append(type(error).__name__)
+        self.require(raised, ["TypeError" if odd and fault == "argument" else "MismatchError"])
+
+    def allocation(self):
+        """Each rank drops arrays when it likes, and what it still holds must keep its values."""
+        world, (_, count, at) = self.world, self.draw()
+        array = world.empty(world.size * count, "i4")
+        world.alltoall(array, self.source(at, array.size))
+        if self.common.random() < 0.3:
+            world.free(array)
+        self.kept.append((array, count, at))
+        dst, expected = self.log.take(LOCAL, self.hot[LOCAL].size, self.hot[LOCAL].size, self.label)
+        if len(self.kept) > self.own.randrange(8):
+            array, count, at = self.kept.pop(self.own.randrange(len(self.kept)))
+            dst[: array.size] = array
+            self.expect_blocks(expected[: array.size], self.everyone, count, at)
+
+    def split(self):
+        world, colors = self.world, self.common.randint(1, 3)
+        color, order = world.rank % colors, self.common.choice([1, -1])
+        with world.split(color, order * world.rank) as team:
+            party = Party(team, self.rows[color::colors][::order])
+            team.alltoall(*self.prepare_alltoall(party, *self.draw()[1:]))
+
+    def large(self):
+        self.forced = self.largest
+        self.common.choice(
+            [self.alltoall, self.in_place, self.in_place, self.alltoallv, self.broadcast, self.allreduce]
+        )()
+        self.forced = None
+
+    # The run
+
+    def check(self):
+        if self.has_put:
+            self.world.barrier()
+            self.has_put = False
+        self.log.check()
+
+    def schedule(self):
+        names = [name for name in MIX if name not in self.unsupported]
+        yield from self.common.sample(OPENING * names, OPENING * len(names))
+        while True:
+            yield from self.common.choices(names, [MIX[name] for name in names], k=BATCH)
+
+    def run(self, operations, seconds=None):
+        """Returns how many steps of each kind were checked. A step is one operation or a few."""
+        deadline = time.monotonic() + (seconds or 0)
+        for step, name in enumerate(itertools.islice(self.schedule(), operations), 1):
+            self.label = step, name
+            self.dawdle(0.004)
+            getattr(self, name)()
+            self.counts[name] += 1
+            if step % BATCH == 0 or self.log.used > self.full:
+                self.check()
+                if seconds and step >= OPENING * len(MIX) and self.total(time.monotonic() > deadline):
+                    break
+        self.check()
+        self.require(self.total(self.ticket_sum), self.tickets * (self.tickets - 1) // 2)
+        return self.counts
+
+    def close(self):
+        for party in self.parties:
+            party.team.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--operations", type=int, default=100_000)
+    parser.add_argument("--seconds", type=float, help="stop after about this long")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds after which a wait is taken to hang")
+    options = parser.parse_args()
+    with shmem.init(timeout=options.timeout) as world:
+        stress = Stress(world, options.seed)
+        start = time.monotonic()
+        counts = stress.run(options.operations, options.seconds)
+        if world.rank == 0:
+            routes = ", ".join(sorted({world.route(rank) for rank in range(world.size)}))
+            print(f"{world.size} ranks on {world.device.name} ({world.device.backend}; {routes}), seed {options.seed}")
+            for name in MIX:
+                print(f"  {name:<12}{'unsupported' if name in stress.unsupported else counts[name]:>12}")
+            print(f"{counts.total()} operations checked in {time.monotonic() - start:.1f} s")
+
+
+if __name__ == "__main__":
+    main()
