@@ -1,0 +1,48 @@
+"""Runs the suites that were asked for."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import sys
+
+import shmem
+from shmem.bench import options, setting
+from shmem.bench.report import Report
+from shmem.bench.run import Run
+
+
+def _measure(chosen: argparse.Namespace) -> tuple[Report, bool]:
+    """The results, and whether this rank is the one that speaks."""
+    with shmem.init() as world:
+        report = Report(setting.describe(world), speaks=world.rank == 0, path=chosen.json)
+        run = Run(world, chosen, report)
+        with run.cleanup, world.device.high:
+            for name in chosen.suites:
+                importlib.import_module(f"shmem.bench.{name.replace('-', '_')}").suite(run)
+                run.release()
+        return report, world.rank == 0
+
+
+def main(arguments: list[str] | None = None) -> None:
+    chosen = options.parse(arguments)
+    if chosen.plot and not importlib.util.find_spec("matplotlib"):
+        sys.exit("shmem.bench: --plot needs matplotlib: pip install 'shmem[plot]'. Or save --json, and --load it later")
+    if chosen.load:
+        try:
+            reports, speaks = [Report.load(path) for path in chosen.load], True
+        except ValueError as error:
+            sys.exit(f"shmem.bench: {error}")
+    else:
+        report, speaks = _measure(chosen)
+        reports = [report]
+    if chosen.plot and speaks:
+        importlib.import_module("shmem.bench.plot").draw(reports, chosen.plot)
+    wrong = [f"{row.contender} in {row.suite}, {row.case}" for report in reports for row in report.rows if row.wrong]
+    if wrong and speaks:
+        sys.exit(f"shmem.bench: wrong results from {'; '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Random data that any rank can work out, made and compared on the device."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from shmem.arrays import Array
+
+
+@functools.cache
+def _noise_kernel(cupy: Any) -> Any:
+    """CuPy's generators take longer to seed than most cases take to run."""
+    source = """
+        unsigned long long z = (seed + i) * 0x9E3779B97F4A7C15ULL;
+        z = (z ^ (z >> 32)) * 0xD6E8FEB86659FD93ULL;
+        z = (z ^ (z >> 32)) * 0xD6E8FEB86659FD93ULL;
+        out = (T)(unsigned int)(z >> 40) / (T)16777216 - (T)0.5;
+    """
+    return cupy.ElementwiseKernel("uint64 seed", "T out", source, "shmem_bench_noise")
+
+
+def noise(xp: Any, shape: tuple[int, ...], dtype: Any, *origin: int) -> Array:
+    """Floats or complex numbers with parts from -0.5 to 0.5, which depend only on `origin`."""
+    result, rng = xp.empty(shape, dtype), np.random.default_rng([0, *origin])
+    parts = result.reshape(-1).view(np.finfo(dtype).dtype)
+    if xp is np:
+        rng.random(dtype=parts.dtype, out=parts)
+        parts -= 0.5
+    else:
+        _noise_kernel(xp)(np.uint64(rng.integers(1 << 62)), parts)
+    return result
+
+
+def count_wrong(xp: Any, found: Array, expected: Array, tolerance: float = 0) -> int:
+    """NaN, the poison, is always wrong."""
+    if found.shape != expected.shape:
+        return int(max(found.size, expected.size))
+    right = abs(found - expected) <= tolerance if tolerance else found == expected
+    return int(expected.size) - int(xp.count_nonzero(right))
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)

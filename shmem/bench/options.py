@@ -1,0 +1,118 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+SUITES = ("alltoall", "allreduce", "one-sided", "transpose", "fft", "overlap", "scaling")
+CONTENDERS = {
+    "routes": "shmem with the mpi and staged routes forced",
+    "tuned": "shmem's FFT with tune=True",
+    "plain": "shmem into an array that is not symmetric",
+    "mpi": "MPI on the arrays themselves; for transposes and FFTs, with a pack and an unpack",
+    "pinned": "copy out, MPI, copy in, through pinned memory",
+    "limit": "a plain copy of the same bytes; for FFTs, the whole array in one process",
+    "mpi4py-fft": "on the host, where it is installed",
+    "shmem4py": "on the host; needs the launcher of the OpenSHMEM that it was built with",
+    "nvshmem": "through nvshmem4py's bindings; may hang where ranks share a GPU",
+}
+_OPT_IN = {"plain", "shmem4py", "nvshmem"}
+_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+_DTYPES = ("float32", "float64", "complex64", "complex128")
+
+
+class Grid3(NamedTuple):
+    """A three-dimensional array, and how it is cut."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    pencils: bool = False
+
+    def ranks(self, size: int) -> tuple[int, int]:
+        """The ranks along the first two axes. Pencils are as square as the team allows."""
+        q = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0) if self.pencils else 1
+        return size // q, q
+
+    def label(self, size: int) -> str:
+        p, q = self.ranks(size)
+        return f"{'x'.join(map(str, self.shape))} {self.dtype}, " + (f"{p}x{q} pencils" if q > 1 else "slabs")
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+)([KMG]?)(?:i?B)?", text, re.IGNORECASE)
+    nbytes = int(match[1]) * _UNITS[match[2].upper()] if match else 0
+    if not nbytes or nbytes % 4:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive multiple of 4 bytes, such as 8, 4K or 16M")
+    return nbytes
+
+
+def _grid(text: str) -> Grid3:
+    match = re.fullmatch(rf"([1-9]\d*)(?:x([1-9]\d*)x([1-9]\d*))?(?::({'|'.join(_DTYPES)}))?(:pencils)?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not N or NxNxN, then optionally :DTYPE ({', '.join(_DTYPES)}) and :pencils"
+        )
+    return Grid3(tuple(int(match[i] or match[1]) for i in (1, 2, 3)), match[4] or "complex64", bool(match[5]))
+
+
+def _one_of(names: Collection[str]) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if text not in names:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(names)}")
+        return text
+
+    return check
+
+
+def _list_of(item: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return lambda text: [item(part) for part in text.split(",")]
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+        return kind(text)
+
+    return number
+
+
+def _output(text: str) -> Path:
+    if not Path(text).parent.is_dir() or Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} must name a file in a folder that exists")
+    return Path(text)
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m shmem.bench",
+        description="Times shmem and its peers in turns, and checks every result. Run it under mpirun.",
+        epilog="contenders (* only on request):\n"
+        + "\n".join(f"  {name + '*' * (name in _OPT_IN):12}{text}" for name, text in CONTENDERS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add, names = parser.add_argument, _list_of(_one_of(CONTENDERS))
+    add("suites", nargs="*", type=_one_of(SUITES), metavar="SUITE", help=f"{', '.join(SUITES)} (alltoall)")
+    add("--sizes", type=_list_of(_size), help="bytes per peer, or for allreduce in all, such as 8,4K,16M")
+    add("--shapes", type=_list_of(_grid), help="for transpose and fft, such as 512,256:float64:pencils,500x384x270")
+    add("--budget", type=_positive(float), default=1.0, metavar="SECONDS", help="timing per case (%(default)s)")
+    add("--samples", type=_positive(int), default=7, metavar="N", help="samples per contender (%(default)s)")
+    add("--with", dest="added", type=names, default=[], metavar="NAMES", help="contenders to add")
+    add("--without", type=names, default=[], metavar="NAMES", help="contenders to leave out")
+    add("--only", type=names, metavar="NAMES", help="the only contenders beside shmem's plain call")
+    add("--json", type=_output, metavar="FILE", help="save the results")
+    add("--plot", type=_output, metavar="FILE", help="draw the results; needs the extra shmem[plot]")
+    add("--load", type=Path, nargs="+", metavar="FILE", help="print and plot saved results, and measure nothing")
+    options = parser.parse_intermixed_args(arguments)
+    if options.load and (options.suites or options.json):
+        parser.error("--load measures nothing, so it takes neither suites nor --json")
+    options.suites = list(dict.fromkeys(options.suites or ["alltoall"]))
+    options.contenders = {*(options.only or CONTENDERS.keys() - _OPT_IN), *options.added} - set(options.without)
+    return options

@@ -1,0 +1,93 @@
+"""Results: as rows, as a table and as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Row:
+    suite: str
+    case: str
+    contender: str
+    nbytes: int
+    """What a rank sends in a call."""
+    seconds: float | None = None
+    """The median of the samples."""
+    ratio: float | None = None
+    """`seconds` over that of the case's first row: above 1, shmem is faster."""
+    samples: list[float] = field(default_factory=list)
+    calls: int = 0
+    wrong: int = 0
+    skipped: str = ""
+    note: str = ""
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+def bytes_text(nbytes: float) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if abs(nbytes) >= scale:
+            return f"{nbytes / scale:.4g} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def _time_text(seconds: float) -> str:
+    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms")
+    return f"{seconds * scale:.{3 if seconds * scale < 10 else 1}f} {unit}"
+
+
+def _line(row: Row) -> str:
+    if row.seconds is None:
+        return f"  {row.contender:34}skipped: {row.skipped}"
+    spread = f"{min(row.samples) / row.seconds - 1:+.0%} {max(row.samples) / row.seconds - 1:+.0%}"
+    rate = f"{row.nbytes / row.seconds / 1e9:.2f}" if row.nbytes else ""
+    ratio = "" if row.ratio is None else f"{row.ratio:.2f}x"
+    check = f"{row.wrong} WRONG" if row.wrong else "ok"
+    figures = ", ".join(
+        f"{name.removesuffix('_bytes').replace('_', ' ')} "
+        + (bytes_text(value) if name.endswith("_bytes") else f"{value:.2f}")
+        for name, value in row.figures.items()
+    )
+    line = f"  {row.contender:34}{_time_text(row.seconds):>11}{spread:>13}{rate:>11}{ratio:>10}  {check}  {figures}"
+    return "\n".join([line.rstrip(), *textwrap.indent(row.note, " " * 6).splitlines()])
+
+
+class Report:
+    """Prints and saves each row as it comes, so that a run cut short loses nothing. Only one rank `speaks`."""
+
+    def __init__(self, setting: dict[str, Any], *, speaks: bool = True, path: Path | None = None) -> None:
+        self.setting, self._speaks, self._path = setting, speaks, path
+        self.rows: list[Row] = []
+        for name, value in setting.items():
+            self._say(f"{name.replace('_', ' ') + ':':20}{value}")
+        self._say(f"\n{'':36}{'median':>11}{'min, max':>13}{'GB/s/rank':>11}{'/ shmem':>10}  check")
+
+    @classmethod
+    def load(cls, path: Path) -> Report:
+        try:
+            saved = json.loads(path.read_text())
+            setting, rows = dict(saved["setting"]), [Row(**row) for row in saved["rows"]]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is not a file saved by --json: {error}") from error
+        report = cls(setting)
+        for row in rows:
+            report.add(row)
+        return report
+
+    def add(self, row: Row) -> None:
+        if not self.rows or (self.rows[-1].suite, self.rows[-1].case) != (row.suite, row.case):
+            self._say(f"{row.suite}: {row.case}")
+        self.rows.append(row)
+        self._say(_line(row))
+        if self._speaks and self._path:
+            saved = {"setting": self.setting, "rows": [dataclasses.asdict(row) for row in self.rows]}
+            self._path.write_text(json.dumps(saved, indent=1) + "\n")
+
+    def _say(self, text: str) -> None:
+        if self._speaks:
+            print(text, flush=True)

@@ -1,0 +1,126 @@
+"""What the suites of one run share: the worlds, the options, and the way from contenders to rows."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import gc
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import shmem
+from shmem.arrays import Array
+from shmem.bench import data, timing
+from shmem.bench.report import Report, Row
+from shmem.bench.timing import Contender
+
+
+class Entry(NamedTuple):
+    name: str
+    make: Callable[[], Contender]
+    option: str | None = None
+    """Its name on the command line; None if it always runs."""
+
+
+class Unavailable(Exception):
+    """Raised on every rank by a contender that cannot run here."""
+
+
+class Run:
+    def __init__(self, world: shmem.Team, options: argparse.Namespace, report: Report) -> None:
+        self.world, self.options, self.report = world, options, report
+        self.comm, self.device, self.xp = world.comm, world.device, world.device.xp
+        self.rank, self.size = world.rank, world.size
+        self.on_gpu = world.device.backend != "host"
+        topology = world._core.world.topology
+        self.mpi_takes_arrays = topology.mpi_takes_arrays
+        self.sharing = topology.on_gpu(world.rank) if self.on_gpu else [world.rank]
+        """The ranks on this rank's GPU. A host rank has a core of its own."""
+        self.cleanup = contextlib.ExitStack()
+        self._forced: dict[str, shmem.Team] = {}
+
+    def forced(self, route: str) -> shmem.Team:
+        """A world with that one route."""
+        if route not in self._forced:
+            try:
+                team = shmem.init(backend=self.device.backend, transport=route)
+            except shmem.UnsupportedError as error:
+                raise Unavailable(str(error)) from error
+            self._forced[route] = self.cleanup.enter_context(team)
+        return self._forced[route]
+
+    def on_each_route(self, make: Callable[[shmem.Team], Contender]) -> list[Entry]:
+        def on(route: str) -> Contender:
+            return make(self.forced(route))
+
+        routes = ("mpi", "staged") if self.on_gpu else ("mpi",)
+        forced = [Entry(f"shmem, {route} route", functools.partial(on, route), "routes") for route in routes]
+        return [Entry("shmem", functools.partial(make, self.world)), *forced]
+
+    def writes(
+        self, call: Callable[[], object], dst: Array, expected: Array, tolerance: float = 0, **details: Any
+    ) -> Contender:
+        """The usual contender, whose call must make `dst` equal `expected`."""
+        check = functools.partial(data.count_wrong, self.xp, dst, expected, tolerance)
+        return Contender(call, functools.partial(dst.fill, np.nan), check, **details)
+
+    def compare(self, suite: str, case: str, nbytes: int, entries: Sequence[Entry]) -> None:
+        """Measures one case and reports it. `nbytes` is what a rank sends in a call."""
+        for row in self.measure(suite, case, nbytes, entries):
+            self.report.add(row)
+
+    def measure(self, suite: str, case: str, nbytes: int, entries: Sequence[Entry]) -> Iterator[Row]:
+        """The first entry is the one that the others are compared with."""
+        wanted = [entry for entry in entries if entry.option is None or entry.option in self.options.contenders]
+        made = {entry.name: self._make(entry) for entry in wanted}
+        ready = {name: contender for name, contender in made.items() if isinstance(contender, Contender)}
+        timings = timing.measure(self.world, list(ready.values()), self.options.budget, self.options.samples)
+        results = dict(zip(ready, timings, strict=True))
+        for name, contender in made.items():
+            row = Row(suite, case, name, nbytes)
+            if isinstance(contender, str):
+                row.skipped = contender
+            else:
+                result = results[name]
+                row.samples, row.calls, row.wrong = result.samples, result.calls, result.wrong
+                row.seconds = statistics.median(result.samples)
+                row.ratio = row.seconds / statistics.median(timings[0].samples)
+                row.note, row.figures = contender.note, contender.figures
+            yield row
+        for contender in ready.values():
+            if contender.close:
+                contender.close()
+
+    def _make(self, entry: Entry) -> Contender | str:
+        """A peer that cannot be set up, or fails its first call, gives the reason. A failure of ours ends the run."""
+        if entry.option is None:
+            return entry.make()
+        tolerated = Unavailable if entry.name.startswith("shmem,") else Exception
+        contender, reason = None, ""
+        for step in ("make", "call"):
+            try:
+                if step == "make":
+                    contender = entry.make()
+                elif contender and contender.call:
+                    contender.call()
+                self.device.synchronize()
+            except tolerated as error:
+                reason = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
+            if reasons := [text for text in self.comm.allgather(reason) if text]:
+                return str(reasons[0])
+        assert contender
+        return contender
+
+    def release(self) -> None:
+        """Gives back the memory of finished cases."""
+        gc.collect()
+        for team in (self.world, *self._forced.values()):
+            team.barrier()
+            team.trim()
+        if self.on_gpu:
+            self.xp.fft.config.get_plan_cache().clear()
+            self.xp.get_default_memory_pool().free_all_blocks()

@@ -1,0 +1,86 @@
+"""How contenders are timed: in turns, many calls back to back, on the slowest rank."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import shmem
+from shmem import mpi
+
+_FEWEST_SAMPLES = 3
+
+
+@dataclass
+class Contender:
+    call: Callable[[], object] | None
+    """None on a rank that idles. A `functools.partial` where possible, so that no contender pays for a frame."""
+    poison: Callable[[], object]
+    count_wrong: Callable[[], int]
+    device: shmem.Device | None = None
+    """The one to wait for, if not the world's."""
+    finish: Callable[[], object] | None = None
+    """Completes a sample's calls, within its time."""
+    close: Callable[[], object] | None = None
+    note: str = ""
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Timing:
+    calls: int
+    """In each sample."""
+    wrong: int
+    """Elements, on all ranks."""
+    samples: list[float]
+    """Seconds per call."""
+
+
+def sample(world: shmem.Team, contender: Contender, calls: int) -> float:
+    """Ranks meet in MPI: shmem's barrier is a kernel, which would share the GPU with a contender that runs alone."""
+    call, finish, wait = contender.call, contender.finish, (contender.device or world.device).synchronize
+    contender.poison()
+    wait()
+    world.comm.Barrier()
+    start = time.perf_counter()
+    if call:
+        for _ in itertools.repeat(None, calls):
+            call()
+    if finish:
+        finish()
+    wait()
+    return float(world.comm.allreduce(time.perf_counter() - start, mpi.MPI.MAX)) / calls
+
+
+def _calibrate(world: shmem.Team, contender: Contender, seconds: float) -> tuple[int, float]:
+    """The calls that fill a sample, and the seconds of each."""
+    calls = 1
+    while (each := sample(world, contender, calls)) * calls < seconds / 4:
+        calls *= 4
+    return max(round(seconds / each), 1), each
+
+
+def measure(world: shmem.Team, contenders: Sequence[Contender], budget: float, samples: int) -> list[Timing]:
+    """Checks a first call, which also warms up, and the last sample. A slow contender gets fewer samples."""
+    share = budget / len(contenders)
+    timings, rounds = [], []
+    for contender in contenders:
+        sample(world, contender, 1)
+        wrong = contender.count_wrong()
+        calls, each = _calibrate(world, contender, share / samples)
+        timings.append(Timing(calls, wrong, []))
+        rounds.append(samples if calls > 1 else min(samples, max(int(share / each), _FEWEST_SAMPLES)))
+    gc.disable()
+    try:
+        for turn in range(samples):
+            for contender, timing, count in zip(contenders, timings, rounds, strict=True):
+                if turn < count:
+                    timing.samples.append(sample(world, contender, timing.calls))
+                if turn == count - 1:
+                    timing.wrong = world.comm.allreduce(max(timing.wrong, contender.count_wrong()))
+    finally:
+        gc.enable()
+    return timings
