@@ -100,7 +100,10 @@ int Stream::priority() const {
 
 Event::Event(int device, bool timing, bool blocking) : device_(device) {
   OnDevice on(device);
-  CHECK(hipEventCreateWithFlags(&event_, (timing ? 0 : hipEventDisableTiming) | (blocking ? hipEventBlockingSync : 0)));
+  // After an event the host, MPI or a peer reads the results. HIP's default promises them to this device only.
+  const unsigned flags =
+      hipEventReleaseToSystem | (timing ? 0 : hipEventDisableTiming) | (blocking ? hipEventBlockingSync : 0);
+  CHECK(hipEventCreateWithFlags(&event_, flags));
 }
 
 Event::~Event() {

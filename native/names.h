@@ -25,6 +25,7 @@
 #define hipEventElapsedTime cudaEventElapsedTime
 #define hipEventQuery cudaEventQuery
 #define hipEventRecord cudaEventRecord
+#define hipEventReleaseToSystem 0
 #define hipEvent_t cudaEvent_t
 #define hipFree cudaFree
 #define hipFuncAttributes cudaFuncAttributes
@@ -101,9 +102,9 @@
 namespace shmem {
 
 struct DeviceError : std::runtime_error {
-  DeviceError(hipError_t code, const char* call)
+  DeviceError(hipError_t code, const char* call, const char* remedy = "")
       : std::runtime_error(std::string(call, std::strcspn(call, "(")) + " failed: " + hipGetErrorString(code) + " (" +
-                           hipGetErrorName(code) + ")"),
+                           hipGetErrorName(code) + ")" + remedy),
         out_of_memory(code == hipErrorOutOfMemory) {
     (void)hipGetLastError();  // or a later, innocent call would be blamed
   }
@@ -141,7 +142,9 @@ inline hipStream_t as_stream(uintptr_t stream) { return reinterpret_cast<hipStre
 template <class Kernel>
 void preload(Kernel kernel) {
   hipFuncAttributes attributes;
-  CHECK(hipFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)));
+  if (const hipError_t code = hipFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)))
+    throw DeviceError(code, SHMEM_TEXT(hipFuncGetAttributes),
+                      "; if shmem was built for another GPU, reinstall it with SHMEM_GPU_TARGETS set to this one");
 }
 
 template <class Arguments>

@@ -60,6 +60,21 @@ __global__ __launch_bounds__(kThreads) void fill_kernel(SHMEM_BY_VALUE Fill argu
 
 unsigned blocks_for(int64_t bytes) { return smaller(pieces(bytes, kTileBytes), kMaxBlocks); }
 
+#ifdef SHMEM_HIP
+// Fine-grained: on AMD a peer's store to ordinary device memory may stay unseen until the kernel ends.
+// Not uncached, since programs also compute on these arrays, and all our flags are fenced at system scope.
+void* allocate_fine_grained(size_t bytes) {
+  void* data = nullptr;
+  const hipError_t code = hipExtMallocWithFlags(&data, bytes, hipDeviceMallocFinegrained);
+  if (code == hipSuccess && data) return data;
+  // A device that has no such memory reports that it has run out.
+  size_t free, total;
+  const bool has_room = hipMemGetInfo(&free, &total) == hipSuccess && free / 2 > bytes;
+  throw DeviceError(code == hipSuccess ? hipErrorOutOfMemory : code, "hipExtMallocWithFlags",
+                    has_room ? "; a PCIe card may need HSA_FORCE_FINE_GRAIN_PCIE=1" : "");
+}
+#endif
+
 }  // namespace
 
 Memory::Memory(int device, Origin origin, int64_t bytes) : device_(device), origin_(origin) {
@@ -70,8 +85,7 @@ Memory::Memory(int device, Origin origin, int64_t bytes) : device_(device), orig
     CHECK(hipMallocManaged(&data_, bytes, hipMemAttachGlobal));
 #ifdef SHMEM_HIP
   } else if (origin == kExportable) {
-    // Fine-grained: on AMD a peer's store to ordinary device memory may stay unseen until the kernel ends.
-    CHECK(hipExtMallocWithFlags(&data_, bytes, hipDeviceMallocFinegrained));
+    data_ = allocate_fine_grained(bytes);
 #endif
   } else {
     CHECK(hipMalloc(&data_, bytes));
@@ -96,6 +110,9 @@ void Memory::release() noexcept {
   if (!data_) return;
   OnDevice on(device_);
   if (origin_ == kImported) {
+#ifdef SHMEM_HIP
+    REPORT(hipDeviceSynchronize());  // ROCm 5 waits for the default stream only before it unmaps
+#endif
     REPORT(hipIpcCloseMemHandle(data_));
   } else if (origin_ == kRegistered) {
     REPORT(hipDeviceSynchronize());  // freeing waits for the device; unregistering is not promised to
@@ -110,7 +127,7 @@ void Memory::release() noexcept {
 
 std::string Memory::export_handle() const {
   OnDevice on(device_);
-  hipIpcMemHandle_t handle;
+  hipIpcMemHandle_t handle{};
   CHECK(hipIpcGetMemHandle(&handle, data_));
   return std::string(reinterpret_cast<const char*>(&handle), sizeof handle);
 }

@@ -14,12 +14,13 @@ __device__ inline T* peer(const Address* table, int rank) {
   return reinterpret_cast<T*>(table[rank]);
 }
 
-// A clock for time limits, in nanoseconds.
+// A clock for time limits, in nanoseconds. AMD's kernels cannot ask for its rate, so that goes by architecture.
 __device__ inline unsigned long long now() {
-#if defined(__HIP_DEVICE_COMPILE__) && defined(__gfx90a__)
+#if defined(__HIP_DEVICE_COMPILE__) && \
+    (defined(__gfx900__) || defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__))
   return __builtin_amdgcn_s_memrealtime() * 40;  // 25 MHz
 #elif defined(__HIP_DEVICE_COMPILE__) && (defined(__GFX11__) || defined(__GFX12__))
-  return __builtin_amdgcn_s_sendmsg_rtnl(0x83) * 10;
+  return __builtin_amdgcn_s_sendmsg_rtnl(0x83) * 10;  // the real-time message, 100 MHz
 #elif defined(__HIP_DEVICE_COMPILE__)
   return __builtin_amdgcn_s_memrealtime() * 10;  // 100 MHz
 #elif defined(__CUDA_ARCH__)
