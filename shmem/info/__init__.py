@@ -1,0 +1,1 @@
+"""`python -m shmem.info`: what will happen on this machine, and why."""
