@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
 import functools
+import gc
 import math
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from shmem import calls, lifecycle, mpi, progress
 from shmem.errors import Error
@@ -30,14 +31,29 @@ def note_exit(code: object) -> None:
     _status = 0 if code is None else code if isinstance(code, int) else 1
 
 
-class _Exit(SystemExit):
-    """Python hands exit handlers no status. It does read `code`, from no frame, when this ends the program."""
+def _learn_exit_status() -> None:
+    """Python hands exit handlers no status, and calls no hook for `SystemExit`.
 
-    def __getattribute__(self, name: str) -> Any:
-        value = super().__getattribute__(name)
-        if name == "code" and sys._getframe().f_back is None:
-            note_exit(value)
-        return value
+    It does read `code`, from no frame, of the one that ends the program. So that attribute is
+    wrapped, in the class itself: a subclass would miss `raise SystemExit(3)`.
+    """
+    slot, plain_exit = vars(SystemExit)["code"], sys.exit
+
+    def read(error: SystemExit) -> object:
+        code = slot.__get__(error)
+        if sys._getframe().f_back is None:
+            note_exit(code)
+        return code
+
+    @functools.wraps(plain_exit)
+    def exit_with_instance(code: object = None, /) -> NoReturn:
+        raise SystemExit() if code is None else SystemExit(code)
+
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    attributes["code"] = property(read, slot.__set__, slot.__delete__, slot.__doc__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    if sys.version_info < (3, 12):  # whose own `exit` makes no instance unless something catches it
+        sys.exit = exit_with_instance
 
 
 @functools.cache
@@ -48,20 +64,15 @@ def install() -> None:
     atexit.register(lambda: None if MPI.Is_finalized() else MPI.COMM_SELF.Delete_attr(key))
     if MPI.COMM_WORLD.size == 1:
         return
-    print_exception, plain_exit = sys.excepthook, sys.exit
+    print_exception = sys.excepthook
 
     def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         print_exception(kind, error, trace)
         if not MPI.Is_finalized() and not sys.flags.inspect and not hasattr(sys, "ps1"):
             _abort(130 if issubclass(kind, KeyboardInterrupt) else 1, f"has an uncaught {kind.__name__}")
 
-    @functools.wraps(plain_exit)
-    def on_exit(code: Any = None, /) -> NoReturn:
-        if code and threading.current_thread() is threading.main_thread():
-            raise _Exit(code)
-        plain_exit(code)
-
-    sys.excepthook, sys.exit = on_exception, on_exit
+    sys.excepthook = on_exception
+    _learn_exit_status()
 
 
 def _abort(status: int, reason: str) -> None:

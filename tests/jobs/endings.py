@@ -1,0 +1,98 @@
+"""Three ranks that end in an unusual but healthy way. Arguments: the route and the way."""
+
+import contextlib
+import sys
+import time
+
+import harness
+import numpy as np
+from harness import RANK, SIZE, exchange, say
+from mpi4py import MPI
+
+import shmem
+
+LONG = 3  # seconds: more than an exiting rank waits for company
+
+
+def open_everything():
+    world = shmem.init()
+    row, _ = world.split_2d(2)
+    array = world.full((SIZE, 50_000), RANK)
+    plan = shmem.fft.Plan(world, (8, 8, 8), "c8")
+    request = world.ialltoall(world.empty_like(array), array)
+    return world, shmem.init(), row.zeros(10), array, world.peer(array, 0), plan, request
+
+
+def everything_open():
+    global held
+    held = open_everything()
+
+
+def finalised_first():
+    world, other, _, array, *_ = open_everything()
+    MPI.Finalize()
+    assert not shmem.is_initialized()
+    with harness.raises(shmem.ClosedError):
+        world.barrier()
+    world.close()
+    other.close()
+    assert float(array[0, 0]) == RANK
+    with harness.raises(shmem.UnsupportedError, "finalised"):
+        shmem.init()
+
+
+def early_exit():
+    """Rank 0 is done, having caught exits of its own, while the others work on and then close."""
+    with contextlib.suppress(SystemExit), shmem.init():
+        sys.exit(3)
+    world = shmem.init()
+    workers = world.split(None if RANK == 0 else 1)
+    if RANK == 0:
+        with harness.raises(SystemExit) as caught:
+            sys.exit(4)
+        assert (type(caught[0]), caught[0].code) == (SystemExit, 4)
+        return
+    time.sleep(LONG)
+    exchange(workers)
+    world.close()
+
+
+def exit_zero_inside_with():
+    with shmem.init() as world:
+        exchange(world)
+        if RANK == 1:
+            say("done", RANK)
+            raise SystemExit(0)
+    time.sleep(LONG)
+
+
+def one_closes():
+    world = shmem.init()
+    exchange(world.split(0))
+    if RANK == 1:
+        world.close()
+
+
+def request_of_an_exiting_rank():
+    world = shmem.init()
+    sent, expected = harness.blocks(world, 100_000)
+    dst, src = world.zeros(sent.shape, sent.dtype), world.device.xp.asarray(sent)
+    if RANK == 0:
+        world.ialltoall(dst, src)
+        return
+    time.sleep(LONG)
+    world.alltoall(dst, src)
+    assert np.array_equal(world.device.to_host(dst), expected)
+
+
+def all_exit_with_3():
+    with shmem.init() as world:
+        exchange(world)
+        say("done", RANK)
+        harness.meet()
+        sys.exit(3)
+
+
+harness.choose_route(sys.argv[1])
+globals()[sys.argv[2]]()
+say("done", RANK)

@@ -1,0 +1,108 @@
+"""Long loops, after which the process holds what it held before. Arguments: the route, then the scenarios."""
+
+import contextlib
+import functools
+import sys
+
+import harness
+import numpy as np
+import usage
+from harness import RANK, exchange, meet
+
+import shmem
+
+harness.choose_route(sys.argv[1])
+world = shmem.init()
+xp = world.device.xp
+
+
+def settled_usage():
+    """What all ranks have dropped is given back during the next collective of its kind."""
+    meet()
+    shmem.init().close()
+    world.split(0).close()
+    world.trim()
+    meet()
+    found = usage.measure(world.device)
+    meet()
+    return found
+
+
+def repeated(rounds, on_gpu):
+    """A team costs tens of milliseconds on a GPU, hence fewer rounds there."""
+
+    def decorate(one_round):
+        @functools.wraps(one_round)
+        def scenario():
+            for turn in range(12):
+                one_round(turn)
+            before = settled_usage()
+            for turn in range(rounds if world.device.backend == "host" else on_gpu):
+                one_round(turn)
+            usage.assert_flat(before, settled_usage())
+
+        return scenario
+
+    return decorate
+
+
+@repeated(50, on_gpu=15)
+def worlds(turn):
+    with shmem.init() as other:
+        exchange(other, turn=turn)
+        other.split(0).empty(10)
+
+
+@repeated(3000, on_gpu=40)
+def closed_splits(turn):
+    with world.split(0, key=-RANK) as team:
+        if turn % 10 == 0:
+            exchange(team, turn=turn)
+
+
+@repeated(3000, on_gpu=40)
+def dropped_splits(turn):
+    team = world.split(RANK if turn % 2 else 0)
+    if turn % 10 == 0:
+        exchange(team, turn=turn)
+
+
+@repeated(10_000, on_gpu=1000)
+def allocations(turn):
+    array = world.empty(1 + turn * 7919 % 100_000, "u1", kind=("device", "pinned")[turn % 2])
+    if turn % 3 == 0:
+        world.free(array)
+
+
+@repeated(100, on_gpu=20)
+def plans(turn):
+    with shmem.fft.Plan(world, (16, 12, 10), "c16") as plan:
+        spectrum = plan.forward(xp.ones(plan.input.shape, "c16"))
+        assert np.isclose(world.comm.allreduce(float(abs(spectrum).sum())), 16 * 12 * 10)
+
+
+@repeated(200, on_gpu=20)
+def teams_left_by_an_exception(turn):
+    """By all ranks, or by one while the others close."""
+    with contextlib.suppress(KeyError), world.split(0) as team:
+        exchange(team, turn=turn)
+        if turn % 3 in (RANK, 2):
+            raise KeyError
+
+
+@repeated(50, on_gpu=15)
+def worlds_left_by_an_exception(turn):
+    with contextlib.suppress(KeyError), shmem.init() as other:
+        exchange(other.split(0), turn=turn)
+        if turn % 3 in (RANK, 2):
+            raise KeyError
+
+
+@repeated(50, on_gpu=15)
+def refused_worlds(turn):
+    with harness.raises(ValueError):
+        shmem.init(**({"device": 99 * RANK} if turn % 2 else {"timeout": 60 - 99 * RANK}))
+
+
+harness.run(globals()[name] for name in sys.argv[2:])
+world.close()

@@ -1,0 +1,193 @@
+"""Three ranks, of which one never arrives. Arguments: the route, then the scenarios."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+import harness
+import numpy as np
+from harness import EVERYONE, RANK, SIZE, meet, raises, say
+
+import shmem
+
+LIMIT = 3.0
+LATE = 2  # alone on the second pretend node
+WAKE = signal.SIGRTMIN  # these queue up
+PROCESSES = EVERYONE.allgather(os.getpid())
+woken = os.pipe()
+os.set_blocking(woken[1], False)
+signal.signal(WAKE, lambda *_: None)
+signal.set_wakeup_fd(woken[1])
+
+
+@contextlib.contextmanager
+def late_rank_asleep():
+    """The late rank stays out of MPI until all others have left the block."""
+    meet()
+    yield
+    if RANK == LATE:
+        for _ in range(SIZE - 1):
+            os.read(woken[0], 1)
+    else:
+        os.kill(PROCESSES[LATE], WAKE)
+
+
+def times_out(team, action, operation, missing):
+    start = time.monotonic()
+    with raises(shmem.WaitTimeoutError, operation, f"team of {team.size}") as caught:
+        action()
+        team.device.synchronize()  # where a kernel does the waiting, this reports it
+    assert caught[0].missing == missing, (caught[0].missing, caught[0])
+    assert LIMIT / 3 < time.monotonic() - start < 3 * LIMIT
+    with raises(shmem.ClosedError):
+        team.barrier()
+
+
+def close_in_turn(world):
+    """The late rank first, so that no rank can count on another's close."""
+    for rank in reversed(range(SIZE)):
+        if rank == RANK:
+            start = time.monotonic()
+            world.close()
+            world.close()
+            assert time.monotonic() - start < LIMIT / 2
+        meet()
+
+
+def never_joined(world, action, operation, missing=(LATE,)):
+    with late_rank_asleep():
+        if RANK != LATE:
+            times_out(world, action, operation, list(missing))
+    close_in_turn(world)
+
+
+def start():
+    world = shmem.init(timeout=LIMIT)
+    return world, world.zeros((SIZE, 20_000), "i8"), world.zeros((SIZE, 20_000), "i8")
+
+
+def collective():
+    world, dst, src = start()
+    never_joined(world, lambda: world.alltoall(dst, src), "alltoall")
+
+
+def request():
+    world, dst, src = start()
+    never_joined(world, lambda: world.ialltoall(dst, src).wait(), "alltoall")
+
+
+def allocation():
+    world, _, _ = start()
+    never_joined(world, lambda: world.empty(10), "alloc")
+
+
+def split():
+    world, _, _ = start()
+    never_joined(world, lambda: world.split(0), "split")
+
+
+def close():
+    """Rank 1 comes later than rank 0, and so is closing a team that has had its timeout: it does not raise."""
+    world, _, _ = start()
+    with late_rank_asleep():
+        if RANK == 0:
+            times_out(world, world.close, "close", [LATE])
+        if RANK == 1:
+            time.sleep(LIMIT / 2)
+            world.close()
+    close_in_turn(world)
+
+
+def wait_until():
+    world, _, _ = start()
+    flag = world.zeros(1, "i8", kind="pinned")
+    never_joined(world, lambda: world.wait_until(flag, "==", 1), "wait_until", missing=())
+
+
+def sub_team():
+    """Rank 1 is no member, and knows nothing of the timeout when it closes the world."""
+    world, _, _ = start()
+    team = world.split_strided(LATE, -LATE, 2)
+    with late_rank_asleep():
+        if RANK == 0:
+            times_out(team, team.barrier, "sync", [0])
+    close_in_turn(world)
+
+
+def arrival_after_the_timeout():
+    """The late rank's call may find all it needs, but it must neither hang nor get wrong data."""
+    world, dst, _ = start()
+    sent, expected = harness.blocks(world, dst.shape[1])
+    src = world.device.xp.asarray(sent)
+    with late_rank_asleep():
+        if RANK != LATE:
+            times_out(world, lambda: world.alltoall(dst, src), "alltoall", [LATE])
+    if RANK == LATE:
+        begin = time.monotonic()
+        with contextlib.suppress(shmem.WaitTimeoutError):
+            world.alltoall(dst, src)
+            assert np.array_equal(world.device.to_host(dst), expected)
+            world.empty(1)
+            raise AssertionError("allocated alone")
+        assert time.monotonic() - begin < LIMIT
+    close_in_turn(world)
+
+
+def one_sided():
+    """Whether a call needs its target depends on the route and the MPI: it is right, or it times out."""
+
+    def get(world, words):
+        found = np.zeros_like(words)
+        world.get(found, words, LATE)
+        world.device.synchronize()
+        assert (found[2:] == LATE).all()
+
+    def put(world, words):
+        world.put(words[:1], words[1:2], LATE)
+        world.quiet()
+
+    def compare_swap(world, words):
+        assert world.compare_swap(words[1:2], -1, 0, LATE) == LATE
+
+    for actions in [get, put], [compare_swap, compare_swap]:
+        world, _, _ = start()
+        words = world.full(1000, RANK, "i8", kind="pinned")
+        with late_rank_asleep():
+            try:
+                if RANK != LATE:
+                    actions[RANK](world, words)
+            except shmem.WaitTimeoutError as error:
+                assert world._core.routes[LATE] != "direct"
+                assert error.missing == [LATE], error
+        world.close()
+
+
+def init():
+    pair = EVERYONE.Split(RANK == 1, RANK)
+    with late_rank_asleep():
+        if RANK == 0:
+            with raises(shmem.WaitTimeoutError, "init") as caught:
+                shmem.init(pair, timeout=LIMIT)
+            assert caught[0].missing == [1]
+    assert not shmem.is_initialized()
+
+
+def fresh_world():
+    with shmem.init() as world:
+        harness.exchange(world)
+
+
+def asleep_for_good():
+    world, _, _ = start()
+    if RANK == LATE:
+        time.sleep(1000)
+    times_out(world, world.barrier, "sync", [LATE])
+    world.close()
+    say("exiting", RANK)
+    sys.exit()
+
+
+harness.choose_route(sys.argv[1])
+harness.run(globals()[name] for name in sys.argv[2:])

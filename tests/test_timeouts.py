@@ -1,0 +1,37 @@
+"""A rank never arrives. The scenarios are in jobs/timeouts.py."""
+
+import pytest
+from jobs.launch import ROUTES, Job, each_scenario, side_by_side
+
+SCENARIOS = [
+    ["collective", "request", "allocation", "split", "close", "fresh_world"],
+    ["wait_until", "sub_team", "arrival_after_the_timeout", "one_sided", "init"],
+]
+JOBS = [Job(3, "timeouts.py", route, *names) for route in ROUTES for names in SCENARIOS]
+
+
+@pytest.fixture(scope="module")
+def outcome_of(request):
+    with side_by_side(request, 5) as results:
+        yield results
+
+
+@pytest.mark.parametrize("job", [Job(3, "timeouts.py", route, "asleep_for_good") for route in ("auto", "mpi")], ids=str)
+def test_exit_does_not_wait_for_a_rank_that_never_comes(outcome_of, job):
+    outcome = outcome_of(job)
+    outcome.skip_if_unavailable()
+    assert sorted(outcome.said("exiting")) == ["0", "1"], outcome.output
+    assert outcome.status != 0
+    assert "exits after a failed wait" in outcome.output
+
+
+@each_scenario(JOBS)
+def test_a_missing_rank_is_named_and_close_returns(outcome_of, job, name):
+    outcome_of(job).assert_passed(name)
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: "-".join(job.arguments[:2]))
+def test_exit_is_clean_or_says_that_mpi_holds_work(outcome_of, job):
+    outcome = outcome_of(job)
+    outcome.assert_passed(job.arguments[-1])
+    assert outcome.status == 0 or "MPI holds unfinished work" in outcome.output, outcome.output
