@@ -6,18 +6,23 @@ import argparse
 import importlib
 import importlib.util
 import sys
+import time
 
 import shmem
-from shmem.bench import options, setting
+from shmem import mpi
+from shmem.bench import footprint, options, setting
 from shmem.bench.report import Report
-from shmem.bench.run import Run
+from shmem.bench.run import FirstInit, Run
 
 
 def _measure(chosen: argparse.Namespace) -> tuple[Report, bool]:
     """The results, and whether this rank is the one that speaks."""
+    mpi.MPI.COMM_WORLD.Barrier()
+    memory, start = footprint.host_bytes(), time.perf_counter()
     with shmem.init() as world:
+        first_init = FirstInit(time.perf_counter() - start, footprint.host_bytes() - memory)
         report = Report(setting.describe(world), speaks=world.rank == 0, path=chosen.json)
-        run = Run(world, chosen, report)
+        run = Run(world, chosen, report, first_init)
         with run.cleanup, world.device.high:
             for name in chosen.suites:
                 importlib.import_module(f"shmem.bench.{name.replace('-', '_')}").suite(run)
@@ -35,7 +40,10 @@ def main(arguments: list[str] | None = None) -> None:
         except ValueError as error:
             sys.exit(f"shmem.bench: {error}")
     else:
-        report, speaks = _measure(chosen)
+        try:
+            report, speaks = _measure(chosen)
+        except shmem.UnsupportedError as error:
+            sys.exit(f"shmem.bench: {error}")
         reports = [report]
     if chosen.plot and speaks:
         importlib.import_module("shmem.bench.plot").draw(reports, chosen.plot)

@@ -27,12 +27,6 @@ _GPU_SHAPES = (
 _HOST_SHAPES = (Grid3((256, 256, 256), "complex128"),)
 
 
-def shapes(run: Run) -> list[Grid3]:
-    """Without repeats: on a prime number of ranks, pencils are slabs."""
-    given = run.options.shapes or (_GPU_SHAPES if run.on_gpu else _HOST_SHAPES)
-    return list({grid.label(run.size): grid for grid in given}.values())
-
-
 class Case:
     def __init__(self, run: Run, grid: Grid3) -> None:
         self._run, self._grid = run, grid
@@ -121,18 +115,16 @@ class Case:
         forward, values = plan.forward, self._whole[plan.local_slice(False)]
         expected = self._spectrum[plan.local_slice(True)]
         call = functools.partial(forward, normalize=False)
-        contender = run.writes(call, forward.output_array, expected, self._tolerance, close=plan.destroy)
 
         def poison() -> None:
             forward.input_array[...] = values
             forward.output_array.fill(np.nan)
 
-        contender.poison = poison
-        return contender
+        return run.writes(call, forward.output_array, expected, self._tolerance, close=plan.destroy, poison=poison)
 
 
 def suite(run: Run) -> None:
-    for grid in shapes(run):
+    for grid in run.shapes(_GPU_SHAPES if run.on_gpu else _HOST_SHAPES):
         case = Case(run, grid)
         run.compare("fft", grid.label(run.size), case.nbytes, case.entries())
         del case

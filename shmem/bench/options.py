@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-SUITES = ("alltoall", "allreduce", "one-sided", "transpose", "fft", "overlap", "scaling")
+SUITES = ("alltoall", "allreduce", "one-sided", "transpose", "fft", "overlap", "scaling", "startup")
 CONTENDERS = {
     "routes": "shmem with the mpi and staged routes forced",
     "tuned": "shmem's FFT with tune=True",
@@ -101,7 +101,11 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add, names = parser.add_argument, _list_of(_one_of(CONTENDERS))
     add("suites", nargs="*", type=_one_of(SUITES), metavar="SUITE", help=f"{', '.join(SUITES)} (alltoall)")
     add("--sizes", type=_list_of(_size), help="bytes per peer, or for allreduce in all, such as 8,4K,16M")
-    add("--shapes", type=_list_of(_grid), help="for transpose and fft, such as 512,256:float64:pencils,500x384x270")
+    add(
+        "--shapes",
+        type=_list_of(_grid),
+        help="for transpose, fft and scaling, such as 512,256:float64:pencils,500x384x270",
+    )
     add("--budget", type=_positive(float), default=1.0, metavar="SECONDS", help="timing per case (%(default)s)")
     add("--samples", type=_positive(int), default=7, metavar="N", help="samples per contender (%(default)s)")
     add("--with", dest="added", type=names, default=[], metavar="NAMES", help="contenders to add")

@@ -20,8 +20,6 @@ class _Library:
     """Started with a unique id, since NVSHMEM's MPI bootstrap fits only the MPI that it was built with."""
 
     def __init__(self, run: Run) -> None:
-        if run.device.backend != "cuda":
-            raise Unavailable("needs the cuda backend")
         importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvshmem_host")
         self.api = api = importlib.import_module("nvshmem.bindings")
         self._id, self._attributes = api.uniqueid(), api.InitAttr()  # NVSHMEM keeps their addresses
@@ -41,6 +39,8 @@ class _Library:
 @functools.cache
 def _start(run: Run) -> _Library | str:
     """One attempt only: a second start after a failed one may hang."""
+    if run.device.backend != "cuda":
+        return "needs the cuda backend"
     try:
         return _Library(run)
     except Exception as error:

@@ -15,6 +15,7 @@ import numpy as np
 import shmem
 from shmem.arrays import Array
 from shmem.bench import data, timing
+from shmem.bench.options import Grid3
 from shmem.bench.report import Report, Row
 from shmem.bench.timing import Contender
 
@@ -26,12 +27,20 @@ class Entry(NamedTuple):
     """Its name on the command line; None if it always runs."""
 
 
+class FirstInit(NamedTuple):
+    """What the process's first `shmem.init` cost this rank, after MPI had started."""
+
+    seconds: float
+    host_bytes: int
+
+
 class Unavailable(Exception):
     """Raised on every rank by a contender that cannot run here."""
 
 
 class Run:
-    def __init__(self, world: shmem.Team, options: argparse.Namespace, report: Report) -> None:
+    def __init__(self, world: shmem.Team, options: argparse.Namespace, report: Report, first_init: FirstInit) -> None:
+        self.first_init = first_init
         self.world, self.options, self.report = world, options, report
         self.comm, self.device, self.xp = world.comm, world.device, world.device.xp
         self.rank, self.size = world.rank, world.size
@@ -40,8 +49,13 @@ class Run:
         self.mpi_takes_arrays = topology.mpi_takes_arrays
         self.sharing = topology.on_gpu(world.rank) if self.on_gpu else [world.rank]
         """The ranks on this rank's GPU. A host rank has a core of its own."""
+        self.other_routes = ("mpi", "staged") if self.on_gpu else ("mpi",)
         self.cleanup = contextlib.ExitStack()
         self._forced: dict[str, shmem.Team] = {}
+
+    def shapes(self, defaults: Sequence[Grid3]) -> list[Grid3]:
+        """Without repeats: on a prime number of ranks, pencils are slabs."""
+        return list({grid.label(self.size): grid for grid in self.options.shapes or defaults}.values())
 
     def forced(self, route: str) -> shmem.Team:
         """A world with that one route."""
@@ -57,8 +71,7 @@ class Run:
         def on(route: str) -> Contender:
             return make(self.forced(route))
 
-        routes = ("mpi", "staged") if self.on_gpu else ("mpi",)
-        forced = [Entry(f"shmem, {route} route", functools.partial(on, route), "routes") for route in routes]
+        forced = [Entry(f"shmem, {route} route", functools.partial(on, route), "routes") for route in self.other_routes]
         return [Entry("shmem", functools.partial(make, self.world)), *forced]
 
     def writes(
@@ -66,7 +79,8 @@ class Run:
     ) -> Contender:
         """The usual contender, whose call must make `dst` equal `expected`."""
         check = functools.partial(data.count_wrong, self.xp, dst, expected, tolerance)
-        return Contender(call, functools.partial(dst.fill, np.nan), check, **details)
+        details.setdefault("poison", functools.partial(dst.fill, np.nan))
+        return Contender(call, count_wrong=check, **details)
 
     def compare(self, suite: str, case: str, nbytes: int, entries: Sequence[Entry]) -> None:
         """Measures one case and reports it. `nbytes` is what a rank sends in a call."""

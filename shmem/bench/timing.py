@@ -27,6 +27,8 @@ class Contender:
     close: Callable[[], object] | None = None
     note: str = ""
     figures: dict[str, float] = field(default_factory=dict)
+    calls_made: int = 0
+    """Since the last poisoning."""
 
 
 @dataclass
@@ -43,6 +45,7 @@ def sample(world: shmem.Team, contender: Contender, calls: int) -> float:
     """Ranks meet in MPI: shmem's barrier is a kernel, which would share the GPU with a contender that runs alone."""
     call, finish, wait = contender.call, contender.finish, (contender.device or world.device).synchronize
     contender.poison()
+    contender.calls_made = calls
     wait()
     world.comm.Barrier()
     start = time.perf_counter()
@@ -69,7 +72,7 @@ def measure(world: shmem.Team, contenders: Sequence[Contender], budget: float, s
     timings, rounds = [], []
     for contender in contenders:
         sample(world, contender, 1)
-        wrong = contender.count_wrong()
+        wrong = world.comm.allreduce(contender.count_wrong())
         calls, each = _calibrate(world, contender, share / samples)
         timings.append(Timing(calls, wrong, []))
         rounds.append(samples if calls > 1 else min(samples, max(int(share / each), _FEWEST_SAMPLES)))
@@ -80,7 +83,7 @@ def measure(world: shmem.Team, contenders: Sequence[Contender], budget: float, s
                 if turn < count:
                     timing.samples.append(sample(world, contender, timing.calls))
                 if turn == count - 1:
-                    timing.wrong = world.comm.allreduce(max(timing.wrong, contender.count_wrong()))
+                    timing.wrong = max(timing.wrong, world.comm.allreduce(contender.count_wrong()))
     finally:
         gc.enable()
     return timings

@@ -1,0 +1,105 @@
+"""Results as a picture: a panel for each suite of each run."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from shmem.bench.report import Report, Row
+
+_SWEEPS = ("alltoall", "allreduce")
+
+
+def _title(suite: str, setting: dict[str, Any]) -> str:
+    title = f"{suite}: {setting['ranks']} ranks, {setting['device']}\n{setting['mpi']}"
+    if setting.get("ranks_per_gpu", 1) > 1:
+        how = "side by side" if setting["side_by_side"] else "taking turns"
+        title += f"; {setting['ranks_per_gpu']} ranks share one GPU, {how}"
+    return title
+
+
+def _unique(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(names))
+
+
+def _times(rows: Sequence[Row], scale: float) -> tuple[list[float], list[list[float]]]:
+    """Medians, and their distances to the fastest and the slowest sample."""
+    medians = [(row.seconds or 0) * scale for row in rows]
+    ends = [[end(row.samples) * scale for row in rows] for end in (min, max)]
+    return medians, [[abs(time - median) for time, median in zip(end, medians, strict=True)] for end in ends]
+
+
+def _sweep(rows: list[Row], title: str, colours: dict[str, str], axes: Any) -> None:
+    for name in _unique(row.contender for row in rows):
+        own = sorted((row for row in rows if row.contender == name), key=lambda row: row.nbytes)
+        width = 2.5 if name == "shmem" else 1.2
+        sizes = [row.nbytes for row in own]
+        axes.errorbar(sizes, *_times(own, 1e6), label=name, color=colours[name], marker="o", ms=3, lw=width, capsize=2)
+    axes.set(xscale="log", yscale="log", ylabel="µs per call", title=title)
+    ticks = {row.nbytes: row.case for row in rows}
+    axes.set_xticks(list(ticks), [case.removesuffix(" per peer") for case in ticks.values()])
+    axes.set_xticks([], minor=True)
+    axes.set_xlabel("size per peer" if rows[0].suite == "alltoall" else "size")
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+
+
+def _bars(rows: list[Row], title: str, colours: dict[str, str], axes: Any) -> None:
+    cases = _unique(row.case for row in rows)
+    places = [i + 1.5 * cases.index(row.case) for i, row in enumerate(rows)]
+    scale, unit = (1e3, "ms") if max(row.seconds or 0 for row in rows) > 1e-3 else (1e6, "µs")
+    medians, spread = _times(rows, scale)
+    bars = axes.barh(places, medians, xerr=spread, color=[colours[row.contender] for row in rows])
+    axes.bar_label(bars, [f"{median:.3g}" for median in medians], padding=3, fontsize="small")
+    axes.set_yticks(places, [row.contender for row in rows], fontsize="small")
+    for case in cases:
+        top = min(place for place, row in zip(places, rows, strict=True) if row.case == case)
+        axes.text(0.01, top - 0.6, case, transform=axes.get_yaxis_transform(), fontsize="small", weight="bold")
+    axes.set(xlabel=f"{unit} per call", title=title, ylim=(places[-1] + 1, -1.8))
+    axes.margins(x=0.12)
+    if max(medians) > 20 * min(medians):
+        axes.set_xscale("log")
+
+
+def _startup(reports: Sequence[Report], value: Callable[[Row], float], label: str, axes: Any) -> None:
+    lines: dict[str, list[tuple[int, float]]] = {}
+    for report in reports:
+        for row in report.rows:
+            if row.suite == "startup":
+                name = f"{row.contender}, {report.setting['backend']}"
+                lines.setdefault(name, []).append((report.setting["ranks"], value(row)))
+    for name, points in lines.items():
+        axes.plot(*zip(*sorted(points), strict=True), marker="o", label=name)
+    axes.set(xlabel="ranks", ylabel=label, title="startup")
+    axes.legend(fontsize="small")
+
+
+def draw(reports: Sequence[Report], path: Path) -> None:
+    """Contenders with a wrong result are left out. The start-up of all runs goes into one pair of panels."""
+    names = _unique(row.contender for report in reports for row in report.rows if row.samples)
+    colours = {name: f"C{i % 10}" for i, name in enumerate(names)}
+    panels: list[Callable[[Any], None]] = []
+    for report in reports:
+        right = [row for row in report.rows if row.samples and not row.wrong and row.suite != "startup"]
+        for suite in _unique(row.suite for row in right):
+            rows = [row for row in right if row.suite == suite]
+            kind = _sweep if suite in _SWEEPS and len({row.case for row in rows}) > 1 else _bars
+            panels.append(functools.partial(kind, rows, _title(suite, report.setting), colours))
+    if any(row.suite == "startup" for report in reports for row in report.rows):
+        panels += [
+            functools.partial(_startup, reports, lambda row: row.seconds or 0, "seconds"),
+            functools.partial(_startup, reports, lambda row: row.figures["host_bytes"] / 2**20, "host MiB per rank"),
+        ]
+    columns = 2 if len(panels) > 1 else 1
+    lines = max(math.ceil(len(panels) / columns), 1)
+    figure = Figure(figsize=(7 * columns, 5 * lines), layout="constrained")
+    for i, panel in enumerate(panels):
+        axes = figure.add_subplot(lines, columns, i + 1)
+        panel(axes)
+        axes.title.set_fontsize("medium")
+    figure.savefig(path, dpi=120)
