@@ -9,8 +9,8 @@ Importing starts neither MPI nor a GPU.
 """
 
 import importlib.util
+import os
 import pkgutil
-from pathlib import Path
 
 # Run from a checkout, Python finds these sources first; the compiled modules are where pip put them.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -64,4 +64,4 @@ __all__ = [
 
 def get_include() -> str:
     """The folder of `shmem_device.h`, the header for your own kernels."""
-    return str(Path(__file__).with_name("include"))
+    return os.path.join(os.path.dirname(__file__), "include")
