@@ -61,9 +61,13 @@ def sample(world: shmem.Team, contender: Contender, calls: int) -> float:
 def _calibrate(world: shmem.Team, contender: Contender, seconds: float) -> tuple[int, float]:
     """The calls that fill a sample, and the seconds of each."""
     calls = 1
-    while (each := sample(world, contender, calls)) * calls < seconds / 4:
+    while True:
+        each = sample(world, contender, calls)
+        if each * calls >= seconds / 4:  # once more, or a hiccup would leave all samples too short
+            each = min(each, sample(world, contender, calls))
+        if each * calls >= seconds / 4:
+            return max(round(seconds / each), 1), each
         calls *= 4
-    return max(round(seconds / each), 1), each
 
 
 def measure(world: shmem.Team, contenders: Sequence[Contender], budget: float, samples: int) -> list[Timing]:
