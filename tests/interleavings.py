@@ -1,0 +1,149 @@
+"""An explicit-state model checker: every interleaving of a few threads that share words of memory.
+
+A thread is a function that returns a generator of the operations below, and whose course depends only
+on what they return. Memory is sequentially consistent. Data words must also be free of races, which is
+what lets release and acquire stand in for that on real hardware.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Violation(Exception):
+    pass
+
+
+def require(condition, complaint):
+    if not condition:
+        raise Violation(complaint)
+
+
+class Load(NamedTuple):
+    word: Any
+
+
+class Store(NamedTuple):
+    word: Any
+    value: Any
+
+
+class Release(NamedTuple):
+    word: Any
+    value: Any
+
+
+class Increment(NamedTuple):
+    """Atomic. Returns the old value."""
+
+    word: Any
+
+
+class Await(NamedTuple):
+    """Blocks until one of the (word, test) pairs holds, and returns its index. Each that holds is tried."""
+
+    choices: list
+
+
+class Merge(NamedTuple):
+    """Declares that the thread's future depends on `key` alone, however it got here."""
+
+    key: Any
+
+
+def until(word, test):
+    return Await([(word, test)])
+
+
+class _Point:
+    """A place in a thread's run. Generators cannot be copied, so the next place is found by a replay."""
+
+    def __init__(self, thread, merged, answers, operation):
+        self.thread, self.merged, self.answers, self.operation = thread, merged, answers, operation
+        self.next = {}
+
+    def after(self, answer):
+        if answer not in self.next:
+            self.next[answer] = _replay(self.thread, self.merged, (*self.answers, answer))
+        return self.next[answer]
+
+
+def _replay(thread, merged, answers):
+    run, operation = thread(), None
+    try:
+        for answer in answers:
+            operation = run.send(answer)
+    except StopIteration:
+        return None
+    point = _Point(thread, merged, answers, operation)
+    if type(operation) is Merge:
+        if operation.key not in merged:
+            merged[operation.key] = point.after(None)
+        return merged[operation.key]
+    return point
+
+
+class _Memory:
+    """Numbers the words and values, so that a state is a short string of bytes."""
+
+    def __init__(self, initial):
+        self.words = {word: index for index, word in enumerate(initial)}
+        self.values, self.codes = [], {}
+        self.initial = bytes(map(self.code, initial.values()))
+
+    def code(self, value):
+        if value not in self.codes:
+            self.codes[value] = len(self.values)
+            self.values.append(value)
+        return self.codes[value]
+
+
+def _steps(memory, point, contents, fused):
+    """Each way in which a thread can go on: its next point, the memory, and the data words read and written."""
+    words, values = memory.words, memory.values
+    starts = [point]
+    if waited := type(point.operation) is Await:
+        choices = enumerate(point.operation.choices)
+        starts = [point.after(i) for i, (word, test) in choices if test(values[contents[words[word]]])]
+    for point in starts:
+        changed, read, written, going = bytearray(contents), 0, 0, fused or not waited
+        while going and point and (kind := type(point.operation)) is not Await:
+            index, answer = words[point.operation.word], None
+            if kind is Load:
+                answer = values[changed[index]]
+                read |= 1 << index
+            elif kind is Increment:
+                answer = values[changed[index]]
+                changed[index] = memory.code(answer + 1)
+            else:
+                changed[index] = memory.code(point.operation.value)
+                written |= (kind is Store) << index
+            point, going = point.after(answer), fused and kind in (Load, Store)
+        yield point, bytes(changed), read, written
+
+
+def explore(threads, initial, *, fused=False):
+    """Returns the number of states, or raises Violation.
+
+    Each operation is one step. With `fused`, a wait, the data accesses after it and the release that ends
+    them are one step together. That loses nothing, since a race between two such steps is still reported.
+    """
+    memory = _Memory(initial)
+    first = tuple(_replay(thread, {}, (None,)) for thread in threads), memory.initial
+    seen, pending = {first}, [first]
+    while pending:
+        points, contents = pending.pop()
+        others_read = others_written = 0
+        stuck = any(points)
+        for t, point in enumerate(points):
+            reads = writes = 0
+            for after, changed, read, written in _steps(memory, point, contents, fused) if point else ():
+                stuck, reads, writes = False, reads | read, writes | written
+                state = (*points[:t], after, *points[t + 1 :]), changed
+                if state not in seen:
+                    seen.add(state)
+                    pending.append(state)
+            if clash := writes & (others_read | others_written) | reads & others_written:
+                raise Violation(f"race on {list(initial)[clash.bit_length() - 1]}")
+            others_read, others_written = others_read | reads, others_written | writes
+        if stuck:
+            raise Violation(f"deadlock on {[[w for w, _ in p.operation.choices] for p in points if p]}")
+    return len(seen)
