@@ -49,6 +49,7 @@ MIX = {
     "odd_bytes": 150,
     "alltoallv": 80,
     "requests": 30,
+    "crossed": 10,
     "broadcast": 80,
     "allgather": 80,
     "allreduce": 60,
@@ -223,9 +224,10 @@ class Stress:
         self.expect_blocks(expected, party, count, at)
         return dst, self.source(at, party.team.size * count)
 
-    def prepare_alltoallv(self):
+    def prepare_alltoallv(self, party=None):
         """Some ranks know their receive counts while others ask for them."""
-        (team, rows), most, at = self.draw()
+        drawn, most, at = self.draw()
+        team, rows = party or drawn
         ranks = range(self.world.size)
         table = np.array([[self.common.choice([0, most // 3, most, most]) for _ in ranks] for _ in ranks])
         table = table[: team.size, : team.size]
@@ -321,6 +323,20 @@ class Stress:
         for request, expected in pending:
             request.test()
             self.require(request.wait(), expected)
+
+    def crossed(self):
+        """Requests of overlapping teams, which some ranks await at once and others leave pending."""
+        pending = []
+        for party in self.common.choices([self.everyone, *self.parties], k=3):
+            team, arguments, options, receives = self.prepare_alltoallv(party)
+            request = team.ialltoallv(*arguments, **options)
+            pending.append((request, receives))
+            if self.own.random() < 0.3:
+                request.wait()
+            self.dawdle(0.1)
+        self.own.shuffle(pending)
+        for request, receives in pending:
+            self.require(request.wait(), receives)
 
     def broadcast(self):
         (team, rows), count, at = self.draw()
