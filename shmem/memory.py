@@ -21,7 +21,8 @@ def describe(backend: Backend, shape: object, dtype: Any, kind: object) -> tuple
     shape, dtype = as_shape(shape) + dtype.shape, np.empty(0, dtype.base).dtype
     if backend.cupy and kind != "pinned":
         try:
-            backend.view(kind, 0, (0,), dtype, None, None)
+            with backend.current():
+                backend.xp.empty(0, dtype)
         except ValueError as error:
             raise TypeError(f"CuPy has no arrays of dtype {dtype}. Use kind='pinned'") from error
     return shape, dtype, kind

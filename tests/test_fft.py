@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import assert_same, delay, need_ranks, pattern, poisoned, random_grid, scatter_strides, upload
 
 import shmem
-from shmem.fft import Plan, schedule, tuning
+from shmem.fft import Plan, executor, schedule, tuning
 from shmem.fft.pipeline import Recipe
 
 
@@ -85,6 +85,37 @@ def test_any_arrays_will_do(world, dtype, form):
     }
     with Plan(world, (7, 6, 5), dtype) as plan:
         check(plan, turns=1, prepare=prepare[form])
+
+
+@pytest.mark.parametrize("shape", [(12, 10), (6, 9), (8, 16, 64), (4, 4096)])
+def test_backward_ignores_what_numpy_ignores(world, shape):
+    """The spectrum of a derivative is not quite Hermitian."""
+    with Plan(world, shape, "f8") as plan:
+        spectrum = pattern(plan.output.global_shape, "c16")
+        found = plan.backward(upload(world, spectrum[plan.output.slices]))
+        assert_close(plan, found, np.fft.irfftn(spectrum, shape, plan.axes), plan.input)
+
+
+@pytest.mark.parametrize("shape", [(7, 9), (6, 5, 8)])
+def test_the_way_taken_on_rocm(world, monkeypatch, shape):
+    """There every real transform overwrites its input, and runs along one axis only."""
+    make_engine = executor._make_engine
+
+    def like_rocm(backend, norm):
+        engine = make_engine(backend, norm)
+        run, engine.overwrites, engine._is_hip = engine.run, ("c2r", "r2c"), True
+
+        def run_and_overwrite(transform, dst, src, *, rehearsal=False):
+            run(transform, dst, src, rehearsal=rehearsal)
+            if transform.kind != "c2c" and not rehearsal:
+                src[...] = np.nan
+
+        engine.run = run_and_overwrite
+        return engine
+
+    monkeypatch.setattr(executor, "_make_engine", like_rocm)
+    with Plan(world, shape, "f4") as plan:
+        check(plan)
 
 
 def test_without_out_each_result_is_new(world):

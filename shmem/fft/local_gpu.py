@@ -52,6 +52,8 @@ class GpuEngine:
         self._xp, self._norm = backend.xp, norm
         self._cufft = importlib.import_module("cupy.cuda.cufft")
         self._is_hip = backend.name == "hip"
+        self.overwrites: tuple[str, ...] = ("c2r", "r2c") if self._is_hip else ("c2r",)
+        """The kinds of transform that use their input as scratch."""
         self._calls: dict[object, list[tuple[_Call, bool, bool]]] = {}
         self._plans: dict[object, Any] = {}
 
@@ -68,7 +70,7 @@ class GpuEngine:
             self._xp.multiply(out, out.real.dtype.type(factor), out=out)
 
     def run(self, transform: Transform, dst: Array, src: Array, *, rehearsal: bool = False) -> None:
-        """`dst` may be `src` for c2c. c2r overwrites `src`. A rehearsal only makes the plans."""
+        """`dst` may be `src` for c2c. A rehearsal only makes the plans."""
         if not dst.size:
             return
         key = transform[:2], dst.shape, dst.strides, src.shape, src.strides
@@ -81,6 +83,8 @@ class GpuEngine:
             return
         direction = self._cufft.CUFFT_INVERSE if transform.inverse else self._cufft.CUFFT_FORWARD
         for call, reads_src, writes_dst in () if rehearsal else calls:
+            if transform.kind == "c2r" and writes_dst and len(call.plan.shape) == 1:
+                _drop_imaginary_ends(src, transform.axes[-1], dst.shape[transform.axes[-1]])
             source, to = (src if reads_src else dst).data, (dst if writes_dst else src).data
             for read_at, write_at in call.offsets:
                 call.plan.fft(_At(source + read_at), _At(to + write_at), direction)
@@ -166,6 +170,12 @@ class GpuEngine:
                     f"the FFT library made no plan for {batch} transforms of {lengths}: {error}"
                 ) from None
         return self._plans[arguments]
+
+
+def _drop_imaginary_ends(spectrum: Array, axis: int, length: int) -> None:
+    """NumPy ignores the imaginary parts of the first and the Nyquist bin, which any derivative has. rocFFT does not."""
+    ends = slice(0, 1) if length % 2 else slice(0, None, length // 2)
+    spectrum[(*(slice(None),) * axis, ends)].imag.fill(0)
 
 
 def _merged_batches(group: Sequence[int], dst: Array, src: Array) -> list[_Axis]:

@@ -24,6 +24,9 @@ _LANES = 8  # lines side by side at least, for the library's vector code
 class HostEngine:
     """Applies each axis's share of the norm as it goes."""
 
+    overwrites: tuple[str, ...] = ("c2r",)
+    """The kinds of transform that use their input as scratch."""
+
     def __init__(self, norm: str) -> None:
         self._norm = norm
         self._tile = np.empty(0, np.uint8)
@@ -40,7 +43,7 @@ class HostEngine:
         pass
 
     def run(self, transform: Transform, dst: Array, src: Array, *, rehearsal: bool = False) -> None:
-        """`dst` may be `src` for c2c. c2r overwrites `src`. A rehearsal only reserves memory."""
+        """`dst` may be `src` for c2c. A rehearsal only reserves memory."""
         if not dst.size:
             return
         kind, axes, inverse = transform

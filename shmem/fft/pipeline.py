@@ -99,7 +99,7 @@ class Pipeline:
         self._output = self._place(stages[-1].after, stages[-1].grid)
         self._steps: list[_Step] = []
         self._spared: _Place | None = None
-        if stages[0].transform.kind == "c2r":  # which overwrites its input
+        if stages[0].transform.kind in engine.overwrites:
             self._spared = self._place(stages[0].before, stages[0].grid, buffer=0)
         source = self._spared or self._input
         for stage, following in zip(stages, [*stages[1:], None], strict=True):
