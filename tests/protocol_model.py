@@ -1,7 +1,9 @@
-"""The direct route's protocol for the model checker: native/host_channel.cpp and native/exchange.hip.
+"""The direct route's protocol for the model checker: the host channel and the exchange kernel.
 
-Change this file with those. A block is one thread here, a chunk is one word per block, and an envelope's
-fields between the turn and the counters are one word. Timeouts and the leg to oneself are left out.
+Change this file with native/host_channel.cpp, exchange.hip and exchange_flat.h. A block is one thread
+here, a chunk is one word per block, and an envelope's fields between the turn and the counters are one
+word. Timeouts, reductions and the leg to oneself are left out.
+
 `flaw` names a deliberate mistake, to show that the checks can fail.
 """
 
@@ -14,6 +16,7 @@ from interleavings import Await, Increment, Load, Merge, Release, Store, explore
 WRAP = 1 << 32
 FIRST_TURN = WRAP - 2  # so the second turn of every scenario is number 0
 AGREED, MISMATCH, COUNTS_ASKED = "agreed", "mismatch", "counts asked"
+ALONE, GATE, BEHIND_GATE = range(3)
 POISON = "poison"
 
 
@@ -28,6 +31,10 @@ class Call(NamedTuple):
     differs: tuple = ()
     asks: tuple = ()
     continues: bool = False
+    gated: tuple = ()
+    """These ranks launch one block for the handshake, ahead of the grid."""
+    flat: tuple = ()
+    """These ranks try the kernel's short cut for large blocks."""
 
     def length(self, sender, receiver):
         return self.chunks if isinstance(self.chunks, int) else self.chunks.get((sender, receiver), 0)
@@ -205,7 +212,13 @@ class KernelRank(Rank):
                 yield from self.prepare(n, call)
                 yield Release(("launched", self.me), 1)
             yield until(("launched", self.me), lambda launched, launch=launch: launched > launch)
-            yield from self.kernel(block, n, call, asking)
+            gated = self.me in call.gated and not asking
+            if gated:
+                if block == 0:
+                    yield from self.kernel(block, n, call, asking, GATE)
+                    yield Release(("gate ended", self.me), launch + 1)
+                yield until(("gate ended", self.me), lambda ended, launch=launch: ended > launch)
+            yield from self.kernel(block, n, call, asking, BEHIND_GATE if gated else ALONE)
             yield Merge((launch, "leaving"))
             if (yield Increment(("left", self.me))) == self.blocks * (launch + 1) - 1:
                 skipped = call.continues and self.calls[n - 1].differs
@@ -226,24 +239,39 @@ class KernelRank(Rank):
     def conclude(self, turn, verdict):
         yield Store(("state", self.me), (turn, verdict == MISMATCH))
 
-    def kernel(self, block, n, call, asking):
+    def kernel(self, block, n, call, asking, role):
         turn, failed = yield Load(("state", self.me))
-        if failed and call.continues:
+        if failed and (call.continues or (role == BEHIND_GATE and self.flaw != "failed gate passed")):
             return
-        speaks, everyone = block == 0, range(self.size)
+        speaks, everyone = block == 0 and (role != BEHIND_GATE or self.flaw == "posted twice"), range(self.size)
         while True:
             turn += 1
             if speaks:
                 yield from self.post(n, call, asking, turn, everyone)
             verdict = yield from self.listen(call, asking, turn, everyone)
             if verdict == AGREED:
-                yield from self.transfer(block, n, call, turn)
+                if role == GATE:
+                    yield from self.conclude(turn - 1, verdict)
+                elif self.me in call.flat and call.chunks and set(everyone) <= set(call.direct):
+                    yield from self.transfer_flat(block, n, call, turn)
+                else:
+                    yield from self.transfer(block, n, call, turn)
                 return
-            speaks = yield from self.arrive(block, 0)
+            speaks = role == GATE or (yield from self.arrive(block, 0))
             if verdict == MISMATCH or asking:
                 if speaks:
                     yield from self.conclude(turn, verdict)
                 return
+
+    def transfer_flat(self, block, n, call, turn):
+        for j in self.peers:
+            yield from self.deliver(n, call, j, 0, block)
+        if (yield from self.arrive(block, 0)):
+            for j in self.peers:
+                yield Release(self.outbox(j, turn, "delivered"), 1)
+            for j in self.peers:
+                yield Await([self.has_come(j, turn, 0)])
+            yield from self.conclude(turn, AGREED)
 
     def transfer(self, block, n, call, turn):
         me = self.me
@@ -292,7 +320,7 @@ def check(size, calls, *, blocks=None, flaw=None, fused=False):
     memory = {}
     for rank in ranks:
         me = rank.me
-        memory |= {("state", me): (FIRST_TURN, False), ("launched", me): 0, ("left", me): 0}
+        memory |= {("state", me): (FIRST_TURN, False), ("launched", me): 0, ("gate ended", me): 0, ("left", me): 0}
         memory |= {("arrivals", me, counter): 0 for counter in (0, 1)}
         for j, turn in itertools.product(range(size), (FIRST_TURN - 1, FIRST_TURN)):
             fields = {"turn": turn, "envelope": None, "payload": None, "delivered": 0, "taken": 0}

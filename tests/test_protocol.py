@@ -17,7 +17,7 @@ ALL = tuple(range(5))
 # Each takes three turns or more, so a mailbox slot is used again, and its turn counter wraps.
 SCENARIOS = {
     "inline": [Call(), Call(in_place=ALL), Call()],
-    "direct": [Call(1, direct=ALL)] * 3,
+    "direct": [Call(1, direct=ALL), Call(1, direct=ALL, flat=(0,)), Call(1, direct=ALL, flat=ALL, gated=(1,))],
     "bounced": [Call({(0, 1): 4, (1, 0): 1, (1, 2): 3, (2, 0): 1}), Call(), Call(1)],
     "in place": [Call({(0, 1): 3, (1, 0): 3}, in_place=ALL), Call(), Call(2, in_place=(0, 2), direct=(1,))],
     "failed": [Call(1, direct=ALL, differs=(1,)), Call(continues=True), Call(1, direct=(0,)), Call()],
@@ -25,6 +25,11 @@ SCENARIOS = {
         Call({(0, 1): 3, (1, 2): 1, (2, 0): 1}, asks=(0,), direct=(2,)),
         Call(asks=(1,), differs=(0,)),
         Call(asks=ALL),
+    ],
+    "gated": [
+        Call(1, differs=(0,), gated=ALL),
+        Call(1, continues=True, gated=ALL),
+        Call(1, asks=(0,), direct=(0,), gated=(1,)),
     ],
 }
 
@@ -68,6 +73,8 @@ KERNEL_FLAWS = [
     ("arrivals kept", "direct", "deadlock|stale envelope|wrong data"),
     ("one arrival counter", "bounced", "race|wrong data|deadlock"),
     ("no block stays", "direct", "race on .'dst|wrong data"),
+    ("failed gate passed", "gated", "race|deadlock|verdicts disagree"),
+    ("posted twice", "gated", "race"),
     ("own flag ignored", "in place", "race|wrong data|deadlock"),
 ]
 
