@@ -9,7 +9,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Sequence
 
-from shmem import agreement, calls, mpi, progress, windows
+from shmem import agreement, calls, mpi, windows
 from shmem.calls import Job
 from shmem.core import Core
 from shmem.device import Device
@@ -76,9 +76,9 @@ class Unit:
         comm = self._lent_comm() if self._lent_comm else None
         (self._user_comm if comm is None else comm).free()  # does nothing if the user has freed it
         (self.parent.children if self.parent else worlds).remove(self)
+        notices = self.core.world.notices
+        notices.forget(self.core.watch.team)
         if self.parent is None:
-            notices = self.core.world.notices
-            progress.pollers.remove(notices.poll)
             notices.close()
 
 
@@ -116,6 +116,7 @@ def retire(group: Group, operation: str, candidates: Sequence[Unit]) -> Steps[No
         unit.heap.disconnect(number for report in reports for number in report.get(unit.key, ()))
         for segment in unit.core.route_segments:
             segment.forget_peers()
+    yield from group.watch.until(operation, lambda: all(unit.core.watch.is_heard() for unit in agreed))
     yield from group.gather(operation, None)  # importers let go before the owners free
     for unit in agreed:
         unit.release()
@@ -174,6 +175,9 @@ def abandon(unit: Unit, *, quietly: bool = False) -> None:
         if not watch.closed:
             if watch.heard(News.STALLED):
                 watch.mark_broken("a timeout on another rank", News.LEFT)
+            elif member.core.distant and not member.core.queue.empty:
+                # Its stray messages would reach whichever team got the communicator's number next.
+                watch.mark_broken("leaving with a request unfinished", News.LEFT)
             watch.mark_closed()
             member.heap.delist_all()
             agreement.say_farewell(member.core)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from shmem import mpi
+from shmem import mpi, progress
 
 EVERY_TEAM = -1
 
@@ -25,20 +25,34 @@ class Notices:
     """Nothing is sent while all goes well; every wait polls."""
 
     def __init__(self, comm: mpi.MPI.Intracomm) -> None:
-        self.comm = comm
+        self.comm, self._rank = comm, comm.rank
         self.received: dict[tuple[int, News], dict[int, float]] = {}
         """By team and kind of news: the senders, and when each was heard."""
         self._outbox: list[tuple[int, News, int]] = []
-        self._sending: list[tuple[mpi.MPI.Request, object]] = []
+        self._sending: list[tuple[int, mpi.MPI.Request]] = []
         self._lock = threading.Lock()
         self._open = True
+        progress.pollers.append(self.poll)
 
     def send(self, team: int, news: News, ranks: Iterable[int]) -> None:
-        self._outbox += [(team, news, rank) for rank in ranks if rank != self.comm.rank]
+        self._outbox += [(team, news, rank) for rank in ranks if rank != self._rank]
         self.poll()
 
     def senders(self, team: int, news: News) -> dict[int, float]:
         return self.received.get((EVERY_TEAM, news), {}) | self.received.get((team, news), {})
+
+    def is_delivered(self, team: int | None = None) -> bool:
+        """Whether all that this rank has said, of that team or of any, has been heard.
+
+        A message left in a freed communicator would turn up in the next one that gets its number.
+        """
+        self.poll()
+        with self._lock:
+            return not any(team in (None, about) for about, *_ in (*self._outbox, *self._sending))
+
+    def forget(self, team: int) -> None:
+        for news in News:
+            self.received.pop((team, news), None)
 
     def poll(self) -> None:
         if not mpi.may_call() or not self._lock.acquire(blocking=False):
@@ -50,17 +64,17 @@ class Notices:
             self._lock.release()
 
     def close(self) -> None:
-        self.poll()
+        progress.pollers.remove(self.poll)
         with self._lock:
             self._open = False
-            mpi.MPI.Request.Testall([request for request, _ in self._sending])
             self.comm.Free()
 
     def _transfer(self) -> None:
         while self._outbox:
             team, news, rank = self._outbox.pop()
-            message = np.array([team, news], np.int64)
-            self._sending.append((self.comm.Isend(message, rank), message))
+            self._sending.append((team, self.comm.Issend(np.array([team, news], np.int64), rank)))
+        if self._sending:
+            self._sending = [(team, request) for team, request in self._sending if not request.Test()]
         # Twice, because a probe may answer first and make progress afterwards.
         while self.comm.Iprobe() or self.comm.Iprobe():
             message, status = np.empty(2, np.int64), mpi.MPI.Status()

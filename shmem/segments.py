@@ -42,8 +42,13 @@ def make(world: World, group: Group, operation: str, kind: str, nbytes: int, *, 
     if not shared.is_shareable(backend, kind):
         peers = []
     title = f"{group.watch.title(operation)}: {nbytes} bytes of {kind} memory per rank cannot be had"
-    # Before anyone allocates, since the ranks of a node draw on the same memory.
-    _raise_any(title, (yield from group.gather(operation, _shortage(world, group, kind, nbytes, bool(peers)))))
+    # Before anyone allocates, since the ranks of a node draw on the same memory. The first look may
+    # have come before a slower rank let go of its old segments.
+    for _ in range(2):
+        shortages = yield from group.gather(operation, _shortage(world, group, kind, nbytes, bool(peers)))
+        if not any(shortages):
+            break
+    _raise_any(title, shortages)
 
     blocks: dict[int, Block] = {}
     with contextlib.ExitStack() as offers:

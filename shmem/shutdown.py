@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import gc
@@ -76,7 +77,10 @@ def install() -> None:
 
 
 def _abort(status: int, reason: str) -> None:
-    sys.stdout.flush()
+    for unit in lifecycle.all_units():
+        unit.core.watch.mark_closed()  # ends our waiting kernels: dying with one running can harm an MPS server
+    with contextlib.suppress(OSError, ValueError):  # closed, or a broken pipe
+        sys.stdout.flush()
     print(f"shmem: rank {mpi.MPI.COMM_WORLD.rank} {reason}; aborting the job", file=sys.stderr, flush=True)
     time.sleep(0.2)  # a launcher drops the output that it has not yet forwarded
     mpi.MPI.COMM_WORLD.Abort(status % 256 or 1)
@@ -103,16 +107,20 @@ def _finish() -> None:
             _abort(_status, f"exits with status {_status} while others go on")
         for channel in notices:
             channel.send(EVERY_TEAM, News.LEFT, range(channel.comm.size))
-        broken = any(unit.core.watch.broken for unit in units)
-        if not _within(_STRAGGLERS if broken else math.inf, lambda: Request.Testall(barriers)):
+        timed_out = any(unit.core.watch.timed_out for unit in units)
+        if not _within(_STRAGGLERS if timed_out else math.inf, lambda: Request.Testall(barriers)):
             _abort(1, "exits after a failed wait, and other ranks do not follow")
+    for unit in units:
+        unit.core.queue.drain()  # what is left in it fails at once
     if not _within(_COMPANY, lambda: Request.Testall(unfinished)):
         _abort(_status, "exits while MPI holds unfinished work of a failed wait")
 
+    progress.wait(lambda: all(channel.is_delivered() for channel in notices))
+    barriers = [channel.comm.Ibarrier() for channel in notices]
+    progress.wait(lambda: Request.Testall(barriers))
     for unit in sorted(units, key=lambda unit: unit.key):
         unit.heap.free_windows()
     for channel in notices:
-        progress.pollers.remove(channel.poll)
         channel.close()
 
 

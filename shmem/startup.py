@@ -42,7 +42,7 @@ def open_world(comm: object, backend: str | None, transport: str | None, device:
     try:
         chosen = settings.read(backend, transport, timeout)
         index = None if device is None else as_int(device, "device")
-    except (TypeError, ValueError) as error:
+    except Exception as error:  # a warning too, where those are errors
         chosen, index = error, None
     return progress.run(_open(comm, chosen, index))
 
@@ -68,8 +68,7 @@ def _open(comm: mpi.MPI.Intracomm, chosen: Settings | Exception, index: int | No
     timeout = chosen.timeout if isinstance(chosen, Settings) else settings.DEFAULT_TIMEOUT
     notices = Notices((yield from _meet(comm, timeout)))
     watch = Watch(0, comm.rank, range(comm.size), timeout, notices)
-    group = Group((yield from _meet(comm, timeout)), watch)
-    progress.pollers.append(notices.poll)
+    group = Group((yield from Group(notices.comm, watch).duplicate("init")), watch)
     backend = None
     try:
         agreed_settings, token = yield from _agree_on_settings(group, chosen)
@@ -81,7 +80,6 @@ def _open(comm: mpi.MPI.Intracomm, chosen: Settings | Exception, index: int | No
         return (yield from lifecycle.make(Core(world, group.comm, watch, ()), Device._of(backend), None, "init"))
     except Exception as error:
         if is_agreed(error):
-            progress.pollers.remove(notices.poll)
             notices.close()
             group.comm.free()
             if backend:
@@ -94,14 +92,15 @@ def _everywhere(group: Group, attempt: Callable[[], T]) -> Steps[T]:
     failure = None
     try:
         result = attempt()
-    except (TypeError, ValueError, Error) as error:
+    except Exception as error:
         failure = error
-    failures = yield from group.gather("init", (type(failure), str(failure)) if failure else None)
+    for_others = type(failure) if isinstance(failure, Error) else MismatchError
+    failures = yield from group.gather("init", (for_others, str(failure)) if failure else None)
     if failure:
         raise agreed(failure)
     for kind, _ in filter(None, failures):
         causes = contrast([found and found[1] for found in failures], ": ")
-        raise agreed((kind if issubclass(kind, Error) else MismatchError)(f"init failed on {causes}"))
+        raise agreed(kind(f"init failed on {causes}"))
     return result
 
 
@@ -145,14 +144,16 @@ def _open_backend(group: Group, wanted: str, index: int | None, node: _Node) -> 
     reasons = contrast([reason for _, reason, _ in found], ": ")
     if reasons and wanted != "auto":
         raise agreed(UnsupportedError(f"init: backend {wanted!r} is not available on {reasons}"))
+    passed_over = False
     if len({name for name, _, _ in found}) > 1 or reasons:
         reasons = reasons or f"{contrast([f'found {name}' for name, _, _ in found])}."
-        if any(has_gpu for _, _, has_gpu in found):
-            backends.warn_passed_over(reasons)
+        if passed_over := any(has_gpu for _, _, has_gpu in found):
             index = None  # it was meant for a GPU
         name, count = "host", 1
 
     def attempt() -> Backend:
+        if passed_over:
+            backends.warn_passed_over(reasons)
         if node.size > MAX_RANKS_PER_NODE:
             raise UnsupportedError(f"{node.size} ranks are on one node, and the limit is {MAX_RANKS_PER_NODE}")
         return backends.open_backend(name, node.rank % count if index is None else index, count, make_current=True)

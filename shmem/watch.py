@@ -41,6 +41,11 @@ class Watch:
     def usable(self) -> bool:
         return not self.closed and self.broken is None
 
+    @property
+    def timed_out(self) -> bool:
+        """Here or on another rank."""
+        return News.STALLED in self._told or bool(self.heard(News.STALLED))
+
     def title(self, operation: str) -> str:
         return f"{operation} on a team of {len(self.members)}"
 
@@ -78,6 +83,10 @@ class Watch:
 
     def hear_news(self) -> None:
         self._notices.poll()
+
+    def is_heard(self) -> bool:
+        """Whether all that this rank has told the team has arrived."""
+        return not self._told or self._notices.is_delivered(self.team)
 
     def until(self, operation: str, ready: Callable[[], object], missing: Missing | None = None) -> Steps[None]:
         """Wait for other ranks. `missing` names them, where the route can tell."""

@@ -37,8 +37,8 @@ ENDINGS = [
 
 
 def spread(cases, routes):
-    """Each case costs a job, so they take the routes in turn, unless SUITE_EVERY_ROUTE is set."""
-    if os.environ.get("SUITE_EVERY_ROUTE"):
+    """Each case costs a job, so they take the routes in turn, unless SUITE_THOROUGH is set."""
+    if os.environ.get("SUITE_THOROUGH"):
         return itertools.product(cases, ROUTES)
     return zip(cases, itertools.cycle(routes))
 
@@ -66,7 +66,7 @@ def test_a_failed_rank_ends_the_job(outcome_of, job):
 @pytest.mark.parametrize(
     "job",
     [Job(3, "endings.py", route, way, limit=90) for way, route in spread(ENDINGS, ["two-nodes"])]
-    + [Job(3, "endings.py", "auto", way, limit=90) for way in ENDINGS if not os.environ.get("SUITE_EVERY_ROUTE")],
+    + [Job(3, "endings.py", "auto", way, limit=90) for way in ENDINGS if not os.environ.get("SUITE_THOROUGH")],
     ids=str,
 )
 def test_a_healthy_job_is_not_aborted(outcome_of, job):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import pytest
 from support import finish_job, job_environment, launcher
 
 ROUTES = ["auto", "mpi", "staged", "two-nodes"]
+COMPLAINTS = ["Traceback", "Exception ignored", "shmem:", "leaked", "not matched"]  # Python's, ours and MPI's
 
 
 class Job:
@@ -51,15 +53,18 @@ class Outcome(NamedTuple):
     def assert_clean_exit(self):
         self.skip_if_unavailable()
         assert self.status == 0, self.output
-        assert all("] " in line for line in self.output.splitlines()), self.output
+        assert not any(word in self.output for word in COMPLAINTS), self.output
 
 
 @contextlib.contextmanager
 def side_by_side(request, width):
-    """Runs the `job` parameters of this module's selected tests, each once. Yields `job -> Outcome`."""
+    """Runs the `job` parameters of this module's selected tests, each once. Yields `job -> Outcome`.
+
+    SUITE_JOBS overrides `width`, the number that run at a time.
+    """
     tests = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
     jobs = dict.fromkeys(test.callspec.params["job"] for test in tests if "job" in test.callspec.params)
-    with concurrent.futures.ThreadPoolExecutor(width) as pool:
+    with concurrent.futures.ThreadPoolExecutor(int(os.environ.get("SUITE_JOBS", width))) as pool:
         futures = {job: pool.submit(job.run) for job in jobs}
         yield lambda job: futures[job].result()
         pool.shutdown(cancel_futures=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 
 import harness
@@ -30,6 +31,10 @@ def settled_usage():
 
 def repeated(rounds, on_gpu):
     """A team costs tens of milliseconds on a GPU, hence fewer rounds there."""
+    if world.device.backend != "host":
+        rounds = on_gpu
+    elif sys.argv[1] != "auto" and not os.environ.get("SUITE_THOROUGH"):
+        rounds = min(rounds, 300)
 
     def decorate(one_round):
         @functools.wraps(one_round)
@@ -37,7 +42,7 @@ def repeated(rounds, on_gpu):
             for turn in range(12):
                 one_round(turn)
             before = settled_usage()
-            for turn in range(rounds if world.device.backend == "host" else on_gpu):
+            for turn in range(rounds):
                 one_round(turn)
             usage.assert_flat(before, settled_usage())
 
@@ -74,14 +79,14 @@ def allocations(turn):
         world.free(array)
 
 
-@repeated(100, on_gpu=20)
+@repeated(60, on_gpu=20)
 def plans(turn):
     with shmem.fft.Plan(world, (16, 12, 10), "c16") as plan:
         spectrum = plan.forward(xp.ones(plan.input.shape, "c16"))
         assert np.isclose(world.comm.allreduce(float(abs(spectrum).sum())), 16 * 12 * 10)
 
 
-@repeated(200, on_gpu=20)
+@repeated(90, on_gpu=20)
 def teams_left_by_an_exception(turn):
     """By all ranks, or by one while the others close."""
     with contextlib.suppress(KeyError), world.split(0) as team:

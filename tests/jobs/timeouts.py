@@ -153,13 +153,13 @@ def one_sided():
 
     for actions in [get, put], [compare_swap, compare_swap]:
         world, _, _ = start()
-        words = world.full(1000, RANK, "i8", kind="pinned")
+        words, route = world.full(1000, RANK, "i8", kind="pinned"), world.route(LATE)
         with late_rank_asleep():
             try:
                 if RANK != LATE:
                     actions[RANK](world, words)
             except shmem.WaitTimeoutError as error:
-                assert world._core.routes[LATE] != "direct"
+                assert route != "direct"
                 assert error.missing == [LATE], error
         world.close()
 

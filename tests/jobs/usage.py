@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from pathlib import Path
 
 from mpi4py import MPI
@@ -21,7 +22,7 @@ def measure(device):
     maps = Path("/proc/self/maps").read_text().splitlines()
     shared = [line.split()[0].split("-") for line in maps if "/dev/shm/#" in line]
     return {
-        "resident bytes": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
+        "private bytes": int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10,
         "shared bytes": sum(int(end, 16) - int(start, 16) for start, end in shared),
         "device bytes": 0 if device.backend == "host" else device.total_memory - device.free_memory,
         "mappings": len(maps),
@@ -34,7 +35,7 @@ def measure(device):
 
 # Well below one per round of any loop, and above what allocators keep in hand.
 SLACK = {
-    "resident bytes": 12 << 20,
+    "private bytes": 8 << 20,
     "shared bytes": 0,
     "device bytes": 16 << 20,
     "mappings": 12,

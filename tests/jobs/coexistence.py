@@ -1,0 +1,133 @@
+"""shmem beside the user's own MPI and threads. Arguments: the route, then the scenarios."""
+
+import concurrent.futures
+import os
+import sys
+import time
+
+import harness
+import numpy as np
+from harness import RANK, SIZE, blocks, exchange
+from mpi4py import MPI
+
+import shmem
+
+NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
+
+
+def every_kind_of_call(world):
+    for count in (1, 100_000):
+        exchange(world, count)
+    with world.split(0, -RANK) as team:
+        exchange(team)
+    flag = world.zeros(2, "i8", kind="pinned")
+    world.put_signal(flag[:1], np.array([RANK]), flag[1:], 1, NEXT)
+    world.wait_until(flag[1:], "==", 1)
+    world.barrier()
+    assert flag[0] == PREVIOUS
+    with harness.raises(shmem.MismatchError):
+        world.empty(RANK)
+    with harness.raises(KeyError), world.split(0):  # tells the others
+        raise KeyError
+
+
+def wildcard_receives():
+    """They catch nothing of ours, and we take nothing that was meant for them."""
+    boxes = np.full((2, 2), -1)
+    requests = [MPI.COMM_WORLD.Irecv(boxes[0], MPI.ANY_SOURCE, MPI.ANY_TAG)]
+    with shmem.init() as world:
+        requests.append(world.comm.Irecv(boxes[1], MPI.ANY_SOURCE, MPI.ANY_TAG))
+        every_kind_of_call(world)
+        assert not any(request.Test() for request in requests)
+        world.barrier()
+        for comm in (MPI.COMM_WORLD, world.comm):
+            comm.Send(np.array([RANK, 7]), NEXT)
+        MPI.Request.Waitall(requests)
+    assert (boxes == [PREVIOUS, 7]).all()
+
+
+def unreceived_messages():
+    with shmem.init() as world:
+        comms = MPI.COMM_WORLD, world.comm
+        sends = [comm.isend((RANK, tag), NEXT, tag) for comm in comms for tag in range(3)]
+        every_kind_of_call(world)
+        assert [comm.recv() for comm in comms for _ in range(3)] == [(PREVIOUS, tag) for tag in range(3)] * 2
+        MPI.Request.waitall(sends)
+
+
+def large_send_across_a_call():
+    """Rank 1 joins only when it has the message, which moves only if rank 0's wait keeps MPI going."""
+    values = np.arange(1 << 20)
+    strided = MPI.INT64_T.Create_vector(len(values) // 2, 1, 2).Commit()  # which the receiver cannot just fetch
+    with shmem.init(timeout=30) as world:
+        array = world.zeros((SIZE, 10))
+        calls = world.barrier, lambda: world.ialltoall(array, array).wait(), lambda: world.empty(1)
+        for call in calls:
+            request = world.comm.Isend([values, 1, strided], 1) if RANK == 0 else MPI.REQUEST_NULL
+            if RANK == 1:
+                time.sleep(0.1)
+                world.comm.Recv(found := np.empty(len(values) // 2, np.int64), 0)
+                assert np.array_equal(found, values[::2])
+            call()
+            request.Wait()
+    strided.Free()
+
+
+def pending_collective():
+    with shmem.init() as world:
+        total = np.array([RANK + 1])
+        request = world.comm.Iallreduce(MPI.IN_PLACE, total) if RANK == 0 else None
+        every_kind_of_call(world)
+        (request or world.comm.Iallreduce(MPI.IN_PLACE, total)).Wait()
+        assert total[0] == SIZE * (SIZE + 1) // 2
+
+
+def requests_complete():
+    """By waiting in any order, by testing alone, and behind a later call."""
+    if os.environ.get("MPI4PY_RC_THREAD_LEVEL") == "single" and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+        raise harness.Skip("this MPI always supports threads")
+    with shmem.init() as world:
+        other = world.split(0)
+        for way in ("wait", "test", "barrier"):
+            started = []
+            for turn, (team, count) in enumerate([(world, 3), (other, 200_000), (world, 100_000)]):
+                sent, expected = blocks(team, count, turn)
+                dst = world.device.xp.zeros(sent.shape, sent.dtype)
+                started.append((team.ialltoall(dst, world.device.xp.asarray(sent)), dst, expected))
+            if way == "barrier":
+                world.barrier()
+                assert started[2][0].test()
+            for request, dst, expected in started[:: 1 if RANK % 2 else -1]:
+                while way == "test" and not request.test():
+                    time.sleep(0.001)
+                request.wait()
+                assert np.array_equal(world.device.to_host(dst), expected)
+
+
+def two_threads_on_two_teams():
+    """Each allocates, exchanges and splits at a pace of its own."""
+
+    def work(team, seed):
+        rng = np.random.default_rng([seed, RANK])
+        for turn in range(24):
+            time.sleep(rng.random() * 0.002)
+            exchange(team, (5, 3000, 70_000)[turn % 3], turn + 100 * seed)
+            sent, expected = blocks(team, 1000, turn)
+            team.ialltoall(sent, sent).wait()
+            assert np.array_equal(sent, expected)
+            flag = team.zeros(1, "i8")
+            team.put(flag, np.array([turn + 1]), (team.rank + 1) % SIZE)
+            team.barrier()
+            assert flag[0] == turn + 1
+            if turn % 4 == 0:
+                with team.split(0) as inner:
+                    exchange(inner)
+        team.close()
+
+    with shmem.init(backend="host", timeout=30) as world, concurrent.futures.ThreadPoolExecutor(2) as pool:
+        teams = world.split(0), world.split(0, -RANK)
+        list(pool.map(work, teams, (1, 2)))
+
+
+harness.choose_route(sys.argv[1])
+harness.run(globals()[name] for name in sys.argv[2:])

@@ -1,0 +1,24 @@
+"""`init` when the ranks differ. The scenarios are in jobs/starts.py."""
+
+import pytest
+from jobs.launch import Job, each_scenario, side_by_side
+
+FALLBACKS = ["cannot_map", "cannot_share", "mpi_is_not_gpu_aware"]
+ARGUMENTS = ["different_arguments", "bad_arguments", "warning_as_error", "absent_backend", "worlds_on_parts"]
+JOB = Job(3, "starts.py", "auto", *FALLBACKS, *ARGUMENTS)
+
+
+@pytest.fixture(scope="module")
+def outcome_of(request):
+    with side_by_side(request, 1) as results:
+        yield results
+
+
+@each_scenario([JOB])
+def test_all_ranks_reach_the_same_conclusion(outcome_of, job, name):
+    outcome_of(job).assert_passed(name)
+
+
+@pytest.mark.parametrize("job", [JOB], ids=["auto"])
+def test_refused_worlds_leave_a_clean_exit(outcome_of, job):
+    outcome_of(job).assert_clean_exit()
