@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmem import mpi
+from shmem import mpi, progress
 from shmem.boxes import SEND_BYTES, Exchange
 from shmem.core import Core
 from shmem.errors import Error, MismatchError, agreed, contrast
 from shmem.progress import Steps
 from shmem.signature import Account, Flag, Op, Signature, explain, fingerprint
-from shmem.watch import kept, unfinished
+from shmem.watch import unfinished
 
 
 class Verdict(NamedTuple):
@@ -45,7 +45,9 @@ def judge(core: Core, operation: str, exchange: Exchange, buffering: bool) -> St
     balance = exchange.native().balance(core.rank) if op == Op.ALLTOALLV else 0
     flags = exchange.flags
     sums = np.array((ring, balance, flags & Flag.BAD, flags & Flag.ASKS, buffering, 0), np.uint64)
-    yield from core.complete(operation, _post(core, sums), sums)
+    request = _post(core, sums)
+    if not progress.spin(request.Test, core.crowded):
+        yield from core.complete(operation, request, sums)
     verdict = Verdict(*sums.tolist())
     if verdict.leaving:
         yield from core.watch.until(operation, lambda: False)  # ends with the leaver's notice
@@ -55,11 +57,10 @@ def judge(core: Core, operation: str, exchange: Exchange, buffering: bool) -> St
 
 def say_farewell(core: Core) -> None:
     """Answers the verdict that other ranks may be waiting in, since MPI cannot cancel it."""
-    if core.distant and not core.last_verdict_posted and core.queue.empty:
+    if core.distant and not core.last_verdict_posted and not core.has_requests:
         sums = np.array(Verdict(leaving=1), np.uint64)
         unfinished[:] = [request for request in unfinished if not request.Test()]
         unfinished.append(_post(core, sums))
-        kept.append(sums)
 
 
 def _post(core: Core, sums: NDArray[np.uint64]) -> mpi.MPI.Request:

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
 import numpy as np
 
 from shmem.arrays import Buffer, check_alike, check_apart, check_same_dtype
-from shmem.boxes import Exchange, make_legs
+from shmem.boxes import Exchange, Legs, make_legs
 from shmem.calls import Job, titled
 from shmem.errors import agreed
 from shmem.exchange import Counts
 from shmem.progress import Steps
 from shmem.signature import Op, Signature, dtype_code
+
+
+@functools.lru_cache(maxsize=64)
+def _equal_blocks(size: int, block: int, staying: int | None) -> Legs:
+    starts = block * np.arange(size)
+    legs = make_legs(size, starts, block, starts, block)
+    if staying is not None:
+        legs[staying] = 0
+    return legs
 
 
 def alltoall(job: Job, dst: object, src: object) -> Steps[None]:
@@ -28,11 +38,7 @@ def alltoall(job: Job, dst: object, src: object) -> Steps[None]:
     to = job.reach(to, written=True)
     source = to if in_place else job.reach(source)
 
-    block = source.nbytes // size
-    starts = block * np.arange(size)
-    legs = make_legs(size, starts, block, starts, block)
-    if in_place:
-        legs[job.core.rank] = 0
+    legs = _equal_blocks(size, source.nbytes // size, job.core.rank if in_place else None)
     signature = Signature(Op.ALLTOALL, dtype_code(source.dtype), source.size)
     return job.exchange(Exchange(signature, legs, to, source, in_place=in_place))
 

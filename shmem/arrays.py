@@ -58,6 +58,8 @@ class Buffer:
         )
 
     def overlaps(self, other: Buffer) -> bool:
+        if self.shape is other.shape is FLAT:
+            return max(self.pointer, other.pointer) < min(self.pointer + self.nbytes, other.pointer + other.nbytes)
         (low, nbytes), (other_low, other_nbytes) = self.span(), other.span()
         low, other_low = low + self.pointer, other_low + other.pointer
         if not (nbytes and other_nbytes and low < other_low + other_nbytes and other_low < low + nbytes):

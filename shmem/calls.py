@@ -133,7 +133,7 @@ def _prepare(
         return job, prepare(job)
     except Exception as error:
         if lane is None or not backend.capturing(lane):  # a capture takes no turns
-            job = Job(core, op, backend.side)
+            job = Job(core, op, backend.high if lane is None else lane)
             run(job, job.refuse(error))
         raise titled(core, op.label, error) from error.__cause__
 
@@ -171,7 +171,7 @@ def resume(core: Core, op: Op, status: int, *arrays: object) -> None:
 def start(core: Core, op: Op, stream: object, prepare: Callable[[Job], Steps[T]]) -> Request[T]:
     job, steps = _prepare(core, op, stream, prepare, submit)
     if job.captured:  # a graph has no threads: the request becomes part of its stream
-        task = Task(steps)
+        task = Task(steps, core.unclaimed)
         task.value, task.steps = _run_now(job, steps), None
         return Request(core, task, None)
     return submit(job, steps)
@@ -190,13 +190,14 @@ def submit(job: Job, steps: Steps[T]) -> Request[T]:
             finished.record(job.lane.ptr)
         return value
 
-    return Request(core, core.queue.submit(job.guarded(marked()), begin_here=bool(core.kernel)), finished)
+    task = Task(job.guarded(marked()), core.unclaimed)
+    return Request(core, core.queue.submit(task, begin_here=bool(core.kernel)), finished)
 
 
 def raise_unclaimed(core: Core) -> None:
     """The error of a request that nobody waited for."""
-    while core.queue.unclaimed:
-        error = core.queue.unclaimed.pop(0).error
+    while core.unclaimed:
+        error = core.unclaimed.pop(0).error
         if error is not None and not isinstance(error, ClosedError):
             raise error
 
@@ -213,8 +214,8 @@ class Request(Generic[T]):
         if not task.finished:
             yield from queue.complete(task)
         if task.error is not None:
-            if task in queue.unclaimed:
-                queue.unclaimed.remove(task)
+            if task in task.unclaimed:
+                task.unclaimed.remove(task)
             raise task.error
 
     def test(self) -> bool:

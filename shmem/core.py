@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from shmem import _host, mpi
 from shmem.group import Group
-from shmem.progress import Queue, Steps
+from shmem.progress import Queue, Steps, Task
 from shmem.routes import kernel
 from shmem.routes.kernel import KernelRoute
 from shmem.routes.messages import MessageRoute
@@ -47,8 +47,13 @@ class Core(Group):
         """The ranks that are reached through MPI."""
         self.stepped: SteppedRoute | None = None
         self.kernel: KernelRoute | None = None
-        self.messages = MessageRoute(self.backend, self)
-        self.queue = Queue(not self.distant or mpi.has_threads(), self._gate)
+        self.crowded = topology.is_crowded(world.rank)
+        self.messages = MessageRoute(self.backend, self, self.crowded)
+        self.queue = world.device_queue or Queue(not self.distant or mpi.has_threads())
+        if self.backend.cupy:
+            world.device_queue = self.queue
+        self.unclaimed: list[Task[Any]] = []
+        """Failed requests whose error nobody has seen."""
         self.failed = False
         """The latest verdict on the host was a mismatch, so the rest of that call is skipped."""
         self.last_verdict_posted = False
@@ -68,7 +73,7 @@ class Core(Group):
             yield from route.open(operation)
             self.kernel = route
         elif widest > 1 or self.size == 1:
-            self.stepped = SteppedRoute(world, self, self.direct)
+            self.stepped = SteppedRoute(world, self, self.direct, self.crowded)
             yield from self.stepped.open(operation, widest)
 
         on_host = self.backend.name == "host"
@@ -82,18 +87,23 @@ class Core(Group):
             encode_dtype=dtype_code,
             reductions=REDUCTIONS,
             spins=whole.spins if whole else 0,
-            yields=bool(whole and whole.crowded),
+            yields=self.crowded,
             small_reduction=self.small_reduction,
             seats=seats,
             lineage=self.lineage,
         )
         self.quick = self.kernel.quick if self.kernel else self.host_quick
         self.watch.on_change.append(self._gate)
+        self.queue.on_change.append(self._gate)
 
     @property
     def route_segments(self) -> list[Segment]:
         route = self.kernel or self.stepped
         return route.segments if route else []
+
+    @property
+    def has_requests(self) -> bool:
+        return any(task.unclaimed is self.unclaimed for task in self.queue.tasks())
 
     def translate(self, rank: int, other: Core) -> int | None:
         if other.world is self.world:
@@ -113,6 +123,7 @@ class Core(Group):
             self.kernel.close()
         self.kernel = self.stepped = None
         self.quick = self.host_quick
+        self.queue.on_change.remove(self._gate)
         self.messages.close()
         self.captured.clear()
         self.comm.Free()

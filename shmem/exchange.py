@@ -11,7 +11,7 @@ from shmem.boxes import Exchange
 from shmem.core import Core
 from shmem.errors import OutOfMemoryError
 from shmem.progress import Steps
-from shmem.signature import Flag, Op
+from shmem.signature import LABELS, Flag, Op
 
 Counts = NDArray[np.int64]
 
@@ -21,7 +21,7 @@ def run(core: Core, exchange: Exchange, lane: Lane, ready: Marker | None, captur
 
     Returns the bytes that each rank will send here, if the exchange only asks for them.
     """
-    operation = Op(exchange.signature.op).label
+    operation = LABELS[exchange.signature.op]
     if core.kernel and not exchange.via:
         if ready:
             ready.block(lane.ptr)
@@ -35,9 +35,8 @@ def run(core: Core, exchange: Exchange, lane: Lane, ready: Marker | None, captur
     core.failed = False
     core.backend.enter_thread()
     needs_stream = exchange.src is not None or (exchange.signature.op == Op.SYNC and not exchange.refusal)
-    if needs_stream and core.backend.cupy:
-        ready = ready or core.backend.mark(lane)
-        yield from progress.until(ready.done)
+    if needs_stream and (done := ready.done if ready else core.backend.when_idle(lane)):
+        yield from progress.until(done)
     if core.distant or exchange.via:
         return (yield from _with_mpi(core, operation, exchange, lane))
 
@@ -73,8 +72,16 @@ def _with_mpi(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Ste
         counts = yield from agreement.trade_counts(core, operation, exchange)
         if exchange.flags & Flag.ASKS:
             return counts
-    if exchange.src is not None:
-        nearby = _direct(core, operation, exchange, lane) if len(peers) < core.size - 1 else _own(core, exchange, lane)
+    if exchange.src is None:
+        return None
+    alone = len(peers) == core.size - 1
+    if alone and not chunked:  # the least that can stand between the verdict and the messages
+        arrived = core.messages.post_all(operation, exchange, peers)
+        own = _own(core, exchange, lane)
+        yield from arrived
+        yield from own
+    else:
+        nearby = _later(core, exchange, lane) if alone else _direct(core, operation, exchange, lane)
         yield from progress.together(nearby, core.messages.run(operation, exchange, route, peers, lane, chunked))
     return None
 
@@ -86,11 +93,13 @@ def _direct(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Steps
 
 
 def _own(core: Core, exchange: Exchange, lane: Lane) -> Steps[None]:
+    """Starts the copy of this rank's own leg, and returns the wait for it."""
     send_start, nbytes, recv_start, _ = exchange.legs[core.rank].tolist()
-    if nbytes:
-        backend = core.backend
-        if not backend.cupy:
-            yield True  # this copy occupies the thread, so the messages get under way first
-        move = exchange.destination(core.rank, recv_start), exchange.source(core.rank, send_start), nbytes
-        backend.copy([move], lane)
-        yield from progress.until(backend.mark(lane).done)
+    move = exchange.destination(core.rank, recv_start), exchange.source(core.rank, send_start), nbytes
+    core.backend.copy([move], lane)
+    return progress.until(core.backend.mark(lane).done)
+
+
+def _later(core: Core, exchange: Exchange, lane: Lane) -> Steps[None]:
+    yield True  # on the host the copy occupies the thread, so the messages get under way first
+    yield from _own(core, exchange, lane)

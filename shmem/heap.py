@@ -138,13 +138,9 @@ class Heap:
         """Collective, after a handshake and `reclaim`."""
         core = self.core
         reserved = -(-max(*sizes, 1) // ALIGNMENT) * ALIGNMENT
-        for arena in self.arenas:
-            if arena.segment.kind == kind and (offset := arena.take(reserved)) is not None:
-                break
-        else:
-            arena = yield from self._grow(operation, kind, reserved)
-            offset = arena.take(reserved)
-            assert offset is not None
+        while (room := self._take_room(kind, reserved)) is None:
+            yield from self._grow(operation, kind, reserved)
+        arena, offset = room
 
         number, lease, dropped = next(self._numbers), Lease(arena.segment.own), self._dropped
         watcher = weakref.ref(lease, lambda _: dropped.append(number))
@@ -155,7 +151,13 @@ class Heap:
         )
         return allocation, lease
 
-    def _grow(self, operation: str, kind: str, reserved: int) -> Steps[Arena]:
+    def _take_room(self, kind: str, reserved: int) -> tuple[Arena, int] | None:
+        for arena in self.arenas:
+            if arena.segment.kind == kind and (offset := arena.take(reserved)) is not None:
+                return arena, offset
+        return None
+
+    def _grow(self, operation: str, kind: str, reserved: int) -> Steps[None]:
         """Grows by a quarter at least, so that segments, mappings and MPI windows stay few."""
         core, world = self.core, self.core.world
         yield from self.trim(operation)
@@ -172,7 +174,6 @@ class Heap:
         arena = Arena(next(self._numbers), segment, [(0, segment.nbytes)])
         self._open_window(arena)
         self.arenas.append(arena)
-        return arena
 
     def _open_window(self, arena: Arena) -> None:
         """Only where some peer cannot be mapped: MPICH has about 2,000 windows and communicators to give."""

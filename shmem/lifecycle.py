@@ -65,8 +65,8 @@ class Unit:
 
     def is_disused(self) -> bool:
         core = self.core
-        dropped = self.parent and not core.queue.unclaimed and all(holder() is None for holder in self._holders)
-        ended = (core.watch.closed or dropped) and core.queue.empty and not core.watch.broken
+        dropped = self.parent and not core.unclaimed and all(holder() is None for holder in self._holders)
+        ended = (core.watch.closed or dropped) and not core.has_requests and not core.watch.broken
         return bool(ended) and all(child.is_disused() for child in self.children)
 
     def release(self) -> None:
@@ -175,7 +175,7 @@ def abandon(unit: Unit, *, quietly: bool = False) -> None:
         if not watch.closed:
             if watch.heard(News.STALLED):
                 watch.mark_broken("a timeout on another rank", News.LEFT)
-            elif member.core.distant and not member.core.queue.empty:
+            elif member.core.distant and member.core.has_requests:
                 # Its stray messages would reach whichever team got the communicator's number next.
                 watch.mark_broken("leaving with a request unfinished", News.LEFT)
             watch.mark_closed()

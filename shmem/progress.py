@@ -19,6 +19,7 @@ Steps = Generator[bool | None, None, T]
 
 WORKER = "shmem-progress"
 _POLL_EVERY = 8  # idle rounds
+_SPINS = 200
 _NAP = 1e-4  # seconds
 _CALLER_PATIENCE = 0.25  # seconds without progress before a waiting caller naps instead of yielding
 _WORKER_PATIENCE = 5e-4  # the worker shares its core and the GIL with the caller's computation
@@ -48,6 +49,14 @@ def run(steps: Steps[T], *, worker: bool = False) -> T:
             time.sleep(_NAP)
         else:
             _host.sched_yield()
+
+
+def spin(ready: Callable[[], object], crowded: bool) -> bool:
+    """A few tight polls ahead of a wait. A round of the loop above is long next to a short message."""
+    for _ in range(1 if crowded else _SPINS):  # noqa: SIM110 (a generator would double the time per poll)
+        if ready():
+            return True
+    return False
 
 
 def until(ready: Callable[[], object]) -> Steps[None]:
@@ -86,7 +95,9 @@ def together(*operations: Steps[None]) -> Steps[None]:
 class Task(Generic[T]):
     """An operation in a queue."""
 
-    def __init__(self, steps: Steps[T]) -> None:
+    def __init__(self, steps: Steps[T], unclaimed: list[Task[Any]]) -> None:
+        self.unclaimed = unclaimed
+        """Its team's list of failed tasks whose error nobody has seen."""
         self.steps: Steps[T] | None = steps
         self.value: T | None = None
         self.error: BaseException | None = None
@@ -97,23 +108,24 @@ class Task(Generic[T]):
 
 
 class Queue:
-    """A team's unfinished requests, which run one after the other."""
+    """Unfinished requests, which run one after the other."""
 
-    def __init__(self, threaded: bool, on_change: Callable[[], None]) -> None:
+    def __init__(self, threaded: bool) -> None:
         self.threaded = threaded
         """Whether the worker may advance it."""
-        self.unclaimed: list[Task[Any]] = []
-        """Failed tasks whose error nobody has seen."""
+        self.on_change: list[Callable[[], None]] = []
         self._tasks: deque[Task[Any]] = deque()
-        self._on_change = on_change
         self._running = threading.Lock()
 
     @property
     def empty(self) -> bool:
         return not self._tasks
 
-    def submit(self, steps: Steps[T], *, begin_here: bool) -> Task[T]:
-        task = Task(steps)
+    def tasks(self) -> list[Task[Any]]:
+        with _changed:
+            return list(self._tasks)
+
+    def submit(self, task: Task[T], *, begin_here: bool) -> Task[T]:
         with _changed:
             self._tasks.append(task)
             _busy.add(self)
@@ -139,7 +151,7 @@ class Queue:
                     task.value = stop.value
                 except Exception as error:
                     task.error = error
-                    self.unclaimed.append(task)
+                    task.unclaimed.append(task)
                 except BaseException as interrupt:
                     task.error = interrupt
                     self._finish(task)
@@ -161,6 +173,10 @@ class Queue:
     def drain(self) -> None:
         if self._tasks:
             run(self.complete())
+
+    def _on_change(self) -> None:
+        for callback in list(self.on_change):
+            callback()
 
     def _finish(self, task: Task[Any]) -> None:
         with _changed:

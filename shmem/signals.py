@@ -11,7 +11,6 @@ from shmem.backends import GpuBackend
 from shmem.backends.base import Atomic
 from shmem.core import Core
 from shmem.errors import UnsupportedError
-from shmem.notices import News
 from shmem.operands import Operands
 from shmem.symmetric import locate
 
@@ -124,13 +123,8 @@ class Word:
                 bits = _host.atomic(buffer.pointer, self._width, Atomic.LOAD, 0, 0)
             return COMPARISONS[comparison](self._number(bits), self._number(value))
 
-        def missing() -> list[int]:
-            """Who is to signal is unknown, unless everyone else is gone."""
-            left = watch.heard(News.LEFT)
-            return left if len(left) == core.size - 1 else []
-
         backend.finish(lane)
-        rma.wait(core, "wait_until", watch.until("wait_until", holds, missing))
+        rma.wait(core, "wait_until", watch.until("wait_until", holds, watch.signallers))
 
 
 def put_signal(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -40,10 +41,10 @@ class Op(enum.IntEnum):
 
     @property
     def label(self) -> str:
-        return _LABELS[self]
+        return LABELS[self]
 
 
-_LABELS = {op: op.name.lower() for op in Op} | {
+LABELS: dict[int, str] = {op: op.name.lower() for op in Op} | {
     Op.SYNC: "sync or barrier",
     Op.ALLOCATE: "allocation",
     Op.PLAN: "making a plan",
@@ -89,6 +90,7 @@ def fingerprint(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest(), "little") >> 1
 
 
+@functools.lru_cache(maxsize=64)
 def dtype_code(dtype: np.dtype[Any]) -> int:
     """The dtype's own short name where that says everything. 0 for one that cannot move."""
     if dtype.hasobject:

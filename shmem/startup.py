@@ -32,7 +32,7 @@ MAX_RANKS_PER_NODE = 512  # every rank maps every other, and Linux allows a proc
 def open_world(comm: object, backend: str | None, transport: str | None, device: object, timeout: float | None) -> Unit:
     MPI = mpi.start()
     shutdown.install()
-    if comm is None:
+    if comm is None or comm is MPI.COMM_WORLD:
         mpi.check_launcher()
         comm = MPI.COMM_WORLD
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:

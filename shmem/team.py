@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shmem import alltoall, calls, collectives, lifecycle, rma, shutdown, signals, splits, startup, symmetric
+from shmem import alltoall, calls, collectives, lifecycle, rma, signals, splits, startup, symmetric
 from shmem.arrays import Array, as_rank
 from shmem.backends.base import Atomic
 from shmem.boxes import Status
@@ -149,8 +149,6 @@ class Team:
         if error is None:
             self.close()
         elif not self._core.watch.closed:
-            if isinstance(error, SystemExit) and self._parent is None:
-                shutdown.note_exit(error.code)
             lifecycle.abandon(self._unit)
 
     # Symmetric memory

@@ -81,6 +81,11 @@ class Watch:
         left = self.heard(News.LEFT, 0.0 if self.closing else LEAVER_GRACE)
         return bool(self.heard(News.STALLED) or (set(left) & set(missing()) if missing else left))
 
+    def signallers(self) -> list[int]:
+        """Whom a wait for a signal misses. That is unknown, unless everyone else is gone."""
+        left = self.heard(News.LEFT)
+        return left if len(left) == len(self.members) - 1 else []
+
     def hear_news(self) -> None:
         self._notices.poll()
 

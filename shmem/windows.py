@@ -23,7 +23,13 @@ class Window:
     def __init__(self, group: Group, block: Block, nbytes: int, dirty: dict[Window, set[int]]) -> None:
         """Collective and blocking. `dirty` lists, for the whole world, the targets of unflushed puts."""
         MPI = mpi.MPI
-        self._win = MPI.Win.Create(MPI.buffer.fromaddress(block.pointer, nbytes), 1, comm=group.comm)
+        # Our atomics are on single integers. Unless told, Open MPI wraps each in a lock and a fence, in
+        # which two ranks on UCX can wait for each other for ever.
+        hints = MPI.Info.Create({"acc_single_intrinsic": "true"})
+        try:
+            self._win = MPI.Win.Create(MPI.buffer.fromaddress(block.pointer, nbytes), 1, hints, group.comm)
+        finally:
+            hints.Free()
         self._win.Lock_all(MPI.MODE_NOCHECK)
         self._members, self._dirty, self._block = group.watch.members, dirty, block
 
@@ -58,13 +64,11 @@ class Window:
         """Returns the old bits."""
         MPI = mpi.MPI
         operand, comparand, old = (np.array([word], f"u{width}") for word in (value, expected, 0))
-        if op == Atomic.COMPARE_SWAP:  # has no request form
-            yield from self._reach(watch, operation, rank)
+        yield from self._reach(watch, operation, rank)
+        if op == Atomic.COMPARE_SWAP:
             self._win.Compare_and_swap(operand, comparand, old, rank, offset)
         else:
-            how = MPI.SUM if op == Atomic.ADD else MPI.REPLACE
-            request = self._win.Rget_accumulate(operand, old, rank, offset, how)
-            yield from self._complete(watch, operation, rank, request, (operand, old))
+            self._win.Fetch_and_op(operand, old, rank, offset, MPI.SUM if op == Atomic.ADD else MPI.REPLACE)
         self._win.Flush(rank)
         return int(old[0])
 

@@ -10,6 +10,7 @@ from typing import Any
 from shmem import _host
 from shmem.backends import Backend
 from shmem.notices import Notices
+from shmem.progress import Queue
 from shmem.routes.topology import Topology
 from shmem.settings import Settings
 from shmem.windows import Window
@@ -28,4 +29,6 @@ class World:
     allocations: dict[int, Any] = field(default_factory=dict)
     """The heaps' records, by the addresses in the atlas."""
     dirty: dict[Window, set[int]] = field(default_factory=dict)
+    device_queue: Queue | None = None
+    """On a GPU all teams' requests share a stream, so all ranks must launch them in one order."""
     serials: Iterator[int] = field(default_factory=lambda: itertools.count(1))

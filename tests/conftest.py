@@ -12,7 +12,7 @@ import pytest
 import shmem
 
 TIMEOUT = float(os.environ.get("SUITE_WAIT_LIMIT", 120))  # for shmem's own waits
-TEST_LIMIT = 600  # seconds, after which a test is taken to hang
+TEST_LIMIT = 2.5 * TIMEOUT  # seconds, after which a test is taken to hang
 PATIENCE = 10  # seconds that a rank whose test failed waits for the others to finish it
 
 _comm = None  # ours, under --with-mpi

@@ -112,9 +112,14 @@ class Backend(abc.ABC):
         marker.record(lane.ptr)
         return marker
 
+    def when_idle(self, lane: Lane) -> Callable[[], bool] | None:
+        """Says whether the work now on the stream is done. None if it is already."""
+        return None
+
     def finish(self, lane: Lane) -> None:
         """Wait for the stream's work."""
-        progress.wait(self.mark(lane).done)
+        if done := self.when_idle(lane):
+            progress.wait(done)
 
     def raise_faults(self) -> None:
         self.reap()

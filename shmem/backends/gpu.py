@@ -6,7 +6,7 @@ import contextlib
 import enum
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -99,6 +99,9 @@ class GpuBackend(Backend):
 
     def event(self, timing: bool, blocking: bool) -> Marker:
         return self.native.Event(self.index, timing, blocking)  # type: ignore[no-any-return]
+
+    def when_idle(self, lane: Lane) -> Callable[[], bool] | None:
+        return None if self.native.is_idle(self.index, lane.ptr) else self.mark(lane).done
 
     def capturing(self, lane: Lane) -> bool:
         return self.native.is_capturing(self.index, lane.ptr)  # type: ignore[no-any-return]

@@ -76,9 +76,6 @@ class HostBackend(Backend):
     def event(self, timing: bool, blocking: bool) -> Marker:
         return _Moment()
 
-    def finish(self, lane: Lane) -> None:
-        pass
-
     def allocate(self, kind: str, nbytes: int) -> Block:
         return host_block(nbytes)
 

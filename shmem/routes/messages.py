@@ -5,6 +5,8 @@ No stream ever waits for MPI, which can stall both ranks. The host waits for a c
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -21,6 +23,8 @@ _LARGEST = 1 << 30  # bytes per message: counts are 32-bit before MPI 4
 _TAGS = 1 << 15
 
 _Message = tuple[int, int, int, int]  # address, bytes, peer, tag
+_Posting = tuple[list[object], int, int]  # the arguments of Isend or Irecv
+_REPEATS = 64
 
 
 @dataclass
@@ -38,10 +42,11 @@ class _Batch:
 
 
 class MessageRoute:
-    def __init__(self, backend: Backend, group: Group) -> None:
-        self._backend, self._group = backend, group
+    def __init__(self, backend: Backend, group: Group, crowded: bool) -> None:
+        self._backend, self._group, self._crowded = backend, group, crowded
         self._chunk = 512 << 10 if backend.name == "host" else 4 << 20
         self._buffers: dict[str, Block] = {}
+        self._repeats: dict[object, tuple[_Batch, list[_Posting], list[_Posting]]] = {}
 
     def needs_buffers(self, exchange: Exchange, route: str) -> bool:
         if exchange.src is None or exchange.dst is None:
@@ -61,9 +66,30 @@ class MessageRoute:
         self, operation: str, exchange: Exchange, route: str, peers: Sequence[int], lane: Lane, chunked: bool
     ) -> Steps[None]:
         """`chunked` is the same on all ranks, and set if any needs buffers. The arrays are ready."""
-        batches = self._batches(exchange, route, peers, self._chunk if chunked else _LARGEST)
-        slots = range(SLOTS if chunked else 1)
-        yield from progress.together(*(self._pump(operation, route, batches, slot, lane) for slot in slots))
+        if not chunked:
+            yield from self.post_all(operation, exchange, peers)
+            return
+        batches = self._batches(exchange, route, peers, self._chunk)
+        yield from progress.together(*(self._pump(operation, route, batches, slot, lane) for slot in range(SLOTS)))
+
+    def post_all(self, operation: str, exchange: Exchange, peers: Sequence[int]) -> Steps[None]:
+        """Posts every message straight from and to the arrays, and returns the wait for them."""
+        assert exchange.src is not None and exchange.dst is not None
+        key = exchange.src.pointer, exchange.dst.pointer, exchange.legs.tobytes()
+        if key not in self._repeats:
+            if len(self._repeats) >= _REPEATS:
+                self._repeats.clear()
+            (batch,) = self._batches(exchange, "mpi", peers, _LARGEST)
+            self._repeats[key] = batch, _postings(batch.receives, 0), _postings(batch.sends, 0)
+        batch, receives, sends = self._repeats[key]
+        comm = self._group.comm
+        requests = [*itertools.starmap(comm.Irecv, receives), *itertools.starmap(comm.Isend, sends)]
+
+        def steps() -> Steps[None]:
+            if not progress.spin(functools.partial(mpi.MPI.Request.Testall, requests), self._crowded):
+                yield from self._complete(operation, requests, batch)
+
+        return steps()
 
     def _batches(self, exchange: Exchange, route: str, peers: Sequence[int], chunk: int) -> Iterator[_Batch]:
         """Pieces in the order (chunk, step). At step s rank r pairs with s - r, so both ends of a piece
@@ -103,20 +129,17 @@ class MessageRoute:
         yield batch
 
     def _pump(self, operation: str, route: str, batches: Iterator[_Batch], slot: int, lane: Lane) -> Steps[None]:
-        backend, comm, MPI = self._backend, self._group.comm, mpi.MPI
+        backend, comm = self._backend, self._group.comm
         copy = backend.transfer if route == "staged" else backend.copy
-
-        def buffer(address: int, nbytes: int, base: int) -> list[object]:
-            return [MPI.buffer.fromaddress(address if address >= 0 else base + ~address, nbytes), MPI.BYTE]
 
         for batch in batches:
             outgoing = self._buffers[route].address + 2 * slot * self._chunk if batch.used else 0
             incoming = outgoing + self._chunk
-            requests = [comm.Irecv(buffer(at, n, incoming), peer, tag) for at, n, peer, tag in batch.receives]
+            requests = list(itertools.starmap(comm.Irecv, _postings(batch.receives, incoming)))
             if batch.packs:
                 copy([((outgoing, FLAT, to[2]), source, n) for to, source, n in batch.packs], lane)
                 yield from progress.until(backend.mark(lane).done)
-            requests += [comm.Isend(buffer(at, n, outgoing), peer, tag) for at, n, peer, tag in batch.sends]
+            requests += itertools.starmap(comm.Isend, _postings(batch.sends, outgoing))
             yield from self._complete(operation, requests, batch)
             if batch.unpacks:  # on another stream, so that both directions of the bus are busy
                 copy([(to, (incoming, FLAT, source[2]), n) for to, source, n in batch.unpacks], backend.side)
@@ -130,6 +153,14 @@ class MessageRoute:
             return sorted({m[2] for m, request in zip(messages, requests, strict=True) if not request.Test()})
 
         return self._group.watch.until_done(operation, requests, missing)
+
+
+def _postings(messages: Sequence[_Message], slot: int) -> list[_Posting]:
+    MPI = mpi.MPI
+    return [
+        ([MPI.buffer.fromaddress(at if at >= 0 else slot + ~at, nbytes), MPI.BYTE], peer, tag)
+        for at, nbytes, peer, tag in messages
+    ]
 
 
 def _pointer(buffer: Buffer | None, region: Region) -> int:

@@ -40,11 +40,11 @@ def make_roster(world: World, group: Group, ranks: Sequence[int], inline: int, c
 
 
 class SteppedRoute:
-    def __init__(self, world: World, group: Group, ranks: Sequence[int]) -> None:
+    def __init__(self, world: World, group: Group, ranks: Sequence[int], crowded: bool) -> None:
         self.ranks = ranks
         """The ranks of the team that this route serves, this one included."""
         self.segments: list[Segment] = []
-        self.crowded = world.topology.is_crowded(world.rank)
+        self.crowded = crowded
         self.spins = CROWDED_SPINS if self.crowded else SPINS
         self._world, self._group = world, group
         backend = world.backend
