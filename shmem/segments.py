@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from dataclasses import dataclass
 
@@ -102,18 +103,23 @@ def _raise_any(title: str, failures: list[_Failure | None]) -> None:
 
 
 def _shortage(world: World, group: Group, kind: str, nbytes: int, is_shared: bool) -> _Failure | None:
-    backend, topology = world.backend, world.topology
+    backend, topology, members = world.backend, world.topology, set(group.watch.members)
+    neighbours = members.intersection(topology.on_host(world.rank))
     if backend.name != "host" and kind in ("device", "managed"):
         free, total = backend.memory_info()
         # Whether device memory suffices shows when it is allocated; too much managed memory hangs the GPU.
-        rooms, sharers = {"device memory": free if kind == "managed" else total}, topology.on_gpu(world.rank)
+        room = free if kind == "managed" else total
+        pools = [("device memory", room, len(neighbours.intersection(topology.on_gpu(world.rank))))]
     else:
-        rooms, sharers = {"host memory": machine.available_memory()}, topology.on_host(world.rank)
+        pools = [("host memory", machine.available_memory(), len(neighbours))]
         if is_shared:
-            rooms[f"{machine.SHARED_FOLDER} (in Docker, see --shm-size)"] = machine.available_shared_memory()
-    count = len(set(sharers) & set(group.watch.members))
-    short = [name for name, room in rooms.items() if count * nbytes > room]
-    return (True, f"{short[0]} has {rooms[short[0]] >> 20} MiB left for {count} of the ranks") if short else None
+            cliques = collections.Counter(topology.cliques[rank][0] for rank in neighbours)
+            name = f"{machine.SHARED_FOLDER} (in Docker, see --shm-size)"
+            pools.append((name, machine.available_shared_memory(), sum(n for n in cliques.values() if n > 1)))
+    for name, room, count in pools:
+        if count * nbytes > room:
+            return True, f"{name} has {room >> 20} MiB left for {count} of the ranks"
+    return None
 
 
 def _clear(world: World, kind: str, block: Block, nbytes: int) -> None:

@@ -26,7 +26,7 @@ _STRAGGLERS = 10.0  # seconds that it waits for them after a timeout
 _status = 0
 
 
-def note_exit(code: object) -> None:
+def _note_exit(code: object) -> None:
     """Remembers that the process is ending with this argument of `sys.exit`."""
     global _status
     _status = 0 if code is None else code if isinstance(code, int) else 1
@@ -43,7 +43,7 @@ def _learn_exit_status() -> None:
     def read(error: SystemExit) -> object:
         code = slot.__get__(error)
         if sys._getframe().f_back is None:
-            note_exit(code)
+            _note_exit(code)
         return code
 
     @functools.wraps(plain_exit)

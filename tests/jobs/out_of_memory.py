@@ -1,6 +1,7 @@
 """Three ranks, whose allocations cannot be had. Arguments: the route, then the scenarios."""
 
 import contextlib
+import gc
 import os
 import resource
 import sys
@@ -33,6 +34,7 @@ def is_refused(world, attempt, *words):
         with raises(shmem.OutOfMemoryError, *words):
             attempt()
         assert time.monotonic() - start < 10
+        gc.collect()  # a traceback holds the attempt's arrays
 
     once()
     exchange(world)
