@@ -79,7 +79,8 @@ class Run:
             output = log.read()
         if output and not self.shown:
             print(f"\n==> {self.name}: {shlex.join(self.command)}", flush=True)
-        self.shown += sys.stdout.buffer.write(output)
+        self.shown += len(output)
+        sys.stdout.buffer.write(output.replace(b"\0", b""))  # Open MPI's version has one, and grep then sees no text
         sys.stdout.flush()
 
     def _judge(self) -> None:
