@@ -161,6 +161,7 @@ def one_sided():
             except shmem.WaitTimeoutError as error:
                 assert route != "direct"
                 assert error.missing == [LATE], error
+        meet()
         world.close()
 
 
