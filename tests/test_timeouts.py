@@ -5,7 +5,7 @@ from jobs.launch import ROUTES, Job, each_scenario, side_by_side
 
 SCENARIOS = [
     ["collective", "request", "allocation", "split", "close", "fresh_world"],
-    ["wait_until", "sub_team", "arrival_after_the_timeout", "one_sided", "init"],
+    ["wait_until", "sub_team", "arrival_after_the_timeout", "put_and_get", "atomic", "init"],
 ]
 JOBS = [Job(3, "timeouts.py", route, *names) for route in ROUTES for names in SCENARIOS]
 

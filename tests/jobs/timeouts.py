@@ -135,34 +135,41 @@ def arrival_after_the_timeout():
     close_in_turn(world)
 
 
-def one_sided():
+def on_a_sleeping_target(action):
     """Whether a call needs its target depends on the route and the MPI: it is right, or it times out."""
+    world, _, _ = start()
+    words, route = world.full(1000, RANK, "i8", kind="pinned"), world.route(LATE)
+    with late_rank_asleep():
+        try:
+            if RANK != LATE:
+                action(world, words)
+        except shmem.WaitTimeoutError as error:
+            assert route != "direct"
+            assert error.missing == [LATE], error
+    meet()
+    world.close()
 
-    def get(world, words):
-        found = np.zeros_like(words)
-        world.get(found, words, LATE)
-        world.device.synchronize()
-        assert (found[2:] == LATE).all()
 
-    def put(world, words):
-        world.put(words[:1], words[1:2], LATE)
-        world.quiet()
+def put_and_get():
+    def action(world, words):
+        if RANK == 0:
+            world.get(found := np.zeros_like(words), words, LATE)
+            world.device.synchronize()
+            assert (found[1:] == LATE).all()
+        else:
+            world.put(words[:1], words[1:2], LATE)
+            world.quiet()
 
-    def compare_swap(world, words):
-        assert world.compare_swap(words[1:2], -1, 0, LATE) == LATE
+    on_a_sleeping_target(action)
 
-    for actions in [get, put], [compare_swap, compare_swap]:
-        world, _, _ = start()
-        words, route = world.full(1000, RANK, "i8", kind="pinned"), world.route(LATE)
-        with late_rank_asleep():
-            try:
-                if RANK != LATE:
-                    actions[RANK](world, words)
-            except shmem.WaitTimeoutError as error:
-                assert route != "direct"
-                assert error.missing == [LATE], error
-        meet()
-        world.close()
+
+def atomic():
+    def action(world, words):
+        assert (world.compare_swap(words[:1], -1, 0, LATE) if RANK else world.fetch_add(words[:1], 0, LATE)) == LATE
+
+    if sys.argv[1] != "auto" and harness.MPI.get_vendor()[0] == "Open MPI":
+        raise harness.Skip("Open MPI's atomics block, with no time limit, until the target enters MPI")
+    on_a_sleeping_target(action)
 
 
 def init():
