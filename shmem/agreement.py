@@ -59,8 +59,8 @@ def say_farewell(core: Core) -> None:
     """Answers the verdict that other ranks may be waiting in, since MPI cannot cancel it."""
     if core.distant and not core.last_verdict_posted and not core.has_requests:
         sums = np.array(Verdict(leaving=1), np.uint64)
-        unfinished[:] = [request for request in unfinished if not request.Test()]
-        unfinished.append(_post(core, sums))
+        unfinished[:] = [(request, buffer) for request, buffer in unfinished if not request.Test()]
+        unfinished.append((_post(core, sums), sums))
 
 
 def _post(core: Core, sums: NDArray[np.uint64]) -> mpi.MPI.Request:

@@ -9,7 +9,7 @@ import numpy as np
 
 from shmem import mpi, progress
 from shmem.progress import Steps
-from shmem.watch import Watch, kept
+from shmem.watch import Watch
 
 T = TypeVar("T")
 
@@ -48,11 +48,7 @@ class Group:
         return [pickle.loads(part.data) for part in np.split(whole, lengths.cumsum()[:-1])]
 
     def complete(self, operation: str, request: mpi.MPI.Request, *buffers: object) -> Steps[None]:
-        try:
-            yield from self.watch.until_done(operation, [request])
-        except BaseException:
-            kept.append(buffers)
-            raise
+        return self.watch.until_done(operation, [request], buffers)
 
     def duplicate(self, operation: str) -> Steps[mpi.MPI.Intracomm]:
         comm, request = self.comm.Idup()

@@ -112,7 +112,7 @@ def _finish() -> None:
             _abort(1, "exits after a failed wait, and other ranks do not follow")
     for unit in units:
         unit.core.queue.drain()  # what is left in it fails at once
-    if not _within(_COMPANY, lambda: Request.Testall(unfinished)):
+    if not _within(_COMPANY, lambda: Request.Testall([request for request, _ in unfinished])):
         _abort(_status, "exits while MPI holds unfinished work of a failed wait")
 
     progress.wait(lambda: all(channel.is_delivered() for channel in notices))

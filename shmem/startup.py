@@ -53,7 +53,7 @@ def _meet(comm: mpi.MPI.Intracomm, timeout: float) -> Steps[mpi.MPI.Intracomm]:
     deadline = time.monotonic() + timeout
     while not request.Test():
         if time.monotonic() > deadline:
-            unfinished.append(request)
+            unfinished.append((request, duplicate))
             raise WaitTimeoutError(
                 f"init on {comm.size} ranks: rank {comm.rank} waited {timeout:g} s for the others. Every rank of "
                 "the communicator must call init.",

@@ -19,8 +19,8 @@ ROLL_CALL = 1.0  # seconds for waiting ranks to say that they are there
 kept: list[object] = []
 """Memory that a peer or MPI may still touch, and so stays until exit."""
 
-unfinished: list[mpi.MPI.Request] = []
-"""MPI requests that were given up. Pending collectives cannot be cancelled."""
+unfinished: list[tuple[mpi.MPI.Request, object]] = []
+"""MPI requests that were given up and cannot be cancelled, each with the buffers that mpi4py does not hold."""
 
 
 class Watch:
@@ -104,12 +104,12 @@ class Watch:
             yield None
 
     def until_done(
-        self, operation: str, requests: Sequence[mpi.MPI.Request], missing: Missing | None = None
+        self, operation: str, requests: Sequence[mpi.MPI.Request], buffers: object, missing: Missing | None = None
     ) -> Steps[None]:
         try:
             yield from self.until(operation, lambda: mpi.MPI.Request.Testall(requests), missing)
         except BaseException:
-            unfinished.extend(request for request in requests if request)
+            unfinished.extend((request, buffers) for request in requests if request)
             raise
 
     def give_up(self, operation: str, missing: Missing | None, late: bool) -> Steps[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,16 +13,20 @@ from shmem.arrays import Array, Buffer
 from shmem.backends.base import Atomic, Block
 from shmem.group import Group
 from shmem.progress import Steps
-from shmem.watch import Watch, kept
+from shmem.watch import Watch
 
 _LARGEST = 1 << 30  # bytes per call: counts are 32-bit before MPI 4
+_books = threading.Lock()
+
+Dirty = dict["Window", dict[int, object]]
+"""For a whole world: the targets of puts that are not flushed, each with a token of the latest."""
 
 
 class Window:
     """Ranks here are those of the team that made the segment."""
 
-    def __init__(self, group: Group, block: Block, nbytes: int, dirty: dict[Window, set[int]]) -> None:
-        """Collective and blocking. `dirty` lists, for the whole world, the targets of unflushed puts."""
+    def __init__(self, group: Group, block: Block, nbytes: int, dirty: Dirty) -> None:
+        """Collective and blocking."""
         MPI = mpi.MPI
         # Our atomics are on single integers. Unless told, Open MPI wraps each in a lock and a fence, in
         # which two ranks on UCX can wait for each other for ever.
@@ -46,8 +51,6 @@ class Window:
     def move(self, watch: Watch, local: Buffer, rank: int, offset: int, remote: Array, *, is_put: bool) -> Steps[None]:
         """Between contiguous `local` and the elements like `remote`'s, whose strides are not negative."""
         MPI, done = mpi.MPI, 0
-        if is_put:
-            self._dirty.setdefault(self, set()).add(rank)
         extents, strides = (*remote.shape, remote.itemsize), (*remote.strides, 1)
         for start, nbytes, datatype in _pieces(offset, extents, strides):
             origin = [MPI.buffer.fromaddress(local.pointer + done, nbytes), MPI.BYTE]
@@ -57,6 +60,9 @@ class Window:
                 datatype.Free()
             yield from self._complete(watch, "put" if is_put else "get", rank, request, local)
             done += nbytes
+        if is_put:
+            with _books:
+                self._dirty.setdefault(self, {})[rank] = object()
 
     def atomic(
         self, watch: Watch, operation: str, rank: int, offset: int, width: int, op: Atomic, value: int, expected: int
@@ -73,9 +79,16 @@ class Window:
         return int(old[0])
 
     def flush(self, watch: Watch, operation: str) -> Steps[None]:
-        for rank in self._dirty.pop(self, ()):
+        """A rank is struck off only once flushed, so that another thread never takes it for done too early."""
+        for rank, puts in list(self._dirty.get(self, {}).items()):
             yield from self._reach(watch, operation, rank)
             self._win.Flush(rank)
+            with _books:
+                targets = self._dirty.get(self, {})
+                if targets.get(rank) is puts:
+                    del targets[rank]
+                if not targets:
+                    self._dirty.pop(self, None)
 
     def _reach(self, watch: Watch, operation: str, rank: int) -> Steps[None]:
         """A round trip under the time limit, before an MPI call that would block without one."""
@@ -88,14 +101,10 @@ class Window:
         def missing() -> list[int]:
             return [r for r, member in enumerate(watch.members) if member == self._members[rank]]
 
-        try:
-            yield from watch.until_done(operation, [request], missing)
-        except BaseException:
-            kept.append(buffers)
-            raise
+        return watch.until_done(operation, [request], buffers, missing)
 
 
-def flush_all(dirty: dict[Window, set[int]], watch: Watch, operation: str) -> Steps[None]:
+def flush_all(dirty: Dirty, watch: Watch, operation: str) -> Steps[None]:
     for window in list(dirty):
         yield from window.flush(watch, operation)
 

@@ -13,7 +13,7 @@ from shmem.notices import Notices
 from shmem.progress import Queue
 from shmem.routes.topology import Topology
 from shmem.settings import Settings
-from shmem.windows import Window
+from shmem.windows import Dirty
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class World:
     atlas: _host.Atlas = field(default_factory=_host.Atlas)
     allocations: dict[int, Any] = field(default_factory=dict)
     """The heaps' records, by the addresses in the atlas."""
-    dirty: dict[Window, set[int]] = field(default_factory=dict)
+    dirty: Dirty = field(default_factory=dict)
     device_queue: Queue | None = None
     """On a GPU all teams' requests share a stream, so all ranks must launch them in one order."""
     serials: Iterator[int] = field(default_factory=lambda: itertools.count(1))

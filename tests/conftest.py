@@ -3,7 +3,6 @@
 import faulthandler
 import io
 import os
-import sys
 import time
 
 import numpy as np

@@ -215,6 +215,7 @@ class Pipeline:
                         in_flight.append(calls.submit(part, part.exchange(exchange)))
                     else:
                         yield from job.exchange(exchange)
+                    yield True
                 for request in in_flight:
                     yield from request._complete()
 

@@ -152,7 +152,7 @@ class MessageRoute:
             messages = batch.receives + batch.sends
             return sorted({m[2] for m, request in zip(messages, requests, strict=True) if not request.Test()})
 
-        return self._group.watch.until_done(operation, requests, missing)
+        return self._group.watch.until_done(operation, requests, self._buffers, missing)
 
 
 def _postings(messages: Sequence[_Message], slot: int) -> list[_Posting]:
