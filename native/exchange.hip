@@ -1,11 +1,11 @@
-// The direct route as one kernel: handshake, copies and completion flags.
+// The direct route as one kernel: handshake, copies and completion flags. This is the general case;
+// exchange_flat.h cuts the commonest one short.
 //
 // Thread j of a block looks after peer j. Every block reads the mailbox and reaches the verdict by
 // itself; whichever block finishes a phase last speaks for the grid. Nothing here depends on the
 // width of a wavefront.
 
-#include "device_copy.h"
-#include "device_wait.h"
+#include "exchange_flat.h"
 
 namespace shmem {
 namespace {
@@ -13,17 +13,10 @@ namespace {
 constexpr int kFewRanks = 8;  // fewer arguments launch faster
 
 template <int N>
-struct Arguments : ExchangeLaunch {
-  Leg legs[N];
-  char* mailboxes[N];
-};
-static_assert(sizeof(Arguments<kMaxKernelRanks>) <= 4096 && kMaxKernelRanks <= kThreads);
-
-template <int N>
 struct Block : Arguments<N> {
   Envelope heard[N];
   uint32_t to_deliver[N], to_take[N];
-  uint32_t turn, skip, last;
+  uint32_t turn;
 
   __device__ int me() const { return this->team.rank; }
   __device__ int size() const { return this->team.size; }
@@ -35,22 +28,7 @@ struct Block : Arguments<N> {
     return this->team.chunk(this->mailboxes[owner] + this->team.mailbox_bytes(), sender, k);
   }
 
-  // True in the block that gets here last, which then sees and speaks for all blocks' stores.
-  __device__ bool arrive(int counter) {
-    gather_block();
-    if (gridDim.x == 1) return true;
-    if (threadIdx.x == 0) {
-      uint32_t* arrivals = &this->patience.state->arrivals[counter];
-      __threadfence();
-      last = atomicAdd(arrivals, 1u) == gridDim.x - 1;
-      if (last) {
-        atomicExch(arrivals, 0u);
-        __threadfence();
-      }
-    }
-    __syncthreads();
-    return last;
-  }
+  __device__ bool arrive(int counter) const { return arrive_last(&this->patience.state->arrivals[counter]); }
 
   // Waits until `ready(j)` holds for every peer.
   template <class Ready>
@@ -64,10 +42,10 @@ struct Block : Arguments<N> {
   // Runs the small moves of all peers side by side, each on its own group of threads.
   template <class MoveOf>
   __device__ void copy_small(MoveOf move_of) {
-    const int lanes = kThreads / size(), j = threadIdx.x / lanes;
+    const int lanes = 1 << this->lane_bits, j = threadIdx.x >> this->lane_bits;
     if (j >= size()) return;
     const Move move = move_of(j);
-    if (move.bytes <= this->team.inline_bytes) device_copy(move, {int(threadIdx.x % lanes), lanes, 0, 1});
+    if (move.bytes <= this->team.inline_bytes) device_copy(move, {int(threadIdx.x & (lanes - 1)), lanes, 0, 1});
   }
 
   // Deals the tiles of all moves out to the blocks in turn. Blocks start at different peers, which
@@ -173,12 +151,16 @@ struct Block : Arguments<N> {
     }
   }
 
-  __device__ void run() {
-    for (bool speaks = blockIdx.x == 0;;) {
+  // Out of line, so that the short cut does not pay for its registers. On AMD the call costs more in scratch.
+#ifndef SHMEM_HIP
+  __attribute__((noinline))
+#endif
+  __device__ void run(bool posted) {
+    for (bool speaks = blockIdx.x == 0 && !posted;;) {
       if (speaks) post();
       if (!listen()) return;
       const Verdict verdict = judge(heard, size());
-      if (verdict == kAgreed) return transfer();
+      if (verdict == kAgreed) return this->role == kGate ? open_gate(*this->patience.state, turn) : transfer();
       speaks = arrive(0);
       if (verdict == kMismatch || (this->call.envelope.flags & kAsks)) {
         if (speaks) conclude(verdict);
@@ -191,16 +173,19 @@ struct Block : Arguments<N> {
 };
 
 template <int N>
-__global__ __launch_bounds__(kThreads, 4) void exchange_kernel(SHMEM_BY_VALUE Arguments<N> arguments) {
+__global__ __launch_bounds__(kThreads, 3) void exchange_kernel(SHMEM_BY_VALUE Arguments<N> arguments) {
+  const ChannelState& state = *arguments.patience.state;
+  const uint32_t turn = state.turn + 1, failed = state.failed;
+  const bool behind_gate = arguments.role == kBehindGate, flat = arguments.flat_words >= 0;
+  // `broken` can change while we read it, and a block must not split over it.
+  if (__syncthreads_or(state.broken || (failed && (behind_gate || (arguments.call.envelope.flags & kContinues))))) return;
+  if (flat && exchange_flat(arguments, turn)) return;
+
   __shared__ Block<N> block;
-  if (threadIdx.x == kThreads - 1) {
-    const ChannelState state = *arguments.patience.state;
-    block.turn = state.turn + 1;
-    block.skip = state.broken || (state.failed && (arguments.call.envelope.flags & kContinues));
-  }
   stage<Arguments<N>>(block, arguments);
+  if (threadIdx.x == 0) block.turn = turn;
   __syncthreads();
-  if (!block.skip) block.run();
+  block.run(flat || behind_gate);
 }
 
 template <int N>

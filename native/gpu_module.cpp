@@ -20,6 +20,7 @@ void bind_runtime(nb::module_& m) {
   m.def("properties", device_properties);
   m.def("memory_info", memory_info);
   m.def("synchronize", synchronize_device, Unlocked());
+  m.def("is_idle", is_idle);
   m.def("is_capturing", is_capturing);
   m.def("set_device", [](int device) { CHECK(hipSetDevice(device)); });
   m.def("load_kernels", [](int device) {
@@ -84,7 +85,7 @@ void bind_channels(nb::module_& m) {
   nb::class_<DeviceMover, Mover>(m, "Mover").def(nb::init<int>()).def_rw("stream", &DeviceMover::stream);
 
   nb::class_<KernelChannel>(m, "Channel")
-      .def(nb::init<int, Roster, const std::vector<uintptr_t>&, uintptr_t, int, double>())
+      .def(nb::init<int, Roster, const std::vector<uintptr_t>&, uintptr_t, int, int, double>())
       .def("start", &KernelChannel::start, nb::arg(), nb::arg(), nb::arg(), any(), any(), any())
       .def("wait_until", &KernelChannel::wait_until)
       .def("admit", &KernelChannel::admit, nb::arg(), any(), any())

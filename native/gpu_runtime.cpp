@@ -22,6 +22,15 @@ bool is_shareable([[maybe_unused]] int device) {
 #endif
 }
 
+bool finished(hipError_t code, const char* call) {
+  if (code == hipErrorNotReady) {
+    (void)hipGetLastError();  // HIP keeps this answer as the thread's last error
+    return false;
+  }
+  check(code, call);
+  return true;
+}
+
 }  // namespace
 
 int device_count() {
@@ -71,6 +80,11 @@ std::pair<size_t, size_t> memory_info(int device) {
 void synchronize_device(int device) {
   OnDevice on(device);
   CHECK(hipDeviceSynchronize());
+}
+
+bool is_idle(int device, uintptr_t stream) {
+  OnDevice on(device);
+  return finished(hipStreamQuery(as_stream(stream)), SHMEM_TEXT(hipStreamQuery));
 }
 
 bool is_capturing(int device, uintptr_t stream) {
@@ -123,13 +137,7 @@ void Event::block(uintptr_t stream) const {
 
 bool Event::done() const {
   OnDevice on(device_);
-  const hipError_t code = hipEventQuery(event_);
-  if (code == hipErrorNotReady) {
-    (void)hipGetLastError();  // HIP keeps this answer as the thread's last error
-    return false;
-  }
-  check(code, SHMEM_TEXT(hipEventQuery));
-  return true;
+  return finished(hipEventQuery(event_), SHMEM_TEXT(hipEventQuery));
 }
 
 double Event::seconds_until(const Event& later) const {

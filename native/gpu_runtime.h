@@ -17,6 +17,7 @@ int runtime_version();
 nb::dict device_properties(int device);
 std::pair<size_t, size_t> memory_info(int device);  // free, total
 void synchronize_device(int device);
+bool is_idle(int device, uintptr_t stream);
 bool is_capturing(int device, uintptr_t stream);
 
 class Stream {

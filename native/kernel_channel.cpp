@@ -5,12 +5,15 @@
 namespace shmem {
 namespace {
 
+constexpr int kUngatedTiles = 16;  // per block: beyond that, a gate costs less than a narrow grid loses
+
 uint32_t acquire(const uint32_t& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 
 nb::object intern(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
 
-// A kernel that waits holds its multiprocessors. Were a third wide one admitted, each rank could
-// fill its device with two whose partners find no room. So wide launch n follows launch n - 2;
+// A wide kernel that bounces waits for its peers' wide kernels. Were a third one admitted, each rank
+// could fill its device with two whose partners find no room.
+// So wide launch n follows launch n - 2;
 // all ranks issue them in one order, which makes that safe.
 class WideLaunches {
  public:
@@ -34,11 +37,25 @@ class WideLaunches {
   int latest_ = 0;
 };
 
+// The size of the blocks if the exchange can take the kernel's short cut, or else -1. That does not
+// add up the balance, so it is for operations whose signature fixes their counts.
+int64_t flat_words(const ExchangeLaunch& launch, const std::vector<Leg>& legs) {
+  const Call& call = launch.call;
+  const int64_t bytes = legs[0].send_bytes;
+  if ((call.envelope.op != kSync && call.envelope.op != kAlltoall) || (call.envelope.flags & (kBad | kAwaited)) ||
+      call.src_shape.ndim || call.dst_shape.ndim || (uintptr_t(call.src) | uintptr_t(call.dst) | bytes) % 16)
+    return -1;
+  for (const Leg& leg : legs)
+    if (leg.send_bytes != bytes || (bytes > launch.team.inline_bytes && !leg.address)) return -1;
+  return bytes / 16;
+}
+
 }  // namespace
 
 KernelChannel::KernelChannel(int device, Roster roster, const std::vector<uintptr_t>& mailboxes, uintptr_t state,
-                             int max_blocks, double timeout)
+                             int ungated_blocks, int max_blocks, double timeout)
     : device_(device),
+      ungated_blocks_(ungated_blocks),
       max_blocks_(max_blocks),
       roster_(std::move(roster)),
       report_memory_(device, Memory::kPinned, sizeof(Report)),
@@ -52,21 +69,30 @@ KernelChannel::KernelChannel(int device, Roster roster, const std::vector<uintpt
 
 void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captured, nb::handle owner,
                           nb::handle first, nb::handle second) {
-  ExchangeLaunch common{exchange.call, roster_.geometry, patience_};
+  ExchangeLaunch common{exchange.call, roster_.geometry, patience_, -1, 0, kAlone};
   common.call.envelope.balance = roster_.route(exchange, legs_.data());
+  common.flat_words = flat_words(common, legs_);
+  while ((2 << common.lane_bits) * common.team.size <= kThreads) ++common.lane_bits;
   int64_t tiles = 0;
   for (const Leg& leg : legs_)
     if (const int64_t bytes = larger(leg.send_bytes, leg.recv_bytes); bytes > common.team.inline_bytes)
       tiles += pieces(bytes, kTileBytes);
-  const int blocks = std::clamp<int64_t>(tiles, 1, max_blocks_);
+  if (common.call.envelope.flags & kAsks) tiles = 0;
+  const bool gated = tiles > kUngatedTiles * ungated_blocks_;
+  const int blocks = std::clamp<int64_t>(tiles, 1, gated ? max_blocks_ : ungated_blocks_);
 
   OnDevice on(device_);
-  if (captured) return launch_exchange(common, legs_.data(), mailboxes_.data(), blocks, stream);
-  WideLaunches* wide = blocks > larger(1, max_blocks_ / 8) ? &WideLaunches::on(device_) : nullptr;
-  holds_.precede(stream);
+  WideLaunches* wide = gated && !captured ? &WideLaunches::on(device_) : nullptr;
+  if (!captured) holds_.precede(stream);
   if (wide) wide->before(this, stream);
+  if (gated) {
+    common.role = kGate;
+    launch_exchange(common, legs_.data(), mailboxes_.data(), 1, stream);
+    common.role = kBehindGate;
+  }
   launch_exchange(common, legs_.data(), mailboxes_.data(), blocks, stream);
   if (wide) wide->after(stream);
+  if (captured) return;
   operations_ |= uint64_t(1) << common.call.envelope.op;
   holds_.add(stream, owner, first, second);
 }

@@ -13,8 +13,8 @@ namespace shmem {
 class KernelChannel {
  public:
   // Each mailbox is zeroed, with its scratch behind it. `state` is a zeroed ChannelState of this rank.
-  KernelChannel(int device, Roster roster, const std::vector<uintptr_t>& mailboxes, uintptr_t state, int max_blocks,
-                double timeout);
+  KernelChannel(int device, Roster roster, const std::vector<uintptr_t>& mailboxes, uintptr_t state,
+                int ungated_blocks, int max_blocks, double timeout);
 
   // Runs after the channel's earlier exchanges, and holds the objects meanwhile, unless `captured`.
   void start(const Exchange& exchange, uintptr_t stream, bool captured, nb::handle owner, nb::handle first,
@@ -42,7 +42,7 @@ class KernelChannel {
   int device() const { return device_; }
 
  private:
-  int device_, max_blocks_;
+  int device_, ungated_blocks_, max_blocks_;
   Roster roster_;
   Memory report_memory_;
   Report& report_;

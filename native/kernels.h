@@ -16,6 +16,7 @@ struct ChannelState {
   uint32_t broken;  // a wait gave up: later kernels do nothing
   uint32_t faults;
   uint32_t arrivals[2];
+  uint32_t tiles_drawn;
 };
 static_assert(sizeof(ChannelState) <= 256);  // the room that shmem.routes.kernel leaves for it
 
@@ -38,10 +39,18 @@ struct Patience {
   uint64_t nanoseconds;
 };
 
+// A waiting block holds its multiprocessor, where a peer on the same GPU may need room for the very
+// kernel that precedes its exchange. So a grid large enough to fill the GPU never waits for peers to
+// arrive: one block goes ahead as its gate.
+enum Role : int32_t { kAlone, kGate, kBehindGate };
+
 struct ExchangeLaunch {
   Call call;
   Geometry team;
   Patience patience;
+  int64_t flat_words;  // if not negative, every leg is this many contiguous, aligned 16-byte words
+  int32_t lane_bits;   // a block has 2^lane_bits threads for each peer
+  Role role;
 };
 
 void launch_exchange(const ExchangeLaunch& common, const Leg* legs, char* const* mailboxes, int blocks,

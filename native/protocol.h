@@ -73,7 +73,7 @@ struct Geometry {
   int rank, size;
   int64_t inline_bytes, chunk_bytes;
 
-  SHMEM_ANYWHERE int64_t slot_bytes() const { return pieces(sizeof(Envelope) + inline_bytes, 128) * 128; }
+  SHMEM_ANYWHERE int64_t slot_bytes() const { return (sizeof(Envelope) + inline_bytes + 127) & ~127; }
   SHMEM_ANYWHERE int64_t mailbox_bytes() const { return 2 * size * slot_bytes(); }
   SHMEM_ANYWHERE int64_t scratch_bytes() const { return 2 * size * chunk_bytes; }
 
@@ -107,6 +107,10 @@ SHMEM_ANYWHERE void address_to(Envelope& slot, const Envelope& common, const Leg
   slot.delivered = slot.taken = 0;
 }
 
+SHMEM_ANYWHERE bool same_call(const Envelope& a, const Envelope& b) {
+  return a.op == b.op && a.dtype == b.dtype && a.count == b.count && a.argument == b.argument;
+}
+
 enum Verdict { kAgreed, kMismatch, kCountsAsked };
 
 // Every rank judges the same envelopes, so all reach the same verdict.
@@ -115,8 +119,7 @@ SHMEM_ANYWHERE Verdict judge(const Envelope* heard, int size) {
   unsigned flags = 0;
   bool same = true;
   for (int i = 0; i < size; ++i) {
-    same &= heard[i].op == heard[0].op && heard[i].dtype == heard[0].dtype &&
-            heard[i].count == heard[0].count && heard[i].argument == heard[0].argument;
+    same &= same_call(heard[i], heard[0]);
     balance += heard[i].balance;
     flags |= heard[i].flags;
   }

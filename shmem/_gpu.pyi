@@ -16,6 +16,7 @@ def memory_info(device: int, /) -> tuple[int, int]:
     """Free and total bytes."""
 
 def synchronize(device: int, /) -> None: ...
+def is_idle(device: int, stream: int, /) -> bool: ...
 def is_capturing(device: int, stream: int, /) -> bool: ...
 def set_device(device: int, /) -> None: ...
 def load_kernels(device: int, /) -> int:
@@ -67,7 +68,15 @@ class Mover(_host.Mover):
 
 class Channel:
     def __init__(
-        self, device: int, roster: _host.Roster, mailboxes: Sequence[int], state: int, blocks: int, timeout: float, /
+        self,
+        device: int,
+        roster: _host.Roster,
+        mailboxes: Sequence[int],
+        state: int,
+        ungated: int,
+        most: int,
+        timeout: float,
+        /,
     ): ...
     def start(
         self, exchange: _host.Exchange, stream: int, captured: bool, owner: object, first: object, second: object, /

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -44,11 +45,11 @@ def judge(core: Core, operation: str, exchange: Exchange, buffering: bool) -> St
     ring, op = _ring_share(exchange.signature, core.rank, core.size), exchange.signature.op
     balance = exchange.native().balance(core.rank) if op == Op.ALLTOALLV else 0
     flags = exchange.flags
-    sums = np.array((ring, balance, flags & Flag.BAD, flags & Flag.ASKS, buffering, 0), np.uint64)
+    sums = array.array("Q", (ring, balance, flags & Flag.BAD, flags & Flag.ASKS, buffering, 0))
     request = _post(core, sums)
     if not progress.spin(request.Test, core.crowded):
         yield from core.complete(operation, request, sums)
-    verdict = Verdict(*sums.tolist())
+    verdict = Verdict._make(sums)
     if verdict.leaving:
         yield from core.watch.until(operation, lambda: False)  # ends with the leaver's notice
     core.last_verdict_posted = False
@@ -58,14 +59,14 @@ def judge(core: Core, operation: str, exchange: Exchange, buffering: bool) -> St
 def say_farewell(core: Core) -> None:
     """Answers the verdict that other ranks may be waiting in, since MPI cannot cancel it."""
     if core.distant and not core.last_verdict_posted and not core.has_requests:
-        sums = np.array(Verdict(leaving=1), np.uint64)
+        sums = array.array("Q", Verdict(leaving=1))
         unfinished[:] = [(request, buffer) for request, buffer in unfinished if not request.Test()]
         unfinished.append((_post(core, sums), sums))
 
 
-def _post(core: Core, sums: NDArray[np.uint64]) -> mpi.MPI.Request:
+def _post(core: Core, sums: array.array[int]) -> mpi.MPI.Request:
     core.last_verdict_posted = True
-    return core.comm.Iallreduce(mpi.MPI.IN_PLACE, sums)
+    return core.comm.Iallreduce(mpi.MPI.IN_PLACE, (sums, mpi.MPI.UINT64_T))
 
 
 def trade_counts(core: Core, operation: str, exchange: Exchange) -> Steps[NDArray[np.int64]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Sequence
@@ -45,6 +46,12 @@ class Buffer:
 
     def region(self, start: int = 0) -> Region:
         return self.address, self.shape, start
+
+    def detached(self) -> Buffer:
+        """The addresses alone, which keep nothing alive."""
+        twin = copy.copy(self)
+        twin.array = None
+        return twin
 
     def span(self) -> tuple[int, int]:
         if self.shape.contiguous:

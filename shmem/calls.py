@@ -161,10 +161,15 @@ def resume(core: Core, op: Op, status: int, *arrays: object) -> None:
             account = Account(Signature(*route.channel.heard()[core.rank].signature))
             raise (yield from agreement.failure(core, op.label, account))
 
+    run_bare(core, op.label, steps(), arrays)
+
+
+def run_bare(core: Core, operation: str, steps: Steps[T], *buffers: object) -> T:
+    """Runs steps that have no `Job` to guard them."""
     try:
-        progress.run(steps())
+        return progress.run(steps)
     except BaseException as error:
-        give_up(core, op.label, error, arrays)
+        give_up(core, operation, error, steps, buffers)
         raise
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from shmem import _host, mpi
+from shmem.boxes import Exchange
 from shmem.group import Group
 from shmem.progress import Queue, Steps, Task
 from shmem.routes import kernel
@@ -58,6 +59,8 @@ class Core(Group):
         """The latest verdict on the host was a mismatch, so the rest of that call is skipped."""
         self.last_verdict_posted = False
         """A verdict over MPI is pending, or a rank has left: no other may follow."""
+        self.repeats: dict[object, Exchange] = {}
+        """All-to-alls over MPI whose arguments have been checked before."""
         self.captured: list[object] = []
         """Our own memory that captured graphs use."""
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()

@@ -96,7 +96,7 @@ def _own(core: Core, exchange: Exchange, lane: Lane) -> Steps[None]:
     """Starts the copy of this rank's own leg, and returns the wait for it."""
     send_start, nbytes, recv_start, _ = exchange.legs[core.rank].tolist()
     move = exchange.destination(core.rank, recv_start), exchange.source(core.rank, send_start), nbytes
-    core.backend.copy([move], lane)
+    core.backend.transfer([move], lane)
     return progress.until(core.backend.mark(lane).done)
 
 

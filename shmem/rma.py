@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
 import numpy as np
 
 from shmem import _host, progress, shared, windows
 from shmem.arrays import Buffer, check_alike
-from shmem.calls import give_up
+from shmem.calls import run_bare
 from shmem.core import Core
 from shmem.errors import UnsupportedError
 from shmem.operands import Operands
-from shmem.progress import Steps
 from shmem.symmetric import Spot, locate
 from shmem.windows import Window
-
-T = TypeVar("T")
 
 
 class Transfer:
@@ -62,7 +57,7 @@ class Transfer:
         steps = self.window.move(
             core.watch, wire, self._owner, spot.offset + low, remote[(*flip, ...)], is_put=self._is_put
         )
-        wait(core, "put" if self._is_put else "get", steps)
+        run_bare(core, "put" if self._is_put else "get", steps)
         if wire is not local and not self._is_put:
             self._repack(packed, to_wire=False)
 
@@ -87,14 +82,6 @@ def window_of(spot: Spot, operands: Operands, rank: int) -> Window:
     return arena.window
 
 
-def wait(core: Core, operation: str, steps: Steps[T]) -> T:
-    try:
-        return progress.run(steps)
-    except BaseException as error:
-        give_up(core, operation, error, steps)
-        raise
-
-
 def quiet(core: Core, operands: Operands) -> None:
     """Waits for the puts of every stream. A graph's own edges order what is captured."""
     if operands.captured:
@@ -102,4 +89,4 @@ def quiet(core: Core, operands: Operands) -> None:
     progress.wait(core.backend.reap)
     _host.fence()
     if core.world.dirty:
-        wait(core, "quiet", windows.flush_all(core.world.dirty, core.watch, "quiet"))
+        run_bare(core, "quiet", windows.flush_all(core.world.dirty, core.watch, "quiet"))

@@ -9,6 +9,7 @@ from shmem import _host, rma, settings, shared
 from shmem.arrays import as_int
 from shmem.backends import GpuBackend
 from shmem.backends.base import Atomic
+from shmem.calls import run_bare
 from shmem.core import Core
 from shmem.errors import UnsupportedError
 from shmem.operands import Operands
@@ -87,7 +88,7 @@ class Word:
         if self._needs_mpi:
             assert window
             steps = window.atomic(core.watch, operation, self._owner, offset, self._width, op, value, expected)
-            return self._number(rma.wait(core, operation, steps))
+            return self._number(run_bare(core, operation, steps))
         assert self._block
         return self._number(_host.atomic(self._block.pointer + offset, self._width, op, value, expected))
 
@@ -124,7 +125,7 @@ class Word:
             return COMPARISONS[comparison](self._number(bits), self._number(value))
 
         backend.finish(lane)
-        rma.wait(core, "wait_until", watch.until("wait_until", holds, watch.signallers))
+        run_bare(core, "wait_until", watch.until("wait_until", holds, watch.signallers))
 
 
 def put_signal(
@@ -137,7 +138,7 @@ def put_signal(
     word.check_update(atomically=adds, returns=False)
     transfer.run()
     if transfer.window:
-        rma.wait(core, "put_signal", transfer.window.flush(core.watch, "put_signal"))
+        run_bare(core, "put_signal", transfer.window.flush(core.watch, "put_signal"))
     word.signal(Atomic.ADD if adds else Atomic.SWAP, bits)
 
 

@@ -212,7 +212,8 @@ class Team:
 
     def alltoall(self, dst: Array, src: Array, stream: Any = None) -> None:
         """Block j of rank i's `src` becomes block i of rank j's `dst`. `dst is src` works."""
-        if status := self._quick.alltoall(dst, src, stream):
+        status = self._quick.alltoall(dst, src, stream)
+        if status and not (self._core.repeats and alltoall.repeat(self._core, dst, src, stream)):
             self._after_quick(status, Op.ALLTOALL, stream, alltoall.alltoall, dst, src)
 
     def alltoallv(

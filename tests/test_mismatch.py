@@ -53,6 +53,21 @@ def test_no_difference_in_size_slips_through_the_verdict(world, odd):
             world.alltoall(view, view)
 
 
+def test_a_repeated_call_is_still_checked(world, odd):
+    dst, src = np.zeros(world.size, "f8"), np.ones(world.size, "f8")
+    a = world.device.xp.ones(world.size, "f8")
+    for _ in range(2):
+        world.alltoall(dst, src)
+        world.alltoall(a, a)
+    with fails(world, match="int64"):
+        world.alltoall(*[a.view("i8") if odd else a] * 2)
+    dst.flags.writeable = not odd
+    with fails(world, *((ValueError, "read-only") if odd else ())):
+        world.alltoall(dst, src)
+    with fails(world, *((TypeError, "stream") if odd else ())):
+        world.alltoall(a, a, "high" if odd else None)
+
+
 def test_dtypes_differ_at_equal_bytes(world, odd):
     dtype = "i8" if odd else "f8"
     dst = poisoned(world, world.size, "f8", symmetric=True).view(dtype)

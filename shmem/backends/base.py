@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -154,6 +154,10 @@ class Backend(abc.ABC):
         """Free and total bytes."""
 
     @abc.abstractmethod
+    def identify(self, value: Any) -> Hashable | None:
+        """All that a call depends on in a contiguous, writable `xp` array. None for anything else."""
+
+    @abc.abstractmethod
     def lane(self, stream: object) -> Lane:
         """The stream that a `stream=` argument means."""
 
@@ -185,7 +189,7 @@ class Backend(abc.ABC):
         """Copies strided regions on the stream."""
 
     def transfer(self, moves: list[Move], lane: Lane) -> None:
-        """Like `copy`, where one side is host memory."""
+        """Like `copy`, through the copy engines where those suit: across the bus, or beside MPI's own copies."""
         self.copy(moves, lane)
 
     @abc.abstractmethod

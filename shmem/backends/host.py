@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,11 @@ class HostBackend(Backend):
 
     def memory_info(self) -> tuple[int, int]:
         return machine.available_memory(), machine.total_memory()
+
+    def identify(self, value: Any) -> Hashable | None:
+        return (
+            (value.ctypes.data, value.size, value.dtype) if type(value) is np.ndarray and value.flags.carray else None
+        )
 
     def lane(self, stream: object) -> Lane:
         if stream is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import TYPE_CHECKING
 
 from shmem import _host, progress, segments
@@ -15,10 +16,14 @@ from shmem.progress import Steps
 from shmem.routes.stepped import device_chunk, make_roster
 from shmem.segments import Segment
 from shmem.signature import Op, accounts_from, dtype_code, explain
+from shmem.watch import ROLL_CALL
 from shmem.world import World
 
 if TYPE_CHECKING:
     from shmem import _gpu
+
+
+_UNGATED_BLOCKS = 16
 
 
 def is_possible(world: World, group: Group) -> bool:
@@ -29,12 +34,17 @@ def is_possible(world: World, group: Group) -> bool:
     return group.size == 1 or not any(map(world.topology.time_slices, group.watch.members))
 
 
-def _block_limit(backend: GpuBackend, sharers: int) -> int:
-    """Half of this rank's share of the GPU, so that two exchanges of every rank are resident at once."""
+def _block_limits(backend: GpuBackend, sharers: int) -> tuple[int, int]:
+    """The widest grid that may wait for peers to arrive, and the widest of all.
+
+    The first leaves multiprocessors wholly free when two exchanges of every rank wait. With the
+    second, two exchanges of every rank are resident at once, with room to spare for narrow ones.
+    """
     visible = backend.properties.multiprocessors
     percent = os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") if backend.properties.shareable else None
     physical = visible * 100 / float(percent or 100)  # under such a limit the runtime reports only the share
-    return max(int(min(visible, physical / sharers) * backend.resident_blocks / 2), 1)
+    share = min(visible, physical / sharers)
+    return max(min(int(share / 2), _UNGATED_BLOCKS), 1), max(int(share * backend.resident_blocks * 0.45), 1)
 
 
 class KernelRoute:
@@ -58,12 +68,14 @@ class KernelRoute:
             world, group, operation, "device", nbytes, zeroed=mailbox + geometry.mailbox_bytes
         )
         self.segments.append(segment)
+        ungated_blocks, max_blocks = _block_limits(backend, len(world.topology.on_gpu(world.rank)))
         self.channel = backend.native.Channel(
             backend.index,
             make_roster(world, group, range(group.size), inline, chunk),
             [segment.blocks[rank].address + mailbox for rank in range(group.size)],
             segment.own.address,
-            _block_limit(backend, len(world.topology.on_gpu(world.rank))),
+            ungated_blocks,
+            max_blocks,
             group.watch.timeout,
         )
         cupy = backend.cupy
@@ -71,18 +83,21 @@ class KernelRoute:
             self.channel, dtype_code, cupy.ndarray, backend.stream_types, cupy.cuda.get_current_stream
         )
         backend.fault_checks.append(self.raise_faults)
-        backend.idle_checks.append(self.channel.reap)
+        backend.idle_checks.append(self.is_idle)
         progress.pollers.append(self._poll)
         group.watch.on_change.append(self._poll)
 
     def close(self) -> None:
         """The device is idle. A fault that nobody has seen is still raised by the next wait."""
         self._collect()
-        self._backend.idle_checks.remove(self.channel.reap)
+        self._backend.idle_checks.remove(self.is_idle)
         progress.pollers.remove(self._poll)
         self._group.watch.on_change.remove(self._poll)
         if not self._faults:
             self._backend.fault_checks.remove(self.raise_faults)
+
+    def is_idle(self) -> bool:
+        return self.channel.reap()
 
     def launch(self, exchange: Exchange, lane: Lane, captured: bool) -> None:
         self.channel.start(exchange.native(), lane.ptr, captured, lane, exchange, None)
@@ -91,8 +106,13 @@ class KernelRoute:
         """Waits for an exchange launched with `Flag.AWAITED`, and raises if it failed."""
         yield from progress.until(self.channel.reap)
         self._raise_stall()
-        self._group.watch.check_open(operation)
+        watch = self._group.watch
+        watch.check_open(operation)
         failed, heard = self.channel.answer()
+        if failed and watch.closing:
+            # The envelope may be what a peer left behind when it ran out of time. Then its notice is on the way.
+            deadline = time.monotonic() + ROLL_CALL
+            yield from watch.until(operation, lambda: time.monotonic() > deadline)
         if failed:
             raise explain(accounts_from(heard, self._group.rank), self._group.rank)
         return heard
@@ -115,11 +135,13 @@ class KernelRoute:
     def _poll(self) -> None:
         """Kernels cannot hear notices, so the host ends their waits for them."""
         watch = self._group.watch
-        if not watch.usable or (watch.is_hopeless() and not self.channel.reap()):
+        # An exchange needs every rank, whereas any rank that remains might send a signal.
+        if not watch.usable or (watch.is_hopeless() and (not self.is_idle() or watch.is_hopeless(watch.signallers))):
             self.channel.abort()
 
     def _raise_stall(self) -> None:
-        watch, stall = self._group.watch, self.channel.stall()
-        if watch.usable and stall:
-            late, op, missing = stall
+        watch = self._group.watch
+        if watch.usable and (stall := self.channel.stall()):
+            progress.wait(self.is_idle)  # other threads of the kernel have yet to name their peers
+            late, op, missing = self.channel.stall() or stall
             raise watch.timeout_error(Op(op).label if op else "wait_until", missing, late)

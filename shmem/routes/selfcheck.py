@@ -101,7 +101,7 @@ class _Trial:
         """Exchanges that only end if running kernels see each other's flags."""
         backend, size, own = self._backend, self._size, self._addresses[self._seat]
         roster = _host.Roster(_host.Geometry(self._seat, size, 8, 0), range(size), range(size), _host.Atlas())
-        channel = backend.native.Channel(backend.index, roster, self._addresses, own + _STATE, 1, TIME_LIMIT)
+        channel = backend.native.Channel(backend.index, roster, self._addresses, own + _STATE, 1, 1, TIME_LIMIT)
         src, dst = self._outgoing(), Buffer(backend.pinned_temporary((size,), _WORD))
         dst.array[...] = 0
         starts = 8 * np.arange(size)
