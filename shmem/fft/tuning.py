@@ -23,8 +23,10 @@ from shmem.signature import Op
 from shmem.team import Team
 
 _CACHED_CHUNK = 1 << 20  # bytes that a core's cache holds between a transform and its exchange
+_CHUNKS = (1, 2, 4, 8, 32, 128)
 _MAX_GRIDS = 4
 _ROUNDS = 5
+_TRIAL_SECONDS = 1.0  # after which a slow candidate gets no further round
 
 
 class Trial(NamedTuple):
@@ -59,8 +61,8 @@ def tune(team: Team, problem: Problem, grids: Sequence[Grid]) -> list[Trial]:
     best = best_of([default_recipe(core, problem, grid) for grid in grids[:_MAX_GRIDS]])
     if core.size > 1:
         best = best_of([default_recipe(core, problem, best.grid, via) for via in _other_routes(team)])
-        most = min(_local_bytes(problem, core.size) // (_CACHED_CHUNK // 2), 256)
-        best_of([best._replace(chunks=1 << power) for power in range(max(most, 1).bit_length())])
+        most = _local_bytes(problem, core.size) // _CACHED_CHUNK
+        best_of([best._replace(chunks=chunks) for chunks in _CHUNKS if chunks <= max(most, 1)])
     return sorted((Trial(*item) for item in trials.items()), key=lambda trial: trial.seconds)
 
 
@@ -90,13 +92,14 @@ def _time(team: Team, problem: Problem, recipe: Recipe) -> float:
     except OutOfMemoryError:
         return math.inf
     u, spectrum = arrays
-    times = np.empty(1 + _ROUNDS)
-    for i in range(len(times)):
+    times: list[float] = []
+    while len(times) < 2 or (len(times) <= _ROUNDS and sum(times) < _TRIAL_SECONDS):
         team.barrier()
         start = time.perf_counter()
         calls.call(core, Op.FORWARD, None, lambda job: executor.prepare(job, u, spectrum))
         calls.call(core, Op.BACKWARD, None, lambda job: executor.prepare(job, spectrum, u))
         core.backend.finish(core.backend.lane(None))
-        times[i] = time.perf_counter() - start
-    team.allreduce(times, times, "max")
-    return float(statistics.median(times[1:]))  # the first round warms up
+        slowest = np.array([time.perf_counter() - start])
+        team.allreduce(slowest, slowest, "max")
+        times.append(float(slowest[0]))
+    return statistics.median(times[1:])  # the first round warms up
