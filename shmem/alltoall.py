@@ -16,7 +16,7 @@ from shmem.core import Core
 from shmem.errors import ClosedError, agreed
 from shmem.exchange import Counts
 from shmem.progress import Steps
-from shmem.signature import Op, Signature, dtype_code
+from shmem.signature import Flag, Op, Signature, dtype_code
 
 _REPEATS = 64
 
@@ -108,7 +108,8 @@ def alltoallv(
                 yield from job.refuse(error)
                 raise agreed(titled(job.core, job.op.label, error)) from None
         legs = make_legs(size, send_starts, sends, starts, receives) * width
-        yield from job.exchange(Exchange(signature, legs, to, source))
+        # Having waited once, wait for the verdict too: a short dst then raises here on every rank.
+        yield from job.exchange(Exchange(signature, legs, to, source, Flag.AWAITED if known is None else 0))
         return receives
 
     return steps()

@@ -22,6 +22,7 @@ Move = tuple[Region, Region, int]
 """Destination, source and bytes."""
 
 FLAT = _host.Shape((), (), 1, 0)
+_LARGEST_EMPTY = 1 << 48  # leaves room for any sensible item size
 _DLPACK_HOST = (1, 3, 11)  # CPU, and memory pinned by CUDA or ROCm
 
 
@@ -84,8 +85,8 @@ class Buffer:
 class _Exposed:
     """Shows NumPy a range of addresses, and keeps their owner alive."""
 
-    def __init__(self, address: int, nbytes: int, owner: object) -> None:
-        self.owner = owner
+    def __init__(self, address: int, nbytes: int, owner: object, kind: str, dtype: np.dtype[Any]) -> None:
+        self.owner, self.kind, self.dtype = owner, kind, dtype
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (nbytes,), "data": (address, False)}
 
 
@@ -98,11 +99,30 @@ def span(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> 
 
 
 def host_view(
-    address: int, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int] | None, owner: object
+    address: int,
+    shape: Sequence[int],
+    dtype: np.dtype[Any],
+    strides: Sequence[int] | None,
+    owner: object,
+    kind: str = "host",
 ) -> Array:
     low, nbytes = span(shape, strides, dtype.itemsize)
-    memory = np.asarray(_Exposed(address + low, max(nbytes, 1), owner))
+    memory = np.asarray(_Exposed(address + low, max(nbytes, 1), owner, kind, dtype))
     return np.ndarray(shape, dtype, memory, -low, strides if nbytes else None)
+
+
+def exposed_behind(array: object) -> _Exposed | None:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array if isinstance(array, _Exposed) else None
+
+
+def owner_of(array: Array) -> object:
+    """The `owner` that the array's memory was given when shmem wrapped it, if any."""
+    if not isinstance(array, np.ndarray):
+        return getattr(array.data.mem, "_owner", None)
+    exposed = exposed_behind(array)
+    return exposed and exposed.owner
 
 
 def adopt(value: object, name: str, cupy: Any) -> Array:
@@ -145,6 +165,9 @@ def check_movable(dtype: np.dtype[Any], name: str) -> None:
 def check_writable(array: Array, name: str) -> None:
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise ValueError(f"{name} is read-only")
+    whole = getattr(exposed_behind(array) or array.base, "dtype", array.dtype).names if array.dtype.names else None
+    if whole and set(array.dtype.names) < set(whole):
+        raise ValueError(f"{name} selects some fields of {whole}, and whole items move. Pass one field, or all")
     if array.flags.c_contiguous:
         return
     reach = array.dtype.itemsize
@@ -204,6 +227,8 @@ def as_shape(value: object) -> tuple[int, ...]:
     shape = as_ints(value, "shape")
     if min(shape, default=0) < 0:
         raise ValueError(f"shape {shape} has a negative length")
+    if 0 in shape and math.prod(filter(None, shape)) >= _LARGEST_EMPTY:
+        raise ValueError(f"shape {shape} has no elements, but its strides would pass 64 bits")
     if len(shape) > 32:
         raise ValueError(f"shape has {len(shape)} dimensions, and the limit is 32")
     return shape

@@ -31,6 +31,7 @@ class Job(Operands):
         """For a request: the end of the work that was queued before it."""
         self.exchanges: list[Exchange] = []
         self._under_way = under_way
+        self._loads: list[tuple[Buffer, Buffer]] = []
         if self.captured and not core.kernel:
             raise UnsupportedError("graph capture needs an all-direct team whose ranks do not time-slice a GPU")
         if self.captured and core.kernel and not core.kernel.channel.has_run(op):
@@ -42,6 +43,10 @@ class Job(Operands):
         if self.captured and not own_workspace and not self.core.world.atlas.find(buffer.address, 0):
             raise UnsupportedError(f"graph capture needs symmetric arrays, and {name} is not one")
         return buffer
+
+    def _load(self, buffer: Buffer, stand_in: Buffer) -> None:
+        """Not before the call's turn: an earlier request may still be writing the array."""
+        self._loads.append((buffer, stand_in))
 
     def temporary(self, nbytes: int) -> Buffer:
         buffer = super().temporary(nbytes)
@@ -90,6 +95,8 @@ class Job(Operands):
         """The operation, with NumPy results copied back, and the team broken if it stops half-way."""
         try:
             self.core.watch.check_open(self.op.label)
+            for buffer, stand_in in self._loads:
+                super()._load(buffer, stand_in)
             value = yield from steps
             if self.has_returns:
                 yield from progress.until(self.backend.mark(self.lane).done)

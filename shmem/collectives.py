@@ -66,9 +66,15 @@ def broadcast(job: Job, array: object, root: object) -> Steps[None]:
 
 
 def allgather(job: Job, dst: object, src: object) -> Steps[None]:
-    size = job.core.size
+    rank, size = job.core.rank, job.core.size
     to, source = job.take(dst, "dst", written=True), job.take(src, "src")
     check_same_dtype(to, source)
+    block = to.nbytes // size
+    own_block = to.shape.contiguous and source.shape.contiguous and source.pointer == to.pointer + rank * block
+    if to.size % size == 0 and (to.is_same(source) or (own_block and source.nbytes == block)):
+        to, starts = job.reach(to, written=True), block * np.arange(size)
+        signature = Signature(Op.ALLGATHER, dtype_code(to.dtype), to.size // size)
+        return job.exchange(Exchange(signature, _spread(rank, starts, np.full(size, block)), to, to))
     if to.size != size * source.size:
         raise ValueError(
             f"dst has {to.size} elements, but {size} ranks with {source.size} each need {size * source.size}"
@@ -100,10 +106,12 @@ def allreduce(job: Job, dst: object, src: object, op: object) -> Steps[None]:
 def _reduce_in_channel(job: Job, signature: Signature, dst: Buffer, src: Buffer) -> Steps[None]:
     """The host's direct route folds chunks as they arrive. Must take the same turns as the quick path."""
     rank, size = job.core.rank, job.core.size
-    source = src if src.shape.contiguous else Buffer(np.ascontiguousarray(src.array))
+    source = src if src.shape.contiguous else Buffer(np.empty(src.array.shape, src.dtype))
     result = dst if dst.shape.contiguous else Buffer(np.empty(dst.array.shape, dst.dtype))
 
     def steps() -> Steps[None]:
+        if source is not src:
+            source.array[...] = src.array
         if src.nbytes <= job.core.small_reduction:
             legs = make_legs(size, 0, src.nbytes, 0, src.nbytes)
             yield from job.exchange(Exchange(signature, legs, result, source, reduces=True))

@@ -16,7 +16,7 @@ from shmem.routes.kernel import KernelRoute
 from shmem.routes.messages import MessageRoute
 from shmem.routes.stepped import SteppedRoute
 from shmem.segments import Segment
-from shmem.signature import REDUCTIONS, dtype_code
+from shmem.signature import REDUCTIONS, quick_dtype_code
 from shmem.watch import Watch
 from shmem.world import World
 
@@ -87,7 +87,7 @@ class Core(Group):
         self.host_quick = _host.Quick(
             channel=whole.channel if whole else None,
             atlas=world.atlas,
-            encode_dtype=dtype_code,
+            encode_dtype=quick_dtype_code,
             reductions=REDUCTIONS,
             spins=whole.spins if whole else 0,
             yields=self.crowded,

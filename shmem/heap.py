@@ -57,8 +57,8 @@ class Arena:
 class Lease:
     """What this rank's views of an allocation hold. Its death is noted, and told to the others later."""
 
-    def __init__(self, memory: object) -> None:
-        self.memory = memory
+    def __init__(self, memory: object, address: int) -> None:
+        self.memory, self.address = memory, address
 
 
 class PeerLease:
@@ -142,7 +142,8 @@ class Heap:
             yield from self._grow(operation, kind, reserved)
         arena, offset = room
 
-        number, lease, dropped = next(self._numbers), Lease(arena.segment.own), self._dropped
+        number, dropped = next(self._numbers), self._dropped
+        lease = Lease(arena.segment.own, arena.segment.own.address + offset)
         watcher = weakref.ref(lease, lambda _: dropped.append(number))
         allocation = Allocation(number, core, arena, offset, reserved, sizes, ragged, core.size, watcher)
         self._allocations[number] = core.world.allocations[allocation.address] = allocation

@@ -11,6 +11,7 @@ import numpy as np
 from shmem import calls
 from shmem.arrays import Array, Buffer, as_ints, as_rank, as_shape
 from shmem.calls import Job
+from shmem.errors import OutOfMemoryError
 from shmem.progress import Steps
 from shmem.redistribution import Block, Redistribution, blocks_of, extents
 from shmem.signature import Op, Signature, dtype_code, fingerprint
@@ -25,6 +26,11 @@ def as_grid(value: object, ndim: int, size: int) -> tuple[int, ...]:
             f"for example {(size,) + (1,) * (ndim - 1)}"
         )
     return grid
+
+
+def check_addressable(shape: Sequence[int]) -> None:
+    if math.prod(shape) >= 1 << 56:
+        raise OutOfMemoryError(f"no machine holds an array of shape {tuple(shape)}")
 
 
 def check_team(team: object) -> None:
@@ -54,6 +60,7 @@ class Layout:
         self.global_shape: tuple[int, ...] = as_shape(shape)
         if not self.global_shape:
             raise ValueError("shape must have at least one axis")
+        check_addressable(self.global_shape)
         self.grid: tuple[int, ...] = as_grid(grid, len(self.global_shape), team.size)
         self._blocks = blocks_of(self.global_shape, self.grid)
         self.shape: tuple[int, ...] = extents(self._blocks[team.rank])

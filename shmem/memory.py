@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from shmem import settings
-from shmem.arrays import FLAT, Array, as_dtype, as_int, as_shape, check_alike
+from shmem.arrays import FLAT, Array, as_dtype, as_int, as_shape, check_alike, host_view
 from shmem.backends import Backend, GpuBackend
 from shmem.backends.base import KINDS
-from shmem.backends.host import fill_host
+from shmem.backends.host import fill_host, host_block
 from shmem.operands import Operands
 
 
@@ -24,7 +24,9 @@ def describe(backend: Backend, shape: object, dtype: Any, kind: object) -> tuple
             with backend.current():
                 backend.xp.empty(0, dtype)
         except ValueError as error:
-            raise TypeError(f"CuPy has no arrays of dtype {dtype}. Use kind='pinned'") from error
+            raise TypeError(
+                f"CuPy has no arrays of dtype {dtype}. Only pinned arrays and ordinary NumPy arrays can hold it"
+            ) from error
     return shape, dtype, kind
 
 
@@ -39,7 +41,9 @@ def resize(backend: Backend, array: object, shape: object) -> Array:
     old = operands.take(array, "a")
     kind = backend.kind_of(old)
     if kind == "host" and old.on_host:
-        new = np.empty(as_shape(shape), old.dtype)
+        shape = as_shape(shape)
+        block = host_block(math.prod(shape) * old.dtype.itemsize)
+        new = host_view(block.pointer, shape, old.dtype, None, block)
     else:
         new = empty(backend, shape, old.dtype, kind if kind in KINDS else "device")
     to, source = operands.reach(operands.take(new, "a"), written=True), operands.reach(old)

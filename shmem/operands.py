@@ -31,10 +31,13 @@ class Operands:
         if self.captured:
             raise UnsupportedError("an ordinary NumPy array cannot be captured in a graph. Use a symmetric one")
         stand_in = Buffer(self.backend.pinned_temporary(buffer.array.shape, buffer.dtype))
-        stand_in.array[...] = buffer.array
+        self._load(buffer, stand_in)
         if written:
             self._returns.append((buffer, stand_in))
         return stand_in
+
+    def _load(self, buffer: Buffer, stand_in: Buffer) -> None:
+        stand_in.array[...] = buffer.array
 
     @property
     def has_returns(self) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from shmem import _host
+from shmem.errors import is_agreed
 
 T = TypeVar("T")
 Steps = Generator[bool | None, None, T]
@@ -150,7 +151,8 @@ class Queue:
                 except StopIteration as stop:
                     task.value = stop.value
                 except Exception as error:
-                    task.error = error
+                    # The frames of an expected error would only keep the call's arrays alive.
+                    task.error = error.with_traceback(None) if is_agreed(error) else error
                     task.unclaimed.append(task)
                 except BaseException as interrupt:
                     task.error = interrupt

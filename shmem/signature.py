@@ -47,6 +47,7 @@ class Op(enum.IntEnum):
 LABELS: dict[int, str] = {op: op.name.lower() for op in Op} | {
     Op.SYNC: "sync or barrier",
     Op.ALLOCATE: "allocation",
+    Op.TRIM: "trim or a plan's close",
     Op.PLAN: "making a plan",
     Op.FORWARD: "forward FFT",
     Op.BACKWARD: "backward FFT",
@@ -90,13 +91,28 @@ def fingerprint(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest(), "little") >> 1
 
 
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """The same for dtypes that are equal, however they were spelt."""
+    if dtype.subdtype:
+        return f"{dtype_name(dtype.base)}{dtype.shape}"
+    if dtype.names is None or dtype.fields is None:
+        return str(dtype)
+    fields = (f"{name}: {dtype_name(dtype.fields[name][0])} at {dtype.fields[name][1]}" for name in dtype.names)
+    return f"({', '.join(fields)}; {dtype.itemsize} bytes)"
+
+
+def quick_dtype_code(dtype: np.dtype[Any]) -> int:
+    """Structured dtypes are left to Python, which looks for views of some fields."""
+    return 0 if dtype.names else dtype_code(dtype)
+
+
 @functools.lru_cache(maxsize=64)
 def dtype_code(dtype: np.dtype[Any]) -> int:
     """The dtype's own short name where that says everything. 0 for one that cannot move."""
     if dtype.hasobject:
         return 0
     if dtype.kind == "V" or len(dtype.str) > 8:
-        return fingerprint(dtype.str, str(dtype)) | _HASHED
+        return fingerprint(dtype_name(dtype)) | _HASHED
     return int.from_bytes(dtype.str.encode(), "little")
 
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from shmem import memory
 from shmem.agreement import require_same
-from shmem.arrays import Array, Buffer
+from shmem.arrays import Array, Buffer, owner_of
 from shmem.backends.base import Block
 from shmem.calls import Job
 from shmem.core import Core
-from shmem.heap import Allocation, Heap
+from shmem.heap import Allocation, Heap, Lease
 from shmem.operands import Operands
 from shmem.progress import Steps
+from shmem.signature import dtype_name
 
 NO_FILL = object()
 ZEROS = object()
@@ -38,21 +39,29 @@ class _Wish(NamedTuple):
 def allocate(job: Job, heap: Heap, shape: object, dtype: Any, kind: object, ragged: bool, fill: Any) -> Steps[Array]:
     core, backend, operation = job.core, job.backend, job.op.label
     values = None if fill is NO_FILL or fill is ZEROS else _fill_values(job, fill, dtype)
-    extents, element, where = memory.describe(backend, shape, dtype if values is None else values.dtype, kind)
+    extents, element, where = memory.describe(
+        backend, shape, values.dtype if values is not None and not np.dtype(dtype).shape else dtype, kind
+    )
+    ragged = bool(ragged)
     if values is not None:
-        np.broadcast_to(values, extents)
+        while values.ndim > len(extents) and len(values) == 1:  # as NumPy allows
+            values = values[0, ...]
+        try:
+            np.broadcast_to(values, extents)
+        except ValueError:
+            raise ValueError(f"a value of shape {values.shape} cannot fill an array of shape {extents}") from None
 
     def steps() -> Steps[Array]:
         yield from job.agree()
         dropped = yield from heap.report_dropped(operation)
-        wish = _Wish(extents, str(element), element.itemsize, where, bool(ragged), fill is not NO_FILL, dropped)
+        wish = _Wish(extents, dtype_name(element), element.itemsize, where, ragged, fill is not NO_FILL, dropped)
         wishes = yield from core.gather(operation, wish)
         heap.reclaim(wish.dropped for wish in wishes)
         remedy = "Every rank must pass the same arguments; ragged=True lets the shapes differ."
         require_same(core, operation, [str(wish) for wish in wishes], remedy)
 
         sizes = [math.prod(wish.shape) * wish.itemsize for wish in wishes]
-        allocation, lease = yield from heap.allocate(operation, where, sizes, bool(ragged))
+        allocation, lease = yield from heap.allocate(operation, where, sizes, ragged)
         pointer = allocation.arena.segment.own.pointer + allocation.offset
         array = backend.view(where, pointer, extents, element, None, lease)
         if fill is ZEROS:
@@ -73,7 +82,7 @@ def _fill_values(job: Job, value: Any, dtype: Any) -> Array:
     if hasattr(value, "__dlpack__"):
         value = memory.to_host(job.backend, value)
     try:
-        return np.array(value, dtype)
+        return np.array(value, None if dtype is None else np.dtype(dtype).base)
     except OverflowError as error:
         raise ValueError(f"{value!r} does not fit dtype {dtype}") from error
 
@@ -164,7 +173,9 @@ class Spot:
 
 def find(core: Core, buffer: Buffer) -> Spot | None:
     low, nbytes = buffer.span()
-    start = core.world.atlas.find(buffer.address + low, nbytes)
+    # An empty view may point anywhere, even into the next allocation.
+    lease = None if nbytes else owner_of(buffer.array)
+    start = lease.address if isinstance(lease, Lease) else core.world.atlas.find(buffer.address + low, nbytes)
     allocation: Allocation | None = core.world.allocations.get(start)
     if allocation is None or allocation.core.watch.team not in core.lineage:
         return None

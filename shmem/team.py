@@ -259,7 +259,7 @@ class Team:
         self._call(Op.BROADCAST, stream, collectives.broadcast, a, root)
 
     def allgather(self, dst: Array, src: Array, stream: Any = None) -> None:
-        """Rank i's `src` becomes block i of every rank's `dst`."""
+        """Rank i's `src` becomes block i of every rank's `dst`. In place, `src` is `dst` or this rank's block of it."""
         self._call(Op.ALLGATHER, stream, collectives.allgather, dst, src)
 
     def allreduce(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> None:

@@ -13,7 +13,7 @@ from shmem.errors import ClosedError
 from shmem.layout import Layout, check_local
 from shmem.progress import Steps
 from shmem.redistribution import Redistribution
-from shmem.signature import Op, Signature, dtype_code, fingerprint
+from shmem.signature import Op, Signature, dtype_code, dtype_name, fingerprint
 
 
 class Transpose:
@@ -56,7 +56,7 @@ class Transpose:
 
     def __repr__(self) -> str:
         source = self.source
-        return f"Transpose({source.global_shape} of {self.dtype}, grid {source.grid} to {self.target.grid})"
+        return f"Transpose({source.global_shape} of {dtype_name(self.dtype)}, grid {source.grid} to {self.target.grid})"
 
     def __call__(self, dst: Array, src: Array, stream: Any = None) -> None:
         calls.call(self._core, Op.TRANSPOSE, stream, lambda job: self._exchange(job, dst, src))

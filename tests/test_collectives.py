@@ -1,4 +1,5 @@
 import functools
+import time
 
 import numpy as np
 import pytest
@@ -107,3 +108,30 @@ def test_random_teams_counts_dtypes_and_strides(world, seed):
         dst = array(blank)
         team.alltoall(dst, array(np.stack([inputs[team.rank] + np.uint8(peer) for peer in range(team.size)])))
         assert_same(team, dst, np.stack(inputs) + np.uint8(team.rank))
+
+
+@pytest.mark.parametrize("count", [3, 300_001])
+def test_allgather_in_place(team, count):
+    expected = np.stack([pattern(count, "i4", rank) for rank in range(team.size)])
+    for turn in range(2):
+        dst = poisoned(team, expected.shape, "i4", symmetric=bool(turn))
+        dst[team.rank] = upload(team, expected[team.rank])
+        team.allgather(dst, [dst, dst[team.rank], dst[team.rank].copy()][(team.rank + turn) % 3])
+        assert_same(team, dst, expected)
+
+
+def test_a_call_reads_what_an_earlier_request_wrote(world):
+    """NumPy arrays, which a GPU and a strided reduction reach through copies."""
+    size, rank = world.size, world.rank
+    a, b, c = np.full((size, 2), rank + 1), np.zeros((size, 2), int), np.zeros((size, 2), int)
+    time.sleep(0.02 * rank)
+    request = world.ialltoall(b, a)
+    world.allreduce(c[:, 0], b[:, 0])
+    request.wait()
+    assert c[:, 0].tolist() == [size * (peer + 1) for peer in range(size)]
+
+    dst, ones = np.zeros(2 * size, int), [1] * size
+    requests = [world.ialltoallv(dst, a, ones, ones, recv_offsets=np.arange(size) + half * size) for half in (0, 1)]
+    for request in requests:
+        request.wait()
+    assert dst.tolist() == [*range(1, size + 1)] * 2

@@ -83,8 +83,9 @@ def test_any_arrays_will_do(world, dtype, form):
         "numpy": world.device.to_host,
         "misaligned": lambda a: world.device.xp.empty(a.size + 1, a.dtype)[1:].reshape(a.shape),
     }
-    with Plan(world, (7, 6, 5), dtype) as plan:
-        check(plan, turns=1, prepare=prepare[form])
+    for axes in (None, (1,)):
+        with Plan(world, (7, 6, 5), dtype, axes=axes) as plan:
+            check(plan, turns=1, prepare=prepare[form])
 
 
 @pytest.mark.parametrize("shape", [(12, 10), (6, 9), (8, 16, 64), (4, 4096)])
@@ -116,6 +117,7 @@ def test_the_way_taken_on_rocm(world, monkeypatch, shape):
     monkeypatch.setattr(executor, "_make_engine", like_rocm)
     with Plan(world, shape, "f4") as plan:
         check(plan)
+        check(plan, prepare=world.device.to_host)
 
 
 def test_without_out_each_result_is_new(world):
@@ -220,6 +222,12 @@ def test_ranks_that_disagree_on_a_plan_or_a_call(world):
                 call() if odd else plan.forward(u)
                 world.device.synchronize()
         check(plan, turns=1)
+
+
+def test_an_absurd_plan_is_out_of_memory(world):
+    for length in (2**14, 2**30):
+        with pytest.raises(shmem.OutOfMemoryError):
+            Plan(world, (length,) * 3, "c16")
 
 
 def problem(shape, dtype="c8", axes=None):

@@ -217,6 +217,8 @@ def test_one_rank_passes_bad_counts(world, odd, kind, text, change):
     ("kind", "change"),
     [
         (ValueError, {"shape": -1}),
+        (ValueError, {"shape": (0, 2**70)}),
+        (ValueError, {"ragged": np.ones(2)}),
         (TypeError, {"shape": 2.5}),
         (TypeError, {"dtype": object}),
         (ValueError, {"kind": "hbm"}),
@@ -256,6 +258,22 @@ def test_close_raises_an_unseen_error_and_still_closes(open_world, odd):
     other.close()
     with pytest.raises(shmem.ClosedError):
         other.barrier()
+
+
+def test_a_short_destination_raises_from_the_call_itself(world, odd):
+    """So that all ranks can catch it and try again."""
+    with pytest.raises(ValueError, match="alltoallv"):
+        world.alltoallv(poisoned(world, world.size - odd, "f4"), world.device.xp.ones(9, "f4"), [1] * world.size)
+
+
+def test_structured_dtypes_are_compared_by_layout_and_move_whole(world, odd):
+    dtype = np.dtype([("a", "i8"), ("b", "i8"), ("c", "i8")], align=odd)
+    a = world.zeros(world.size, dtype, kind="pinned")
+    world.alltoall(a, np.ones(world.size, dtype))
+    world.barrier()
+    assert a.tolist() == [(1, 1, 1)] * world.size
+    with pytest.raises(ValueError, match="selects some fields"):
+        world.alltoall(a[["a", "c"]], np.zeros(world.size, dtype)[["a", "c"]])
 
 
 def test_ranks_are_named_briefly():

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 
 import numpy as np
@@ -174,3 +175,32 @@ def test_an_arena_never_hands_out_a_byte_twice_and_merges_its_gaps(steps):
     for block in taken:
         arena.give_back(*block)
     assert arena.gaps == [(0, 100)]
+
+
+def test_an_empty_view_belongs_to_its_own_allocation(open_world):
+    with open_world() as world:
+        a, b = world.zeros((0, 64), kind="pinned"), world.zeros(64, kind="pinned")
+        column = a[:, 40]
+        world.put(column, np.empty(0), 0)
+        world.free(column)
+        assert (world.is_symmetric(a), world.is_symmetric(b)) == (False, True)
+
+
+def test_full_takes_what_numpy_takes(world):
+    assert_same(world, world.full(3, np.ones((1, 3))), np.ones(3))
+    assert_same(world, world.full(2, 1.5, ("f4", (3,))), np.full((2, 3), 1.5, "f4"))
+
+
+def test_a_failed_request_does_not_keep_its_arrays(open_world):
+    with open_world() as world:
+        need_ranks(world, 2)
+        a = world.zeros((world.size, 2))
+        first, width = address(world, a), 1 + (world.rank == 0)
+        gc.disable()
+        try:
+            with contextlib.suppress(ValueError):
+                world.ialltoall(*[a[:, :width]] * 2).wait()
+            del a
+            assert address(world, world.empty(1)) == first
+        finally:
+            gc.enable()

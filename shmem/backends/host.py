@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shmem import _host, machine
-from shmem.arrays import Array, Buffer, Move, host_view
+from shmem.arrays import Array, Buffer, Move, exposed_behind, host_view
 from shmem.backends.base import ALIGNMENT, Backend, Block, HasLane, Lane, Marker, Properties
 from shmem.errors import ClosedError, OutOfMemoryError
 
@@ -93,15 +93,12 @@ class HostBackend(Backend):
         strides: Sequence[int] | None,
         owner: object,
     ) -> Array:
-        return host_view(pointer, shape, dtype, strides, (kind, owner))
+        return host_view(pointer, shape, dtype, strides, owner, kind)
 
     def kind_of(self, buffer: Buffer) -> str:
         """All kinds are the same memory here, so `view` labels its arrays."""
-        base = buffer.array
-        while isinstance(base, np.ndarray):
-            base = base.base
-        label = getattr(base, "owner", None)
-        return str(label[0]) if isinstance(label, tuple) else "host"
+        exposed = exposed_behind(buffer.array)
+        return exposed.kind if exposed else "host"
 
     def copy(self, moves: list[Move], lane: Lane) -> None:
         _host.copy(moves, False)

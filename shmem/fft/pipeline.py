@@ -193,7 +193,7 @@ class Pipeline:
         elif len(self._steps) == 1:
             yield from job.exchange(Exchange(signature, make_legs(self._core.size), detail=detail))
         if self._spared:
-            job.copy(Buffer(self._spared.view), given)
+            job.backend.copy([(Buffer(self._spared.view).region(), given.region(), given.nbytes)], job.lane)
 
         with self._computing_lane(job) as lane:
             for step in self._steps:

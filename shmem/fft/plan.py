@@ -15,7 +15,7 @@ from shmem.errors import ClosedError
 from shmem.fft import schedule, tuning
 from shmem.fft.executor import Executor
 from shmem.fft.schedule import Grid, Problem
-from shmem.layout import Layout, as_grid, check_team
+from shmem.layout import Layout, as_grid, check_addressable, check_team
 from shmem.progress import Steps
 from shmem.signature import Op
 from shmem.team import Team
@@ -28,6 +28,7 @@ def _problem(shape: object, dtype: Any, axes: object, norm: object) -> Problem:
     ndim = len(extents)
     if ndim < 2 or min(extents) < 1:
         raise ValueError(f"shape {extents} must have two or more axes, each of length 1 or more")
+    check_addressable(extents)
     if element.name not in _DTYPES or not element.isnative:
         raise TypeError(f"dtype {element} must be one of {', '.join(_DTYPES)}")
     given = tuple(range(ndim)) if axes is None else as_ints(axes, "axes")
@@ -65,10 +66,10 @@ class Plan:
             grids = (
                 schedule.grids(problem, team.size) if grid is None else [as_grid(grid, len(problem.shape), team.size)]
             )
+            text = f"made Plan({problem}, grid {'open' if tune and grid is None else grids[0]}, tune {bool(tune)})"
 
             def steps() -> Steps[tuple[Problem, list[Grid]]]:
                 yield from job.agree()
-                text = f"made Plan({problem}, grid {'open' if tune and grid is None else grids[0]}, tune {bool(tune)})"
                 yield from same_everywhere(core, job.op.label, text, "Every rank must pass the same arguments.")
                 return problem, grids
 
