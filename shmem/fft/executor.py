@@ -9,7 +9,7 @@ from shmem import calls, progress
 from shmem.arrays import Array, Buffer
 from shmem.backends import Backend
 from shmem.calls import Job
-from shmem.errors import UnsupportedError
+from shmem.errors import OutOfMemoryError, UnsupportedError
 from shmem.fft import schedule
 from shmem.fft.pipeline import Pipeline, Recipe
 from shmem.fft.schedule import Problem
@@ -45,6 +45,9 @@ class Executor:
         self._fingerprint = fingerprint(self._detail)
 
         def design(job: Job) -> Steps[None]:
+            nbytes, total = math.prod(self.input.shape) * problem.dtype.itemsize, job.backend.memory_info()[1]
+            if nbytes > total:  # one rank needs no workspace, whose allocation would say so
+                raise OutOfMemoryError(f"this rank's block has {nbytes} bytes, and its device only {total}")
             self.engine = _make_engine(job.backend, problem.norm)
             self._pipelines = {
                 Op.FORWARD: Pipeline(self._core, self.engine, stages, recipe),

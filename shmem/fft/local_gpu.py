@@ -129,7 +129,11 @@ class GpuEngine:
         for axis in reversed(axes[:-1]):
             inner = group[0]
             nested = all(a.strides[axis] == a.strides[inner] * a.shape[inner] for a in (dst, src))
-            if len(group) == 3 or not nested or 1 in (dst.shape[axis], dst.shape[inner], src.shape[inner]):
+            full = (
+                len(group) == 3
+                or max(a.strides[axis] * a.shape[axis] // a.itemsize for a in (dst, src)) >= _MAX_ELEMENTS
+            )
+            if full or not nested or 1 in (dst.shape[axis], dst.shape[inner], src.shape[inner]):
                 break
             group.insert(0, axis)
         return group
