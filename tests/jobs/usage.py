@@ -9,8 +9,11 @@ from mpi4py import MPI
 
 
 def _free_communicator_number():
-    """MPI libraries hand out the lowest free number, or the last one freed; leaks push both up."""
-    comms = [MPI.COMM_SELF.Dup() for _ in range(8)]
+    """MPI libraries hand out the lowest free number, or the last one freed; leaks push both up.
+
+    Takes more than were ever freed at once, or the answer would depend on the order in which they were.
+    """
+    comms = [MPI.COMM_SELF.Dup() for _ in range(64)]
     highest = max(comm.py2f() & 0xFFFFFF for comm in comms)
     for comm in comms:
         comm.Free()
