@@ -19,13 +19,15 @@ class News(enum.IntEnum):
     """The sender was waiting in this team and gave up."""
     LEFT = 2
     """The sender will make no more calls on this team."""
+    ABORTING = 3
+    """The sender is about to abort the job."""
 
 
 class Notices:
     """Nothing is sent while all goes well; every wait polls."""
 
     def __init__(self, comm: mpi.MPI.Intracomm) -> None:
-        self.comm, self._rank = comm, comm.rank
+        self.comm, self.size, self._rank = comm, comm.size, comm.rank
         self.received: dict[tuple[int, News], dict[int, float]] = {}
         """By team and kind of news: the senders, and when each was heard."""
         self._outbox: list[tuple[int, News, int]] = []

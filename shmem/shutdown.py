@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import ctypes
 import functools
 import gc
@@ -16,11 +15,13 @@ from types import TracebackType
 from typing import NoReturn
 
 from shmem import calls, lifecycle, mpi, progress
+from shmem.abort import abort, preparations
 from shmem.errors import Error
 from shmem.notices import EVERY_TEAM, News
 from shmem.watch import unfinished
 
 _COMPANY = 1.0  # seconds that an exiting rank waits for the others before it tells them
+_WARNING = 0.5  # seconds that an aborting rank waits for the others to hear of it
 _STRAGGLERS = 10.0  # seconds that it waits for them after a timeout
 
 _status = 0
@@ -63,6 +64,7 @@ def install() -> None:
     # MPI deletes COMM_SELF's attributes first when it is finalised, by the user or by mpi4py.
     MPI.COMM_SELF.Set_attr(key := MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish()), True)
     atexit.register(lambda: None if MPI.Is_finalized() else MPI.COMM_SELF.Delete_attr(key))
+    preparations.append(_end_kernels)
     if MPI.COMM_WORLD.size == 1:
         return
     print_exception = sys.excepthook
@@ -70,20 +72,23 @@ def install() -> None:
     def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         print_exception(kind, error, trace)
         if not MPI.Is_finalized() and not sys.flags.inspect and not hasattr(sys, "ps1"):
-            _abort(130 if issubclass(kind, KeyboardInterrupt) else 1, f"has an uncaught {kind.__name__}")
+            abort(130 if issubclass(kind, KeyboardInterrupt) else 1, f"has an uncaught {kind.__name__}")
 
     sys.excepthook = on_exception
     _learn_exit_status()
 
 
-def _abort(status: int, reason: str) -> None:
+def _end_kernels() -> None:
+    """Here and on the ranks that listen: a process that is killed while a kernel runs can harm an MPS server."""
     for unit in lifecycle.all_units():
-        unit.core.watch.mark_closed()  # ends our waiting kernels: dying with one running can harm an MPS server
-    with contextlib.suppress(OSError, ValueError):  # closed, or a broken pipe
-        sys.stdout.flush()
-    print(f"shmem: rank {mpi.MPI.COMM_WORLD.rank} {reason}; aborting the job", file=sys.stderr, flush=True)
-    time.sleep(0.2)  # a launcher drops the output that it has not yet forwarded
-    mpi.MPI.COMM_WORLD.Abort(status % 256 or 1)
+        unit.core.watch.mark_closed()
+    notices = [world.core.world.notices for world in lifecycle.worlds]
+    for channel in notices:
+        channel.send(EVERY_TEAM, News.ABORTING, range(channel.size))
+    # Not our wait loop, which would also run requests, and those may block.
+    deadline = time.monotonic() + _WARNING
+    while not all(channel.is_delivered(EVERY_TEAM) for channel in notices) and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _within(seconds: float, ready: Callable[[], bool]) -> bool:
@@ -104,16 +109,16 @@ def _finish() -> None:
 
     if not _within(_COMPANY, lambda: Request.Testall(barriers)):
         if _status:
-            _abort(_status, f"exits with status {_status} while others go on")
+            abort(_status, f"exits with status {_status} while others go on")
         for channel in notices:
-            channel.send(EVERY_TEAM, News.LEFT, range(channel.comm.size))
+            channel.send(EVERY_TEAM, News.LEFT, range(channel.size))
         timed_out = any(unit.core.watch.timed_out for unit in units)
         if not _within(_STRAGGLERS if timed_out else math.inf, lambda: Request.Testall(barriers)):
-            _abort(1, "exits after a failed wait, and other ranks do not follow")
+            abort(1, "exits after a failed wait, and other ranks do not follow")
     for unit in units:
         unit.core.queue.drain()  # what is left in it fails at once
     if not _within(_COMPANY, lambda: Request.Testall([request for request, _ in unfinished])):
-        _abort(_status, "exits while MPI holds unfinished work of a failed wait")
+        abort(_status, "exits while MPI holds unfinished work of a failed wait")
 
     progress.wait(lambda: all(channel.is_delivered() for channel in notices))
     barriers = [channel.comm.Ibarrier() for channel in notices]
@@ -136,4 +141,4 @@ def _complete_queued_work() -> None:
                 core.backend.raise_faults()
     except Error:
         traceback.print_exc()
-        _abort(1, "exits with an error that no call had reported")
+        abort(1, "exits with an error that no call had reported")

@@ -70,7 +70,8 @@ def _split(job: Job, unit: Unit, call: str, choices: Sequence[_Choice]) -> _Team
     for i, (color, _) in enumerate(choices):
         ranks = sorted((wish[2][i][1], rank) for rank, wish in enumerate(wishes) if wish[2][i][0] == color)
         members = [rank for _, rank in ranks]
-        comm = core.comm.Split(mpi.MPI.UNDEFINED if color is None else members[0], members.index(core.rank))
+        with core.watch.blocking(operation):
+            comm = core.comm.Split(mpi.MPI.UNDEFINED if color is None else members[0], members.index(core.rank))
         comms.append(None if color is None else (mpi.MPI.Intracomm(comm), members, wishes[members[0]][3][i]))
 
     teams: list[Unit | None] = []

@@ -128,7 +128,8 @@ class _Node(NamedTuple):
 
 
 def _find_node(group: Group, pretend_nodes: int) -> _Node:
-    comm = group.comm.Split_type(mpi.MPI.COMM_TYPE_SHARED, group.rank)
+    with group.watch.blocking("init"):
+        comm = group.comm.Split_type(mpi.MPI.COMM_TYPE_SHARED, group.rank)
     with contextlib.ExitStack() as cleanup:
         own, whole = comm.Get_group(), group.comm.Get_group()
         for handle in (comm, own, whole):

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from shmem import mpi
+from shmem.abort import Blocking
 from shmem.errors import ClosedError, WaitTimeoutError, name_ranks
-from shmem.notices import News, Notices
+from shmem.notices import EVERY_TEAM, News, Notices
 from shmem.progress import Steps
 
 Missing = Callable[[], Sequence[int]]
@@ -45,6 +46,10 @@ class Watch:
     def timed_out(self) -> bool:
         """Here or on another rank."""
         return News.STALLED in self._told or bool(self.heard(News.STALLED))
+
+    @property
+    def job_is_ending(self) -> bool:
+        return (EVERY_TEAM, News.ABORTING) in self._notices.received
 
     def title(self, operation: str) -> str:
         return f"{operation} on a team of {len(self.members)}"
@@ -112,6 +117,19 @@ class Watch:
             unfinished.extend((request, buffers) for request in requests if request)
             raise
 
+    def blocking(self, operation: str, missing: Missing | None = None) -> Blocking:
+        """The time limit for an MPI call that has no request, or blocks before it returns one."""
+
+        def explain() -> str:
+            whom = name_ranks(missing()) if missing else "the other ranks"
+            return (
+                f"is stuck in MPI: {self.title(operation)} waited over {self.timeout:g} s for {whom}, in a call "
+                "that cannot be interrupted. Check that every rank keeps entering shmem or MPI; if one is merely "
+                "slow, raise SHMEM_TIMEOUT or init(timeout=...)"
+            )
+
+        return Blocking(self.timeout, explain)
+
     def give_up(self, operation: str, missing: Missing | None, late: bool) -> Steps[None]:
         """Break the team and raise. MPI does not say whom it waits for, so then the roll is called."""
         absent = missing() if missing else self.heard(News.LEFT)
@@ -125,7 +143,7 @@ class Watch:
 
     def timeout_error(self, operation: str, absent: Sequence[int], late: bool) -> WaitTimeoutError:
         """Break the team, unless it is closing and a peer has merely gone first."""
-        left, stalled = self.heard(News.LEFT), self.heard(News.STALLED)
+        left, stalled = self.heard(News.LEFT) or self.heard(News.ABORTING), self.heard(News.STALLED)
         if late or stalled or not self.closing:
             self.mark_broken(f"a timeout in {operation}", News.STALLED)
         whom = f" for {name_ranks(absent)}" if absent else ""

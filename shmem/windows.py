@@ -13,7 +13,7 @@ from shmem.arrays import Array, Buffer
 from shmem.backends.base import Atomic, Block
 from shmem.group import Group
 from shmem.progress import Steps
-from shmem.watch import Watch
+from shmem.watch import Missing, Watch
 
 _LARGEST = 1 << 30  # bytes per call: counts are 32-bit before MPI 4
 _books = threading.Lock()
@@ -32,17 +32,19 @@ class Window:
         # which two ranks on UCX can wait for each other for ever.
         hints = MPI.Info.Create({"acc_single_intrinsic": "true"})
         try:
-            self._win = MPI.Win.Create(MPI.buffer.fromaddress(block.pointer, nbytes), 1, hints, group.comm)
+            with group.watch.blocking("making a window for an allocation"):
+                self._win = MPI.Win.Create(MPI.buffer.fromaddress(block.pointer, nbytes), 1, hints, group.comm)
+                self._win.Lock_all(MPI.MODE_NOCHECK)
         finally:
             hints.Free()
-        self._win.Lock_all(MPI.MODE_NOCHECK)
-        self._members, self._dirty, self._block = group.watch.members, dirty, block
+        self._watch, self._dirty, self._block = group.watch, dirty, block
 
     def free(self) -> None:
         """Collective and blocking."""
         self._dirty.pop(self, None)
-        self._win.Unlock_all()
-        self._win.Free()
+        with self._watch.blocking("freeing a window"):
+            self._win.Unlock_all()
+            self._win.Free()
 
     def refresh(self) -> None:
         """Makes what peers have written visible to loads."""
@@ -50,15 +52,17 @@ class Window:
 
     def move(self, watch: Watch, local: Buffer, rank: int, offset: int, remote: Array, *, is_put: bool) -> Steps[None]:
         """Between contiguous `local` and the elements like `remote`'s, whose strides are not negative."""
-        MPI, done = mpi.MPI, 0
+        MPI, operation, done = mpi.MPI, "put" if is_put else "get", 0
+        missing = self._naming(watch, rank)
         extents, strides = (*remote.shape, remote.itemsize), (*remote.strides, 1)
         for start, nbytes, datatype in _pieces(offset, extents, strides):
             origin = [MPI.buffer.fromaddress(local.pointer + done, nbytes), MPI.BYTE]
             target = (start, nbytes, MPI.BYTE) if datatype is None else (start, 1, datatype)
-            request = (self._win.Rput if is_put else self._win.Rget)(origin, rank, target)
+            with watch.blocking(operation, missing):
+                request = (self._win.Rput if is_put else self._win.Rget)(origin, rank, target)
             if datatype is not None:
                 datatype.Free()
-            yield from self._complete(watch, "put" if is_put else "get", rank, request, local)
+            yield from watch.until_done(operation, [request], local, missing)
             done += nbytes
         if is_put:
             with _books:
@@ -71,18 +75,21 @@ class Window:
         MPI = mpi.MPI
         operand, comparand, old = (np.array([word], f"u{width}") for word in (value, expected, 0))
         yield from self._reach(watch, operation, rank)
-        if op == Atomic.COMPARE_SWAP:
-            self._win.Compare_and_swap(operand, comparand, old, rank, offset)
-        else:
-            self._win.Fetch_and_op(operand, old, rank, offset, MPI.SUM if op == Atomic.ADD else MPI.REPLACE)
-        self._win.Flush(rank)
+        # Open MPI may get without the target's help and still need it here, in Rget_accumulate too.
+        with watch.blocking(operation, self._naming(watch, rank)):
+            if op == Atomic.COMPARE_SWAP:
+                self._win.Compare_and_swap(operand, comparand, old, rank, offset)
+            else:
+                self._win.Fetch_and_op(operand, old, rank, offset, MPI.SUM if op == Atomic.ADD else MPI.REPLACE)
+            self._win.Flush(rank)
         return int(old[0])
 
     def flush(self, watch: Watch, operation: str) -> Steps[None]:
         """A rank is struck off only once flushed, so that another thread never takes it for done too early."""
         for rank, puts in list(self._dirty.get(self, {}).items()):
             yield from self._reach(watch, operation, rank)
-            self._win.Flush(rank)
+            with watch.blocking(operation, self._naming(watch, rank)):
+                self._win.Flush(rank)
             with _books:
                 targets = self._dirty.get(self, {})
                 if targets.get(rank) is puts:
@@ -91,17 +98,15 @@ class Window:
                     self._dirty.pop(self, None)
 
     def _reach(self, watch: Watch, operation: str, rank: int) -> Steps[None]:
-        """A round trip under the time limit, before an MPI call that would block without one."""
-        byte = np.empty(1, np.uint8)
-        yield from self._complete(watch, operation, rank, self._win.Rget(byte, rank, 0), byte)
+        """A round trip that can time out and raise, before an MPI call that can only be aborted."""
+        byte, missing = np.empty(1, np.uint8), self._naming(watch, rank)
+        with watch.blocking(operation, missing):
+            request = self._win.Rget(byte, rank, 0)
+        yield from watch.until_done(operation, [request], byte, missing)
 
-    def _complete(
-        self, watch: Watch, operation: str, rank: int, request: mpi.MPI.Request, buffers: object
-    ) -> Steps[None]:
-        def missing() -> list[int]:
-            return [r for r, member in enumerate(watch.members) if member == self._members[rank]]
-
-        return watch.until_done(operation, [request], buffers, missing)
+    def _naming(self, watch: Watch, rank: int) -> Missing:
+        """That rank, as the calling team numbers it."""
+        return lambda: [r for r, member in enumerate(watch.members) if member == self._watch.members[rank]]
 
 
 def flush_all(dirty: Dirty, watch: Watch, operation: str) -> Steps[None]:

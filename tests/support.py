@@ -142,7 +142,11 @@ def finish_job(job, limit=120):
         time.sleep(2)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(job.pid, signal.SIGKILL)
-        pytest.fail(f"still running after {limit} s:\n{job.communicate()[0]}")
+        try:
+            output, _ = job.communicate(timeout=5)
+        except subprocess.TimeoutExpired as stuck:  # a process that cannot be killed holds the pipe
+            output = (stuck.output or b"").decode(errors="replace")
+        pytest.fail(f"still running after {limit} s:\n{output}")
     return job.returncode, output
 
 

@@ -15,6 +15,7 @@ FAILURES = [
     ("sys.exit", "with", "asleep"),
     ("SystemExit", "with", "shmem"),
     ("SystemExit", "bare", "mpi"),
+    ("exception", "bare", "listening"),
     ("interrupt", "with", "asleep"),
     ("interrupt", "bare", "asleep"),
     ("kill", "with", "shmem"),
@@ -45,22 +46,9 @@ def spread(cases, routes):
 
 @pytest.fixture(scope="module")
 def outcome_of(request):
-    with side_by_side(request, 3) as results:
+    # Under MPS, a process that is killed while its kernel runs can take other jobs' processes with it.
+    with side_by_side(request, 1 if "CUDA_MPS_PIPE_DIRECTORY" in os.environ else 3) as results:
         yield results
-
-
-@pytest.mark.parametrize(
-    "job", [Job(2, "exits.py", route, *case, limit=90) for case, route in spread(FAILURES, ROUTES)], ids=str
-)
-def test_a_failed_rank_ends_the_job(outcome_of, job):
-    outcome, how = outcome_of(job), job.arguments[1]
-    outcome.skip_if_unavailable()
-    assert outcome.said("failing") and not outcome.said("survived"), outcome.output
-    assert outcome.status != 0
-    assert outcome.ended - float(outcome.said("failing")[0]) < 15
-    assert all(text in outcome.output for text in SHOWN[how]), outcome.output
-    assert outcome.said("mapped") or job.arguments[0] != "auto"
-    assert not [path for path in outcome.said("mapped") if os.path.exists(path)]
 
 
 @pytest.mark.parametrize(
@@ -80,3 +68,18 @@ def test_ranks_that_exit_together_keep_their_status(outcome_of, job):
     outcome = outcome_of(job)
     assert (outcome.status, len(outcome.said("done"))) == (3, 3), outcome.output
     assert "aborting the job" not in outcome.output
+
+
+@pytest.mark.parametrize(
+    "job", [Job(2, "exits.py", route, *case, limit=90) for case, route in spread(FAILURES, ROUTES)], ids=str
+)
+def test_a_failed_rank_ends_the_job(outcome_of, job):
+    outcome, how = outcome_of(job), job.arguments[1]
+    outcome.skip_if_unavailable()
+    assert outcome.said("failing") and not outcome.said("survived"), outcome.output
+    assert outcome.status != 0
+    assert outcome.ended - float(outcome.said("failing")[0]) < 15
+    assert all(text in outcome.output for text in SHOWN[how]), outcome.output
+    assert outcome.said("warned") or job.arguments[3] != "listening", outcome.output
+    assert outcome.said("mapped") or job.arguments[0] != "auto"
+    assert not [path for path in outcome.said("mapped") if os.path.exists(path)]

@@ -1,5 +1,7 @@
 """A rank never arrives. The scenarios are in jobs/timeouts.py."""
 
+import re
+
 import pytest
 from jobs.launch import ROUTES, Job, each_scenario, side_by_side
 
@@ -23,6 +25,24 @@ def test_exit_does_not_wait_for_a_rank_that_never_comes(outcome_of, job):
     assert sorted(outcome.said("exiting")) == ["0", "1"], outcome.output
     assert outcome.status != 0
     assert "exits after a failed wait" in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("job", "text"),
+    [
+        (
+            Job(3, "timeouts.py", "two-nodes", "stuck_in_an_atomic", limit=90),
+            "fetch_add on a team of 3.* 3 s for rank 2",
+        ),
+        (Job(3, "timeouts.py", "auto", "stuck_in_a_split", limit=90), "is stuck in MPI: split on a team of 3"),
+    ],
+    ids=["atomic", "split"],
+)
+def test_a_rank_stuck_in_mpi_ends_the_job(outcome_of, job, text):
+    outcome = outcome_of(job)
+    outcome.skip_if_unavailable()
+    assert outcome.status != 0
+    assert re.search(text, outcome.output), outcome.output
 
 
 @each_scenario(JOBS)

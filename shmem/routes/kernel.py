@@ -16,7 +16,7 @@ from shmem.progress import Steps
 from shmem.routes.stepped import device_chunk, make_roster
 from shmem.segments import Segment
 from shmem.signature import Op, accounts_from, dtype_code, explain
-from shmem.watch import ROLL_CALL
+from shmem.watch import LEAVER_GRACE, ROLL_CALL
 from shmem.world import World
 
 if TYPE_CHECKING:
@@ -136,12 +136,15 @@ class KernelRoute:
         """Kernels cannot hear notices, so the host ends their waits for them."""
         watch = self._group.watch
         # An exchange needs every rank, whereas any rank that remains might send a signal.
-        if not watch.usable or (watch.is_hopeless() and (not self.is_idle() or watch.is_hopeless(watch.signallers))):
+        hopeless = watch.is_hopeless() and (not self.is_idle() or watch.is_hopeless(watch.signallers))
+        if hopeless or not watch.usable or watch.job_is_ending:
             self.channel.abort()
 
     def _raise_stall(self) -> None:
         watch = self._group.watch
         if watch.usable and (stall := self.channel.stall()):
             progress.wait(self.is_idle)  # other threads of the kernel have yet to name their peers
+            if watch.job_is_ending:
+                time.sleep(LEAVER_GRACE)  # so that the job ends with the first rank's message and status
             late, op, missing = self.channel.stall() or stall
             raise watch.timeout_error(Op(op).label if op else "wait_until", missing, late)

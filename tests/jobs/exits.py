@@ -40,6 +40,10 @@ def carry_on(world, doing):
         world.barrier()
     elif doing == "mpi":
         world.comm.Barrier()
+    elif doing == "listening":
+        shmem.progress.wait(lambda: world._core.watch.job_is_ending)
+        say("warned", RANK)
+        world.barrier()
     else:
         time.sleep(1000)
     say("survived", RANK)

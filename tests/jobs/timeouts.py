@@ -168,7 +168,7 @@ def atomic():
         assert (world.compare_swap(words[:1], -1, 0, LATE) if RANK else world.fetch_add(words[:1], 0, LATE)) == LATE
 
     if sys.argv[1] != "auto" and harness.MPI.get_vendor()[0] == "Open MPI":
-        raise harness.Skip("Open MPI's atomics block, with no time limit, until the target enters MPI")
+        raise harness.Skip("Open MPI's atomics cannot be interrupted: see stuck_in_an_atomic")
     on_a_sleeping_target(action)
 
 
@@ -195,6 +195,27 @@ def asleep_for_good():
     world.close()
     say("exiting", RANK)
     sys.exit()
+
+
+def stuck_in_an_atomic():
+    """Open MPI blocks until the target enters MPI. Where the call returns or raises, the job ends here."""
+    world, _, _ = start()
+    words = world.zeros(1, "i8", kind="pinned")
+    meet()
+    if RANK == 0:
+        time.sleep(1)
+        world.fetch_add(words, 1, LATE)
+        say("unavailable", "this MPI's atomics do not need their target")
+        sys.exit(1)
+    time.sleep(1000)
+
+
+def stuck_in_a_split():
+    """The late rank stops after the timed round, just before MPI's own split."""
+    world, _, _ = start()
+    if RANK == LATE:
+        world._core.watch.blocking = lambda _: time.sleep(1000)
+    world.split(0)
 
 
 harness.choose_route(sys.argv[1])
