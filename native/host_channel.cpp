@@ -209,6 +209,20 @@ Status HostChannel::step(bool& moved) {
   return kDone;
 }
 
+void HostChannel::push(const Exchange& exchange) const {
+  const Call& call = exchange.call;
+  if (!idle() || mover_ || !call.boxes) throw std::logic_error("only an idle host channel can push, and only boxes");
+  for (int d = 1; d <= team_.size; ++d) {
+    const int j = (team_.rank + d) % team_.size, rank = roster_.ranks[j];
+    const Leg& leg = exchange.legs[rank];
+    const bool own = j == team_.rank;
+    if (leg.send_bytes && !own && !heard_[j].address) throw std::logic_error("a peer has published no destination");
+    host_copy({own ? call.destination(rank, leg) : call.remote(rank, heard_[j].address), call.source(rank, leg),
+               leg.send_bytes},
+              call.envelope.flags & kStreaming);
+  }
+}
+
 std::vector<Heard> HostChannel::heard() const {
   std::vector<Heard> entries;
   for (int j = 0; j < team_.size; ++j) entries.push_back({heard_[j], legs_[j].recv_bytes});

@@ -17,6 +17,10 @@ class HostChannel {
   // Does what can be done now. Sets `moved` if that was anything.
   Status step(bool& moved);
 
+  // Writes the boxes of `exchange` to the destinations that the latest turn published, and takes no turn.
+  // The next turn's handshake tells the peers that they are there.
+  void push(const Exchange& exchange) const;
+
   // The ranks, in the team, that the exchange in progress is waiting for.
   std::vector<int> missing() const;
 

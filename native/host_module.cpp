@@ -41,6 +41,30 @@ void make_shape(Shape* shape, const std::vector<int64_t>& extents, const std::ve
   shape->grain |= shape->run;
 }
 
+// An array, by the buffer protocol.
+struct Strided {
+  Strided(nb::handle array, int flags) {
+    if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES | flags)) throw nb::python_error();
+  }
+  ~Strided() { PyBuffer_Release(&view); }
+
+  Region region(Shape& shape) const {
+    make_shape(&shape, {view.shape, view.shape + view.ndim}, {view.strides, view.strides + view.ndim}, view.itemsize, 0);
+    return {static_cast<char*>(view.buf), &shape, 0};
+  }
+
+  Py_buffer view;
+};
+
+void stream_array(nb::handle dst, nb::handle src) {
+  const Strided to(dst, PyBUF_WRITABLE), from(src, 0);
+  if (to.view.len != from.view.len) throw std::invalid_argument("the arrays differ in size");
+  Shape shapes[2];
+  const Move move{to.region(shapes[0]), from.region(shapes[1]), from.view.len};
+  nb::gil_scoped_release unlocked;
+  host_copy(move, true);
+}
+
 using Legs = nb::ndarray<const int64_t, nb::shape<-1, 4>, nb::c_contig>;
 
 void make_exchange(Exchange* exchange, std::tuple<uint16_t, uint64_t, int64_t, int64_t> signature, uint16_t flags,
@@ -113,6 +137,7 @@ void bind_channel(nb::module_& m) {
            "roster"_a, "mailboxes"_a, "scratches"_a, "mover"_a.none(), "streaming_bytes"_a, "turn"_a = 0)
       .def("start", &HostChannel::start)
       .def("advance", [](HostChannel& channel, int spins, bool yields) -> int { return advance(channel, spins, yields); })
+      .def("push", &HostChannel::push, nb::call_guard<nb::gil_scoped_release>())
       .def("missing", &HostChannel::missing)
       .def("heard", &HostChannel::heard);
 
@@ -141,11 +166,12 @@ void bind_memory(nb::module_& m) {
       .def(nb::init<int, int64_t>())
       .def_prop_ro("address", &SharedMemory::address);
   m.def("advise_huge_pages", advise_huge_pages);
-  m.def("copy", [](const nb::list& list, bool streaming) {
+  m.def("copy", [](const nb::list& list) {
     const std::vector<Move> moves = moves_from(list);
     nb::gil_scoped_release unlocked;
-    for (const Move& move : moves) host_copy(move, streaming);
+    for (const Move& move : moves) host_copy(move, false);
   });
+  m.def("stream_array", stream_array);
   m.def("atomic", [](uintptr_t address, int width, int op, uint64_t value, uint64_t expected) {
     return host_atomic(address, width, Atomic(op), value, expected);
   });

@@ -101,7 +101,7 @@ class HostBackend(Backend):
         return exposed.kind if exposed else "host"
 
     def copy(self, moves: list[Move], lane: Lane) -> None:
-        _host.copy(moves, False)
+        _host.copy(moves)
 
     def fill(self, buffer: Buffer, byte: int, lane: Lane) -> None:
         fill_host(buffer, byte)

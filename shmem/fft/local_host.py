@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -12,10 +13,11 @@ import scipy.fft
 import scipy.fftpack
 
 from shmem import _host
-from shmem.arrays import Array, Buffer
+from shmem.arrays import Array, host_view
+from shmem.backends.host import host_block
 from shmem.fft.schedule import Transform, scale
 
-TILE_BYTES = 512 << 10
+_TILE_BYTES = 1 << 20
 _WHOLE_BYTES = 1280 << 10  # several axes are transformed together up to this size
 _STREAMING_BYTES = 8 << 20
 _LANES = 8  # lines side by side at least, for the library's vector code
@@ -46,17 +48,9 @@ class HostEngine:
         """`dst` may be `src` for c2c. A rehearsal only reserves memory."""
         if not dst.size:
             return
-        kind, axes, inverse = transform
-        spectrum = src if kind == "c2r" else dst
-        groups = [[axes[-1]]]
-        for axis in reversed(axes[:-1]):
-            if math.prod(spectrum.shape[a] for a in (axis, *groups[-1])) * spectrum.itemsize > _WHOLE_BYTES:
-                groups.append([])
-            groups[-1].insert(0, axis)
-        first, *others = (tuple(group) for group in groups)
-        passes = [(Transform(kind, first, inverse), dst, src)]
-        passes += [(Transform("c2c", group, inverse), spectrum, spectrum) for group in others]
-        for part, to, source in reversed(passes) if kind == "c2r" else passes:
+        spectrum = src if transform.kind == "c2r" else dst
+        for part in _passes(transform, spectrum.shape, spectrum.itemsize):
+            to, source = (dst, src) if part.axes[-1] == transform.axes[-1] else (spectrum, spectrum)
             self._pass(part, to, source, rehearsal)
 
     def _pass(self, transform: Transform, dst: Array, src: Array, rehearsal: bool) -> None:
@@ -75,20 +69,21 @@ class HostEngine:
         padded = (*steps[:-1], steps[-1] + self.padding(steps[-1], spectrum.itemsize))
         nbytes = math.prod(padded) * spectrum.itemsize
         if nbytes > self._tile.nbytes:
-            self._tile = np.empty(nbytes, np.uint8)
-        tile = np.ndarray(padded, spectrum.dtype, self._tile)
-        streaming = dst.nbytes >= _STREAMING_BYTES and dst is not src
+            self._tile = host_view((block := host_block(nbytes)).pointer, (nbytes,), self._tile.dtype, None, block)
+        tile = work = np.ndarray(padded, spectrum.dtype, self._tile)
+        streaming = dst.nbytes >= _STREAMING_BYTES and dst is not src and dst.strides[-1] == dst.itemsize
         for where in () if rehearsal else _tiles(spectrum.shape, steps, transform.axes):
-            work = tile[tuple(map(slice, spectrum[where].shape))]
-            self._transform(transform, dst[where], src[where], work, streaming)
+            to, source = dst[where], src[where]
+            if work.shape != (shape := source.shape if kind == "c2r" else to.shape):
+                work = tile[tuple(map(slice, shape))]
+            self._transform(transform, to, source, work, streaming)
 
     def _transform(self, transform: Transform, dst: Array, src: Array, work: Array, streaming: bool = False) -> None:
         """`work` has the complex side's shape, and may be that side itself."""
         kind, axes, inverse = transform
-        complex_fft = scipy.fft.ifftn if inverse else scipy.fft.fftn
         if kind == "c2c":
             _copy(work, src)
-            _in_place(complex_fft, work, axes=axes, norm=self._norm)
+            self._complex(work, axes, inverse)
             _copy(dst, work, streaming)
             return
 
@@ -105,13 +100,32 @@ class HostEngine:
             _copy(work, src)
             factor *= length  # irfft divides by it
         if len(axes) > 1:
-            _in_place(complex_fft, work, axes=axes[:-1], norm=self._norm)
+            self._complex(work, axes[:-1], inverse)
         if abs(factor - 1) > 1e-15:
             row *= factor
         if kind == "c2r":
             row[..., 1] = row[..., 0]
             _in_place(scipy.fftpack.irfft, packed)
         _copy(dst, work if kind == "r2c" else packed, streaming)
+
+    def _complex(self, work: Array, axes: tuple[int, ...], inverse: bool) -> None:
+        """Axis by axis: `fftn` spends longer on its arguments than several calls of `fft`."""
+        for axis in reversed(axes):
+            _in_place(scipy.fft.ifft if inverse else scipy.fft.fft, work, axis=axis, norm=self._norm)
+
+
+@functools.lru_cache(maxsize=64)
+def _passes(transform: Transform, shape: tuple[int, ...], itemsize: int) -> list[Transform]:
+    """Groups of axes that fit the cache together. The one with the last axis goes from `src` to `dst`, and the
+    others work in place on the complex side, whose shape this is."""
+    kind, axes, inverse = transform
+    groups = [[axes[-1]]]
+    for axis in reversed(axes[:-1]):
+        if math.prod(shape[a] for a in (axis, *groups[-1])) * itemsize > _WHOLE_BYTES:
+            groups.append([])
+        groups[-1].insert(0, axis)
+    passes = [Transform("c2c" if number else kind, tuple(group), inverse) for number, group in enumerate(groups)]
+    return passes[::-1] if kind == "c2r" else passes
 
 
 def _in_place(function: Callable[..., Array], array: Array, **options: Any) -> None:
@@ -121,21 +135,22 @@ def _in_place(function: Callable[..., Array], array: Array, **options: Any) -> N
 
 
 def _copy(dst: Array, src: Array, streaming: bool = False) -> None:
-    if streaming and dst.strides[-1] == dst.itemsize:
-        _host.copy([(Buffer(dst).region(), Buffer(src).region(), src.nbytes)], True)
+    if streaming:
+        _host.stream_array(dst, src)
     elif dst is not src:
         dst[...] = src
 
 
 def _tile_shape(array: Array, axes: tuple[int, ...]) -> list[int]:
     """Whole along the transformed axes; the room that is left goes to the innermost others."""
-    room = max(TILE_BYTES // (array.itemsize * math.prod(array.shape[axis] for axis in axes)), 1)
+    room = max(_TILE_BYTES // (array.itemsize * math.prod(array.shape[axis] for axis in axes)), 1)
     room = max(room, _LANES) if len(axes) == 1 else room
     steps = list(array.shape)
     for axis in reversed(range(array.ndim)):
         if axis not in axes:
-            steps[axis] = min(steps[axis], room)
-            room //= steps[axis]
+            tiles = max(round(steps[axis] / room), 1)  # even ones: 129 is not cut into 128 and 1
+            steps[axis] = -(-steps[axis] // tiles) if room > 1 else 1
+            room = max(room // steps[axis], 1)
     return steps
 
 

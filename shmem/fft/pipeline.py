@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from shmem import calls
+from shmem import _host, calls
 from shmem.arrays import Array, Buffer, c_strides
 from shmem.backends.base import Lane
 from shmem.boxes import Exchange, make_legs
@@ -17,7 +17,7 @@ from shmem.core import Core
 from shmem.fft.schedule import Form, Grid, Stage
 from shmem.progress import Steps
 from shmem.redistribution import Block, Redistribution, blocks_of, extents
-from shmem.signature import Flag, Signature
+from shmem.signature import Flag, Op, Signature
 
 if TYPE_CHECKING:
     from shmem.fft.local_gpu import GpuEngine
@@ -65,6 +65,8 @@ class _Piece:
     result: _Place | None
     result_where: tuple[slice, ...]
     hop: Redistribution | None = None
+    push: _host.Exchange | None = None
+    """If it is sent without a handshake of its own."""
 
 
 @dataclass
@@ -174,10 +176,26 @@ class Pipeline:
             pointer = memory.pointer + place.offset
             place.view = backend.view("device", pointer, place.shape, place.form.dtype, place.strides, memory)
         for step in self._steps:
-            for piece in step.pieces:
+            unannounced = self._unannounced(step)
+            for number, piece in enumerate(step.pieces):
                 result = self._transform(step, piece, step.source.view, self._output.view, rehearsal=True)
                 if piece.hop and step.target:
                     piece.hop.prepare(step.target.view.strides, result.strides)
+                if number in unannounced and step.target:
+                    piece.push = self._exchange(piece, Signature(Op.PLAN), Buffer(step.target.view), result).native()
+
+    def _unannounced(self, step: _Step) -> range:
+        """On the host, the first chunk's handshake shows that all ranks are ready, and the last one's that the
+        data is there. In between no rank waits for another."""
+        direct_on_host = not self._overlaps and not self._core.backend.cupy
+        return range(1, len(step.pieces) - 1) if direct_on_host and step.target is not self._output else range(0)
+
+    def _exchange(self, piece: _Piece, signature: Signature, dst: Buffer, src: Array, detail: str = "") -> Exchange:
+        assert piece.hop is not None
+        exchange = piece.hop.exchange(signature, dst, Buffer(src), detail)
+        exchange.via = self._via
+        exchange.flags |= Flag.STREAMING * (dst.nbytes >= _STREAMING_BYTES)
+        return exchange
 
     def _transform(self, step: _Step, piece: _Piece, source: Array, out: Array, *, rehearsal: bool = False) -> Array:
         result = part = source[piece.where]
@@ -207,9 +225,10 @@ class Pipeline:
                         result = self._transform(step, piece, source, out.array)
                     if piece.hop is None:
                         continue
-                    exchange = piece.hop.exchange(signature, target, Buffer(result), detail)
-                    exchange.via = self._via
-                    exchange.flags |= Flag.STREAMING * (target.nbytes >= _STREAMING_BYTES)
+                    if piece.push and self._core.stepped:
+                        self._core.stepped.channel.push(piece.push)
+                        continue
+                    exchange = self._exchange(piece, signature, target, result, detail)
                     if self._overlaps:
                         part = Job(self._core, job.op, lane, under_way=True)
                         in_flight.append(calls.submit(part, part.exchange(exchange)))

@@ -43,8 +43,7 @@ def default_recipe(core: Core, problem: Problem, grid: Grid, via: str | None = N
     megabytes = _local_bytes(problem, core.size) // _CACHED_CHUNK
     if core.distant or via:
         return Recipe(grid, min(max(megabytes // 4, 1), 4), via)
-    # Ranks that share a core would switch at every chunk.
-    return Recipe(grid, 1 if core.backend.cupy or core.crowded else min(max(megabytes, 1), 256))
+    return Recipe(grid, 1 if core.backend.cupy else min(max(megabytes, 1), 256))
 
 
 def tune(team: Team, problem: Problem, grids: Sequence[Grid]) -> list[Trial]:
