@@ -74,6 +74,29 @@ def test_every_recipe_gives_the_same_result(team, monkeypatch, dtype, via):
             check(plan)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+def test_a_slow_rank_is_neither_overtaken_nor_read_early(team, monkeypatch, dtype):
+    """Calls follow each other with no barrier, and on the host most chunks have no handshake of their own."""
+    monkeypatch.setattr(tuning, "default_recipe", lambda _, __, grid: Recipe(grid, 6))
+    wholes = [pattern((6 * team.size + 1, 2 * team.size, 5), dtype, turn) for turn in range(3)]
+    with Plan(team, wholes[0].shape, dtype) as plan:
+        engine = plan._executor.engine
+        run = engine.run
+        if team.rank == team.size // 2:
+            engine.run = lambda *arguments, **options: (delay(team.device, 0.002), run(*arguments, **options))
+        results = [plan.forward(upload(team, whole[plan.input.slices])) for whole in wholes]
+        for whole, result in zip(wholes, results, strict=True):
+            assert_close(plan, result, reference(plan, whole), plan.output)
+
+
+def test_blocks_large_enough_for_streaming_stores(world):
+    if world.size > 3:
+        pytest.skip("every rank transforms the whole array for the answer")
+    for dtype, depth in ("f8", 270), ("c16", 129):
+        with Plan(world, (64 * world.size + 1, 65, depth), dtype) as plan:
+            check(plan, turns=1)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
 @pytest.mark.parametrize("form", ["strided", "numpy", "misaligned"])
 def test_any_arrays_will_do(world, dtype, form):

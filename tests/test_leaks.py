@@ -19,6 +19,6 @@ def test_usage_stays_flat(outcome_of, job, name):
     outcome_of(job).assert_passed(name)
 
 
-@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.arguments[0])
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: f"route-{job.arguments[0]}")  # pytest-mpi skips an id "mpi"
 def test_mpi_has_no_complaint_at_exit(outcome_of, job):
     outcome_of(job).assert_clean_exit()
