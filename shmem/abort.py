@@ -74,7 +74,11 @@ def _watch() -> None:
     """Counts its own naps and reads no clock, so that time spent suspended does not count."""
     while True:
         time.sleep(1)
-        for call in list(_blocked):
-            call._seconds_left -= 1
-            if call._seconds_left < 0:
-                abort(1, call._explain())
+        _count_a_second()  # a function, so that no variable keeps a finished call's team alive
+
+
+def _count_a_second() -> None:
+    for call in list(_blocked):
+        call._seconds_left -= 1
+        if call._seconds_left < 0:
+            abort(1, call._explain())

@@ -143,4 +143,5 @@ def small_shared_memory():
 
 
 harness.choose_route(sys.argv[1])
+gc.freeze()  # or the collections above spend most of the job's time on imported modules
 harness.run(globals()[name] for name in sys.argv[2:])
