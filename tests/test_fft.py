@@ -143,6 +143,24 @@ def test_the_way_taken_on_rocm(world, monkeypatch, shape):
         check(plan, prepare=world.device.to_host)
 
 
+@pytest.mark.parametrize("norm", ["forward", "ortho"])
+def test_backward_does_not_overflow_where_numpy_does_not(world, norm):
+    if world.device.backend != "host":
+        pytest.skip("the GPU libraries do not scale, so their sums are larger")
+    whole = np.zeros((8, 4096), "f4")
+    whole[0, 0] = 1e36
+    with Plan(world, whole.shape, "f4", norm=norm) as plan:
+        assert_close(plan, plan.backward(plan.forward(whole[plan.input.slices])), whole, plan.input)
+
+
+@pytest.mark.parametrize("chunks", [2, 3, 4])
+def test_uneven_chunks_take_no_more_workspace(world, monkeypatch, chunks):
+    monkeypatch.setattr(tuning, "default_recipe", lambda _, __, grid: Recipe(grid, chunks, "staged"))
+    with Plan(world, (3 * world.size, 3 * world.size, 3), "c16") as plan:
+        assert plan.workspace_bytes <= 2 * math.prod(plan.output.shape) * 16
+        check(plan, turns=1)
+
+
 def test_without_out_each_result_is_new(world):
     with Plan(world, (8, 9), "c8") as plan:
         inputs = [pattern((8, 9), "c8", turn) for turn in range(2)]

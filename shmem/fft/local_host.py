@@ -101,11 +101,12 @@ class HostEngine:
             factor *= length  # irfft divides by it
         if len(axes) > 1:
             self._complex(work, axes[:-1], inverse)
-        if abs(factor - 1) > 1e-15:
-            row *= factor
         if kind == "c2r":
             row[..., 1] = row[..., 0]
             _in_place(scipy.fftpack.irfft, packed)
+        if abs(factor - 1) > 1e-15:  # last, or irfft's sums could overflow
+            result = row if kind == "r2c" else packed
+            result *= factor
         _copy(dst, work if kind == "r2c" else packed, streaming)
 
     def _complex(self, work: Array, axes: tuple[int, ...], inverse: bool) -> None:

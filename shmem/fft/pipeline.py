@@ -142,7 +142,7 @@ class Pipeline:
         starts = range(0, longest[axis], length)
         rooms = []
         if axes and source.buffer is None:
-            rooms = self._chunk_rooms(form, extents(_cut(sources[core.rank], axis, 0, length)), len(starts))
+            rooms = self._chunk_rooms(form, [extents(_cut(sources[core.rank], axis, at, length)) for at in starts])
         for number, start in enumerate(starts):
             parts = [_cut(block, axis, start, length) for block in sources]
             where = (*(slice(None),) * axis, slice(start, start + length))
@@ -152,14 +152,14 @@ class Pipeline:
             step.pieces.append(_Piece(where, result, result_where, hop))
         return step.target
 
-    def _chunk_rooms(self, form: Form, shape: tuple[int, ...], chunks: int) -> list[_Place]:
-        """Where the first stage puts its chunks: one room that stays in the cache, or two in turn."""
+    def _chunk_rooms(self, form: Form, shapes: Sequence[tuple[int, ...]]) -> list[_Place]:
+        """Where the first stage puts its chunks, which never grow: one room that stays in the cache, or two in turn."""
         itemsize = form.dtype.itemsize
-        padding = self._engine.padding(shape[-1], itemsize) if chunks >= 4 else 0
-        strides = c_strides((*shape[:-1], shape[-1] + padding), itemsize)
-        rooms = [_Place(form, shape, strides, buffer=1)]
-        if self._overlaps and chunks > 1:
-            rooms.append(_Place(form, shape, strides, buffer=1, offset=rooms[0].end))
+        rooms: list[_Place] = []
+        for shape in shapes[: 2 if self._overlaps else 1]:
+            padding = self._engine.padding(shape[-1], itemsize) if len(shapes) >= 4 else 0
+            strides = c_strides((*shape[:-1], shape[-1] + padding), itemsize)
+            rooms.append(_Place(form, shape, strides, buffer=1, offset=rooms[0].end if rooms else 0))
         self._places += rooms
         return rooms
 
