@@ -8,6 +8,7 @@ option(SHMEM_SANITIZE "Build the host module with the address and undefined-beha
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 set(warnings -Wall -Wextra)
 if(SHMEM_WERROR)
@@ -20,8 +21,9 @@ function(add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION shmem)
 endfunction()
 
-add_module(_host host_module.cpp host_channel.cpp host_copy.cpp host_quick.cpp host_reduce.cpp shared_memory.cpp)
-target_link_libraries(_host PRIVATE Python::NumPy)
+add_module(_host host_module.cpp host_channel.cpp host_copy.cpp host_quick.cpp host_reduce.cpp process_exit.cpp
+           shared_memory.cpp)
+target_link_libraries(_host PRIVATE Python::NumPy Threads::Threads)
 if(SHMEM_SANITIZE)
   target_compile_options(_host PRIVATE -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_link_options(_host PRIVATE -fsanitize=address,undefined)

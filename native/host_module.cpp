@@ -9,6 +9,7 @@
 #include "host_copy.h"
 #include "host_quick.h"
 #include "host_reduce.h"
+#include "process_exit.h"
 #include "shared_memory.h"
 
 using namespace shmem;
@@ -195,4 +196,6 @@ NB_MODULE(_host, m) {
   bind_descriptions(m);
   bind_channel(m);
   bind_memory(m);
+  m.def("exit_after", exit_after, "seconds"_a, "status"_a, "message"_a, "from_finalisation"_a = false);
+  m.def("instantiate_exits", instantiate_exits);
 }

@@ -113,3 +113,7 @@ def sched_yield() -> int:
     """Gives up the core and the GIL. `os.sched_yield` keeps the GIL on older Pythons."""
 
 def can_reduce(dtype: int, reduction: int, /) -> bool: ...
+def exit_after(seconds: float, status: int, message: str, from_finalisation: bool = False) -> None:
+    """Ends the process, if it is still there by then. See native/process_exit.h."""
+
+def instantiate_exits(exit: object, /) -> None: ...

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from shmem import mpi
+from shmem import _host, mpi
 
 PATIENCE = 10
 """Seconds past the time limit, for a blocking call's own work, such as registering memory."""
@@ -28,13 +27,21 @@ def _world_rank() -> int:
     return mpi.MPI.COMM_WORLD.rank
 
 
-def abort(status: int, reason: str) -> NoReturn:
+def line(text: str) -> str:
+    return f"shmem: rank {_world_rank()} {text}"
+
+
+def if_finalising_lasts(seconds: float, status: int, reason: str) -> None:
+    _host.exit_after(seconds, status % 256 or 1, line(f"{reason}; aborting the job\n"), from_finalisation=True)
+
+
+def job(status: int, reason: str) -> NoReturn:
     status = status % 256 or 1
-    signal.alarm(PATIENCE)  # kills the process, should another thread hold a lock of MPI's for good
+    _host.exit_after(PATIENCE, status, "")  # should another thread hold a lock of MPI's for good
     try:
         with contextlib.suppress(OSError, ValueError):  # closed, or a broken pipe
             sys.stdout.flush()
-        print(f"shmem: rank {_world_rank()} {reason}; aborting the job", file=sys.stderr, flush=True)
+        print(line(f"{reason}; aborting the job"), file=sys.stderr, flush=True)
         for prepare in preparations:
             prepare()
         time.sleep(0.2)  # a launcher drops the output that it has not yet forwarded
@@ -81,4 +88,4 @@ def _count_a_second() -> None:
     for call in list(_blocked):
         call._seconds_left -= 1
         if call._seconds_left < 0:
-            abort(1, call._explain())
+            job(1, call._explain())

@@ -113,7 +113,7 @@ def give_up(core: Core, operation: str, error: BaseException, *buffers: object) 
         return
     kept.append(buffers)
     if core.watch.usable:
-        core.watch.mark_broken(f"{type(error).__name__} in {operation}", News.LEFT)
+        core.watch.mark_broken(f"{type(error).__name__} in {operation}", News.LEFT, error)
 
 
 def titled(core: Core, operation: str, error: Exception) -> Exception:

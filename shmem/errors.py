@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import textwrap
+import traceback
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TypeVar
 
 E = TypeVar("E", bound=BaseException)
@@ -49,6 +52,13 @@ def agreed(error: E) -> E:
 
 def is_agreed(error: BaseException) -> bool:
     return "_agreed" in error.__dict__
+
+
+def summary(error: BaseException) -> str:
+    """'KeyError: 3 (solver.py:12)'."""
+    text = textwrap.shorten("".join(traceback.format_exception_only(error)), 300)
+    places = [(Path(frame.f_code.co_filename).name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return text + "".join(f" ({name}:{line})" for name, line in places[-1:])
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

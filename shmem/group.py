@@ -31,7 +31,8 @@ class Group:
         """
         if self.size == 1:
             return [value]
-        yield from progress.until(mpi.may_call)
+        yield from progress.until(lambda: mpi.may_call() or not progress.in_worker())
+        mpi.check_thread(self.watch.title(operation))
         self.watch.hear_news()
         if self.watch.is_hopeless():
             yield from self.watch.give_up(operation, None, late=False)

@@ -173,10 +173,10 @@ class Heap:
                 raise
             segment = yield from segments.make(world, core, operation, kind, exact)
         arena = Arena(next(self._numbers), segment, [(0, segment.nbytes)])
-        self._open_window(arena)
+        yield from self._open_window(operation, arena)
         self.arenas.append(arena)
 
-    def _open_window(self, arena: Arena) -> None:
+    def _open_window(self, operation: str, arena: Arena) -> Steps[None]:
         """Only where some peer cannot be mapped: MPICH has about 2,000 windows and communicators to give."""
         core, world, segment = self.core, self.core.world, arena.segment
         if core.size == 1 or (not core.distant and shared.is_shareable(core.backend, segment.kind)):
@@ -185,7 +185,7 @@ class Heap:
             arena.why_no_window = f"MPI is not GPU-aware ({world.topology.mpi_evidence})"
             return
         try:
-            arena.window = Window(core, segment.own, segment.nbytes, world.dirty)
+            arena.window = yield from windows.make(core, operation, segment.own, segment.nbytes, world.dirty)
         except mpi.MPI.Exception as error:
             arena.why_no_window = f"MPI_Win_create failed ({error})"
 

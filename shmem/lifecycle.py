@@ -80,6 +80,7 @@ class Unit:
         notices.forget(self.core.watch.team)
         if self.parent is None:
             notices.close()
+            self.core.backend.free_caches()
 
 
 def all_units() -> list[Unit]:
@@ -168,21 +169,21 @@ def _close_together(job: Job, unit: Unit) -> Steps[None]:
     yield from retire(job.core, job.op.label, [*disused(unit.children), unit])
 
 
-def abandon(unit: Unit, *, quietly: bool = False) -> None:
+def abandon(unit: Unit, error: BaseException | None = None, *, quietly: bool = False) -> None:
     """Closes the team on this rank alone. Its memory stays, since peers may still be using it."""
     for member in unit.family():
         watch = member.core.watch
         if not watch.closed:
             if watch.heard(News.STALLED):
-                watch.mark_broken("a timeout on another rank", News.LEFT)
+                watch.mark_broken("a timeout on another rank", News.LEFT, error)
             elif member.core.distant and member.core.has_requests:
                 # Its stray messages would reach whichever team got the communicator's number next.
-                watch.mark_broken("leaving with a request unfinished", News.LEFT)
+                watch.mark_broken("leaving with a request unfinished", News.LEFT, error)
             watch.mark_closed()
             member.heap.delist_all()
             agreement.say_farewell(member.core)
             if not quietly:
-                watch.tell(News.LEFT)
+                watch.tell(News.LEFT, error)
     if unit.parent is None:
         unit.device._retire_streams()
         unit.core.backend.closed = True

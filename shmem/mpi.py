@@ -10,7 +10,6 @@ import functools
 import os
 import re
 import sys
-import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -122,8 +121,17 @@ def has_threads() -> bool:
 
 
 def may_call() -> bool:
-    """Whether this thread may call MPI."""
-    return has_threads() or threading.current_thread() is threading.main_thread()
+    """Whether this thread may call MPI at any time."""
+    return has_threads() or bool(start().Is_thread_main())
+
+
+def check_thread(title: str) -> None:
+    """For a call that the user makes, who can keep such calls apart."""
+    if not may_call() and start().Query_thread() < start().THREAD_SERIALIZED:
+        raise UnsupportedError(
+            f"{title} needs MPI, which was started without support for this thread. Call it from the thread that "
+            "started MPI, or leave mpi4py's thread level at `multiple`"
+        )
 
 
 def gpu_awareness(backend: str) -> tuple[bool, str]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import enum
+import struct
 import threading
 import time
 from collections.abc import Iterable
 
-import numpy as np
-
 from shmem import mpi, progress
 
 EVERY_TEAM = -1
+_HEADER = struct.Struct("qq")  # the team and the news; a cause in words may follow
+_CAUSE_BYTES = 400  # MPI sends so little at once, so that receiving it never waits for the sender
 
 
 class News(enum.IntEnum):
@@ -30,14 +31,17 @@ class Notices:
         self.comm, self.size, self._rank = comm, comm.size, comm.rank
         self.received: dict[tuple[int, News], dict[int, float]] = {}
         """By team and kind of news: the senders, and when each was heard."""
-        self._outbox: list[tuple[int, News, int]] = []
+        self.causes: dict[int, dict[int, str]] = {}
+        """By team and sender."""
+        self._outbox: list[tuple[int, bytes, int]] = []
         self._sending: list[tuple[int, mpi.MPI.Request]] = []
         self._lock = threading.Lock()
         self._open = True
         progress.pollers.append(self.poll)
 
-    def send(self, team: int, news: News, ranks: Iterable[int]) -> None:
-        self._outbox += [(team, news, rank) for rank in ranks if rank != self._rank]
+    def send(self, team: int, news: News, ranks: Iterable[int], cause: str = "") -> None:
+        message = _HEADER.pack(team, news) + cause.encode(errors="replace")[:_CAUSE_BYTES]
+        self._outbox += [(team, message, rank) for rank in ranks if rank != self._rank]
         self.poll()
 
     def senders(self, team: int, news: News) -> dict[int, float]:
@@ -53,6 +57,7 @@ class Notices:
             return not any(team in (None, about) for about, *_ in (*self._outbox, *self._sending))
 
     def forget(self, team: int) -> None:
+        self.causes.pop(team, None)
         for news in News:
             self.received.pop((team, news), None)
 
@@ -73,13 +78,16 @@ class Notices:
 
     def _transfer(self) -> None:
         while self._outbox:
-            team, news, rank = self._outbox.pop()
-            self._sending.append((team, self.comm.Issend(np.array([team, news], np.int64), rank)))
+            team, message, rank = self._outbox.pop()
+            self._sending.append((team, self.comm.Issend(message, rank)))
         if self._sending:
             self._sending = [(team, request) for team, request in self._sending if not request.Test()]
         # Twice, because a probe may answer first and make progress afterwards.
         while self.comm.Iprobe() or self.comm.Iprobe():
-            message, status = np.empty(2, np.int64), mpi.MPI.Status()
-            self.comm.Recv(message, status=status)
-            key = int(message[0]), News(int(message[1]))
-            self.received.setdefault(key, {}).setdefault(status.source, time.monotonic())
+            self.comm.Probe(status=(status := mpi.MPI.Status()))
+            sender, notice = status.source, bytearray(status.count)
+            self.comm.Recv(notice, sender)
+            team, news = _HEADER.unpack_from(notice)
+            if cause := notice[_HEADER.size :].decode(errors="replace"):
+                self.causes.setdefault(team, {})[sender] = cause
+            self.received.setdefault((team, News(news)), {}).setdefault(sender, time.monotonic())

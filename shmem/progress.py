@@ -18,7 +18,6 @@ from shmem.errors import is_agreed
 T = TypeVar("T")
 Steps = Generator[bool | None, None, T]
 
-WORKER = "shmem-progress"
 _POLL_EVERY = 8  # idle rounds
 _SPINS = 200
 _NAP = 1e-4  # seconds
@@ -27,6 +26,9 @@ _WORKER_PATIENCE = 5e-4  # the worker shares its core and the GIL with the calle
 
 pollers: list[Callable[[], object]] = []
 """Called during every wait. Polling MPI also moves the user's messages and peers' one-sided calls."""
+
+on_long_wait: list[Callable[[float], None]] = []
+"""Called again and again once a wait naps, with the seconds since its last progress."""
 
 
 def run(steps: Steps[T], *, worker: bool = False) -> T:
@@ -47,9 +49,15 @@ def run(steps: Steps[T], *, worker: bool = False) -> T:
         if napping or idle % _POLL_EVERY == 0:
             poll(worker=worker)
         if napping:
+            for callback in on_long_wait:
+                callback(time.monotonic() - since)
             time.sleep(_NAP)
         else:
             _host.sched_yield()
+
+
+def in_worker() -> bool:
+    return threading.current_thread() is _worker
 
 
 def spin(ready: Callable[[], object], crowded: bool) -> bool:
@@ -217,6 +225,6 @@ def _wake_worker() -> None:
     global _worker
     with _changed:
         if _worker is None:
-            _worker = threading.Thread(target=_work, name=WORKER, daemon=True)
+            _worker = threading.Thread(target=_work, name="shmem-progress", daemon=True)
             _worker.start()
         _changed.notify()

@@ -3,59 +3,26 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import functools
-import gc
 import math
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import NoReturn
 
-from shmem import calls, lifecycle, mpi, progress
-from shmem.abort import abort, preparations
+from shmem import abort, calls, exit_status, lifecycle, mpi, progress
 from shmem.errors import Error
 from shmem.notices import EVERY_TEAM, News
 from shmem.watch import unfinished
 
-_COMPANY = 1.0  # seconds that an exiting rank waits for the others before it tells them
-_WARNING = 0.5  # seconds that an aborting rank waits for the others to hear of it
-_STRAGGLERS = 10.0  # seconds that it waits for them after a timeout
-
-_status = 0
-
-
-def _note_exit(code: object) -> None:
-    """Remembers that the process is ending with this argument of `sys.exit`."""
-    global _status
-    _status = 0 if code is None else code if isinstance(code, int) else 1
-
-
-def _learn_exit_status() -> None:
-    """Python hands exit handlers no status, and calls no hook for `SystemExit`.
-
-    It does read `code`, from no frame, of the one that ends the program. So that attribute is
-    wrapped, in the class itself: a subclass would miss `raise SystemExit(3)`.
-    """
-    slot, plain_exit = vars(SystemExit)["code"], sys.exit
-
-    def read(error: SystemExit) -> object:
-        code = slot.__get__(error)
-        if sys._getframe().f_back is None:
-            _note_exit(code)
-        return code
-
-    @functools.wraps(plain_exit)
-    def exit_with_instance(code: object = None, /) -> NoReturn:
-        raise SystemExit() if code is None else SystemExit(code)
-
-    (attributes,) = gc.get_referents(vars(SystemExit))
-    attributes["code"] = property(read, slot.__set__, slot.__delete__, slot.__doc__)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
-    if sys.version_info < (3, 12):  # whose own `exit` makes no instance unless something catches it
-        sys.exit = exit_with_instance
+# Seconds that a rank waits for the others,
+_WARNING = 0.5  # to hear that it is aborting
+_COMPANY = 1.0  # at exit, before it tells them or aborts
+_FAILING = 5.0  # anywhere else on its way to a failed exit
+_STRAGGLERS = 10.0  # at exit, after a timeout
+_CLEANING_UP = 10.0  # while it handles an exception, before it shows that
 
 
 @functools.cache
@@ -64,18 +31,41 @@ def install() -> None:
     # MPI deletes COMM_SELF's attributes first when it is finalised, by the user or by mpi4py.
     MPI.COMM_SELF.Set_attr(key := MPI.Comm.Create_keyval(delete_fn=lambda *_: _finish()), True)
     atexit.register(lambda: None if MPI.Is_finalized() else MPI.COMM_SELF.Delete_attr(key))
-    preparations.append(_end_kernels)
+    abort.preparations.append(_end_kernels)
     if MPI.COMM_WORLD.size == 1:
         return
-    print_exception = sys.excepthook
+    print_exception, print_thread_exception = sys.excepthook, threading.excepthook
 
     def on_exception(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         print_exception(kind, error, trace)
-        if not MPI.Is_finalized() and not sys.flags.inspect and not hasattr(sys, "ps1"):
-            abort(130 if issubclass(kind, KeyboardInterrupt) else 1, f"has an uncaught {kind.__name__}")
+        _abort_over(error)
 
-    sys.excepthook = on_exception
-    _learn_exit_status()
+    def on_thread_exception(report: threading.ExceptHookArgs) -> None:
+        print_thread_exception(report)
+        if report.exc_value and report.exc_type is not SystemExit and report.thread and not report.thread.daemon:
+            _abort_over(report.exc_value)
+
+    sys.excepthook, threading.excepthook = on_exception, on_thread_exception
+    progress.on_long_wait.append(_watch_cleaning_up)
+    exit_status.learn()
+
+
+def _abort_over(error: BaseException) -> None:
+    if not mpi.MPI.Is_finalized() and not exit_status.is_interactive():
+        abort.job(exit_status.of(error), f"has an uncaught {type(error).__name__}")
+
+
+def _watch_cleaning_up(seconds: float) -> None:
+    """A collective in `finally` or in an exit handler may wait for ranks that know nothing of this one's failure."""
+    if mpi.MPI.Is_finalized():
+        return
+    if seconds > _FAILING and (status := exit_status.known()):
+        abort.job(status, f"exits with status {status} while others go on")
+    error = sys.exc_info()[1]
+    if seconds > _CLEANING_UP and error is not None and not vars(error).get("_shown"):
+        vars(error)["_shown"] = True
+        print(abort.line(f"has waited {_CLEANING_UP:g} s while it handles this exception:"), file=sys.stderr)
+        traceback.print_exception(error)
 
 
 def _end_kernels() -> None:
@@ -99,34 +89,56 @@ def _within(seconds: float, ready: Callable[[], bool]) -> bool:
 
 def _finish() -> None:
     """MPI's own finalisation would wait for all ranks, without limit and without a word."""
-    if not _status:
+    unwinding = sys.exc_info()[1]  # if the user finalises MPI in `finally`
+    status = exit_status.known() or exit_status.of(unwinding)
+    if not status:
         _complete_queued_work()
-    units, Request = lifecycle.all_units(), mpi.MPI.Request
-    for world in lifecycle.worlds:
+    worlds = sorted(lifecycle.worlds, key=lambda world: world.key)
+    for world in worlds:
         lifecycle.abandon(world, quietly=True)
-    notices = [world.core.world.notices for world in lifecycle.worlds]
-    barriers = [channel.comm.Ibarrier() for channel in notices]
+    if status:
+        _fail_in_company(status, unwinding)
+    else:
+        _wait_for_company()
 
-    if not _within(_COMPANY, lambda: Request.Testall(barriers)):
-        if _status:
-            abort(_status, f"exits with status {_status} while others go on")
-        for channel in notices:
-            channel.send(EVERY_TEAM, News.LEFT, range(channel.size))
-        timed_out = any(unit.core.watch.timed_out for unit in units)
-        if not _within(_STRAGGLERS if timed_out else math.inf, lambda: Request.Testall(barriers)):
-            abort(1, "exits after a failed wait, and other ranks do not follow")
-    for unit in units:
+    for unit in lifecycle.all_units():
         unit.core.queue.drain()  # what is left in it fails at once
-    if not _within(_COMPANY, lambda: Request.Testall([request for request, _ in unfinished])):
-        abort(_status, "exits while MPI holds unfinished work of a failed wait")
-
+    if not _within(_COMPANY, lambda: mpi.MPI.Request.Testall([request for request, _ in unfinished])):
+        abort.job(status, "exits while MPI holds unfinished work of a failed wait")
+    notices = [world.core.world.notices for world in worlds]
     progress.wait(lambda: all(channel.is_delivered() for channel in notices))
-    barriers = [channel.comm.Ibarrier() for channel in notices]
-    progress.wait(lambda: Request.Testall(barriers))
-    for unit in sorted(units, key=lambda unit: unit.key):
-        unit.heap.free_windows()
-    for channel in notices:
+    for world, channel in zip(worlds, notices, strict=True):
+        progress.wait(channel.comm.Ibarrier().Test)  # world by world: a peer may have others to wait for first
+        for unit in sorted(world.family(), key=lambda unit: unit.key):
+            unit.heap.free_windows()
         channel.close()
+
+
+def _all_exiting() -> Callable[[], bool]:
+    barriers = [world.core.world.notices.comm.Ibarrier() for world in lifecycle.worlds]
+    return lambda: mpi.MPI.Request.Testall(barriers)
+
+
+def _fail_in_company(status: int, unwinding: BaseException | None) -> None:
+    reason = f"exits with status {status} while others go on"
+    if not _within(_FAILING if unwinding else _COMPANY, _all_exiting()):
+        if unwinding and not isinstance(unwinding, SystemExit):
+            traceback.print_exception(unwinding)
+        abort.job(status, reason)
+    if not unwinding and max((world.core.size for world in lifecycle.worlds), default=1) < mpi.MPI.COMM_WORLD.size:
+        abort.if_finalising_lasts(_FAILING, status, reason)  # we have no way to ask the other ranks
+
+
+def _wait_for_company() -> None:
+    all_exiting = _all_exiting()
+    if _within(_COMPANY, all_exiting):
+        return
+    for world in lifecycle.worlds:
+        channel = world.core.world.notices
+        channel.send(EVERY_TEAM, News.LEFT, range(channel.size))
+    timed_out = any(unit.core.watch.timed_out for unit in lifecycle.all_units())
+    if not _within(_STRAGGLERS if timed_out else math.inf, all_exiting):
+        abort.job(1, "exits after a failed wait, and other ranks do not follow")
 
 
 def _complete_queued_work() -> None:
@@ -141,4 +153,4 @@ def _complete_queued_work() -> None:
                 core.backend.raise_faults()
     except Error:
         traceback.print_exc()
-        abort(1, "exits with an error that no call had reported")
+        abort.job(1, "exits with an error that no call had reported")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -59,6 +60,7 @@ class Team:
     def __init__(self, unit: Unit, parent: Team | None) -> None:
         self._unit, self._core = unit, unit.core
         self._parent = parent  # a team is not dropped while one split from it lives
+        self._earlier_error = id(sys.exc_info()[1])  # not the error itself, which holds its frames' arrays
         self._quick, self._host_quick = unit.core.quick, unit.core.host_quick
         self.rank: int = unit.core.rank
         self.size: int = unit.core.size
@@ -139,17 +141,24 @@ class Team:
         return team
 
     def close(self) -> None:
-        """Close this team and what was made from it. Collective and idempotent. Arrays stay valid."""
-        lifecycle.close(self._unit)
+        """Close this team and what was made from it. Collective and idempotent. Arrays stay valid.
+
+        In `finally` or `except`, over an exception raised since the team was made, it waits for nobody, like `with`.
+        """
+        error = sys.exc_info()[1]
+        self._leave(None if id(error) == self._earlier_error else error)
 
     def __enter__(self) -> Team:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._leave(error)
+
+    def _leave(self, error: BaseException | None) -> None:
         if error is None:
-            self.close()
+            lifecycle.close(self._unit)
         elif not self._core.watch.closed:
-            lifecycle.abandon(self._unit)
+            lifecycle.abandon(self._unit, error)
 
     # Symmetric memory
 

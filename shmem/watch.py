@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from shmem import mpi
 from shmem.abort import Blocking
-from shmem.errors import ClosedError, WaitTimeoutError, name_ranks
+from shmem.errors import ClosedError, WaitTimeoutError, name_ranks, summary
 from shmem.notices import EVERY_TEAM, News, Notices
 from shmem.progress import Steps
 
@@ -64,15 +64,16 @@ class Watch:
         self.closed = True
         self._changed()
 
-    def mark_broken(self, cause: str, news: News) -> None:
+    def mark_broken(self, cause: str, news: News, error: BaseException | None = None) -> None:
         self.broken = self.broken or cause
         self._changed()
-        self.tell(news)
+        self.tell(news, error)
 
-    def tell(self, news: News) -> None:
+    def tell(self, news: News, error: BaseException | None = None) -> None:
+        """Peers may end the job before this rank has printed its `error`, so they get to know it."""
         if news not in self._told:
             self._told.add(news)
-            self._notices.send(self.team, news, self.members)
+            self._notices.send(self.team, news, self.members, summary(error) if error else "")
 
     def heard(self, news: News, age: float = 0.0) -> list[int]:
         """The ranks that sent this news at least `age` seconds ago."""
@@ -157,10 +158,10 @@ class Watch:
                 "merely slow, raise SHMEM_TIMEOUT or init(timeout=...)."
             )
         else:
-            text = (
-                f"{start} cannot finish, because {name_ranks(left)} exited or left the team over an "
-                "exception. Look for the cause in that rank's output."
-            )
+            causes = self._notices.causes.get(self.team, {})
+            known = (f"Rank {rank} had {causes[self.members[rank]]}" for rank in left if self.members[rank] in causes)
+            text = f"{start} cannot finish, because {name_ranks(left)} exited or left the team over an exception. "
+            text += next(known, "Look for the cause in that rank's output.")
         self.gave_up_early = not late
         return WaitTimeoutError(text, absent)
 

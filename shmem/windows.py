@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import random
 import threading
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shmem import mpi
+from shmem import mpi, progress
 from shmem.arrays import Array, Buffer
 from shmem.backends.base import Atomic, Block
 from shmem.group import Group
@@ -17,6 +19,7 @@ from shmem.watch import Missing, Watch
 
 _LARGEST = 1 << 30  # bytes per call: counts are 32-bit before MPI 4
 _books = threading.Lock()
+_making = threading.Lock()
 
 Dirty = dict["Window", dict[int, object]]
 """For a whole world: the targets of puts that are not flushed, each with a token of the latest."""
@@ -38,11 +41,16 @@ class Window:
         finally:
             hints.Free()
         self._watch, self._dirty, self._block = group.watch, dirty, block
+        self._flushing: list[int] = []
+        """The threads that are at it. Any thread flushes all windows, those of other threads' teams too."""
 
     def free(self) -> None:
         """Collective and blocking."""
-        self._dirty.pop(self, None)
+        with _books:
+            self._dirty.pop(self, None)
         with self._watch.blocking("freeing a window"):
+            while set(self._flushing) - {threading.get_ident()}:
+                time.sleep(1e-4)
             self._win.Unlock_all()
             self._win.Free()
 
@@ -86,16 +94,22 @@ class Window:
 
     def flush(self, watch: Watch, operation: str) -> Steps[None]:
         """A rank is struck off only once flushed, so that another thread never takes it for done too early."""
-        for rank, puts in list(self._dirty.get(self, {}).items()):
-            yield from self._reach(watch, operation, rank)
-            with watch.blocking(operation, self._naming(watch, rank)):
-                self._win.Flush(rank)
-            with _books:
-                targets = self._dirty.get(self, {})
-                if targets.get(rank) is puts:
-                    del targets[rank]
-                if not targets:
-                    self._dirty.pop(self, None)
+        with _books:
+            due = list(self._dirty.get(self, {}).items())
+            self._flushing.append(thread := threading.get_ident())
+        try:
+            for rank, puts in due:
+                yield from self._reach(watch, operation, rank)
+                with watch.blocking(operation, self._naming(watch, rank)):
+                    self._win.Flush(rank)
+                with _books:
+                    targets = self._dirty.get(self, {})
+                    if targets.get(rank) is puts:
+                        del targets[rank]
+                    if not targets:
+                        self._dirty.pop(self, None)
+        finally:
+            self._flushing.remove(thread)
 
     def _reach(self, watch: Watch, operation: str, rank: int) -> Steps[None]:
         """A round trip that can time out and raise, before an MPI call that can only be aborted."""
@@ -107,6 +121,27 @@ class Window:
     def _naming(self, watch: Watch, rank: int) -> Missing:
         """That rank, as the calling team numbers it."""
         return lambda: [r for r, member in enumerate(watch.members) if member == self._watch.members[rank]]
+
+
+def make(group: Group, operation: str, block: Block, nbytes: int, dirty: Dirty) -> Steps[Window]:
+    """Collective. Open MPI corrupts its heap when two threads make windows at once, so they take turns.
+
+    Ranks might grant the turn to different threads. Then all let go, and try again a little later.
+    """
+    while True:
+        ours = _making.acquire(blocking=False)
+        try:
+            if all((yield from group.gather(operation, ours))):
+                return Window(group, block, nbytes, dirty)
+        finally:
+            if ours:
+                _making.release()
+        yield from _pause(random.SystemRandom().uniform(0, 0.01))  # the user's generator may be seeded alike
+
+
+def _pause(seconds: float) -> Steps[None]:
+    end = time.monotonic() + seconds
+    return progress.until(lambda: time.monotonic() > end)
 
 
 def flush_all(dirty: Dirty, watch: Watch, operation: str) -> Steps[None]:

@@ -15,9 +15,9 @@ FAILURES = [
     ("sys.exit", "with", "asleep"),
     ("SystemExit", "with", "shmem"),
     ("SystemExit", "bare", "mpi"),
-    ("exception", "bare", "listening"),
     ("interrupt", "with", "asleep"),
     ("interrupt", "bare", "asleep"),
+    ("exception", "bare", "listening"),
     ("kill", "with", "shmem"),
 ]
 SHOWN = {
@@ -27,6 +27,19 @@ SHOWN = {
     "interrupt": ["Traceback", "KeyboardInterrupt"],
     "kill": [],
 }
+MISTAKE, STATUS = "RuntimeError: this rank's own mistake", "rank 1 exits with status 3"
+WAYS_OUT = {
+    "status_returned_to_sys_exit": STATUS,
+    "exit_between_worlds": STATUS,
+    "close_at_exit": STATUS,
+    "exit_while_a_thread_waits": STATUS,
+    "close_in_finally": MISTAKE,
+    "finalize_in_finally": MISTAKE,
+    "collective_in_finally": "rank 1 has waited 1 s while it handles this exception",
+    "slow_cleanup": f"Rank 1 had {MISTAKE} (ways_out.py:",
+    "later_excepthook": MISTAKE,
+    "exception_in_a_thread": MISTAKE,
+}
 ENDINGS = [
     "everything_open",
     "finalised_first",
@@ -34,6 +47,7 @@ ENDINGS = [
     "exit_zero_inside_with",
     "one_closes",
     "request_of_an_exiting_rank",
+    "caught_errors",
 ]
 
 
@@ -68,6 +82,21 @@ def test_ranks_that_exit_together_keep_their_status(outcome_of, job):
     outcome = outcome_of(job)
     assert (outcome.status, len(outcome.said("done"))) == (3, 3), outcome.output
     assert "aborting the job" not in outcome.output
+
+
+@pytest.mark.parametrize("job", [Job(2, "ways_out.py", way, limit=90) for way in WAYS_OUT], ids=str)
+def test_cleanup_hooks_and_threads_do_not_hide_a_failure(outcome_of, job):
+    outcome = outcome_of(job)
+    assert outcome.said("failing") and not outcome.said("survived"), outcome.output
+    assert outcome.status != 0
+    assert outcome.ended - float(outcome.said("failing")[0]) < 20
+    assert WAYS_OUT[str(job)] in outcome.output, outcome.output
+
+
+@pytest.mark.parametrize("job", [Job(4, "endings.py", "staged", "chain_of_worlds", limit=90)], ids=str)
+def test_a_slow_rank_of_another_world_is_waited_for(outcome_of, job):
+    outcome_of(job).assert_clean_exit()
+    assert len(outcome_of(job).said("done")) == 4
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,9 @@ class Backend(abc.ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all work on the device, the user's too."""
 
+    def free_caches(self) -> None:  # noqa: B027
+        """Returns the memory that the array module keeps for our streams."""
+
     def close(self) -> None:
         self.closed = True
 

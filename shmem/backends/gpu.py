@@ -54,7 +54,7 @@ class GpuBackend(Backend):
         return self.cupy.cuda.Device(self.index)  # type: ignore[no-any-return]
 
     def enter_thread(self) -> None:
-        if threading.current_thread().name == progress.WORKER:
+        if progress.in_worker():
             self.native.set_device(self.index)
 
     def memory_info(self) -> tuple[int, int]:
@@ -123,13 +123,16 @@ class GpuBackend(Backend):
         progress.wait(lambda: self.reap() and all(idle() for idle in list(self.idle_checks)))
         self.native.synchronize(self.index)
 
+    def free_caches(self) -> None:
+        with self.current():
+            for lane in list(self._lanes.values()):
+                self.cupy.get_default_memory_pool().free_all_blocks(lane)
+
     def close(self) -> None:
         if self.closed:
             return
         self.synchronize()
-        with self.current():
-            for lane in list(self._lanes.values()):  # CuPy caches memory by stream
-                self.cupy.get_default_memory_pool().free_all_blocks(lane)
+        self.free_caches()
         self.high = self.low = self.side = self.cupy.cuda.Stream.null
         super().close()
 

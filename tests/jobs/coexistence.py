@@ -129,5 +129,32 @@ def two_threads_on_two_teams():
         list(pool.map(work, teams, (1, 2)))
 
 
+def two_threads_make_and_free_windows():
+    """Each thread's barrier also flushes the other's puts, whose team may be closing."""
+
+    def work(parent):
+        for turn in range(60):
+            with parent.split(0) as team:
+                words, right = team.zeros(1000, "i8"), (team.rank + 1) % SIZE
+                team.put(words, np.full(1000, turn), right)
+                team.barrier()
+                assert (words == turn).all()
+                team.barrier()
+                team.put(words, np.full(1000, turn), right)
+
+    with shmem.init(backend="host", timeout=30) as world, concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, (world.split(0), world.split(0))))
+
+
+def allocation_in_another_thread():
+    """It needs MPI, and so works or is refused, by the thread level."""
+    with shmem.init(timeout=30) as world, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        if MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
+            assert pool.submit(world.zeros, 10).result().shape == (10,)
+        else:
+            with harness.raises(shmem.UnsupportedError, "without support for this thread"):
+                pool.submit(world.zeros, 10).result()
+
+
 harness.choose_route(sys.argv[1])
 harness.run(globals()[name] for name in sys.argv[2:])

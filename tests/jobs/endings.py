@@ -1,4 +1,4 @@
-"""Three ranks that end in an unusual but healthy way. Arguments: the route and the way."""
+"""Ranks that end in an unusual but healthy way. Arguments: the route and the way."""
 
 import contextlib
 import sys
@@ -83,6 +83,35 @@ def request_of_an_exiting_rank():
     time.sleep(LONG)
     world.alltoall(dst, src)
     assert np.array_equal(world.device.to_host(dst), expected)
+
+
+def caught_errors():
+    """One rank closes while it handles an error. An error older than the team changes nothing."""
+    world = shmem.init()
+    try:
+        exchange(world)
+        if RANK == 1:
+            raise KeyError
+        world.close()
+    except KeyError:
+        world.close()
+    try:
+        raise KeyError
+    except KeyError:
+        shmem.init().close()
+    assert not shmem.lifecycle.worlds
+
+
+def chain_of_worlds():
+    """Each pair of neighbours has one, with a window. The last rank works on past the time limit."""
+    global held
+    held = []
+    for first in range(SIZE - 1):
+        comm = harness.EVERYONE.Split(0 if RANK in (first, first + 1) else MPI.UNDEFINED)
+        if comm:
+            held.append((world := shmem.init(comm), world.zeros(10, kind="pinned")))
+            world._core.watch.timeout = 2 - shmem.abort.PATIENCE
+    time.sleep(6 * (RANK == SIZE - 1))
 
 
 def all_exit_with_3():

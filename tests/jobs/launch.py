@@ -60,11 +60,12 @@ class Outcome(NamedTuple):
 def side_by_side(request, width):
     """Runs the `job` parameters of this module's selected tests, each once. Yields `job -> Outcome`.
 
-    SUITE_JOBS overrides `width`, the number that run at a time.
+    SUITE_JOBS overrides `width`, the number that run at a time, unless the jobs must run alone.
     """
     tests = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
     jobs = dict.fromkeys(test.callspec.params["job"] for test in tests if "job" in test.callspec.params)
-    with concurrent.futures.ThreadPoolExecutor(int(os.environ.get("SUITE_JOBS", width))) as pool:
+    width = 1 if width == 1 else int(os.environ.get("SUITE_JOBS", width))
+    with concurrent.futures.ThreadPoolExecutor(width) as pool:
         futures = {job: pool.submit(job.run) for job in jobs}
         yield lambda job: futures[job].result()
         pool.shutdown(cancel_futures=True)
