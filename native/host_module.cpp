@@ -173,6 +173,7 @@ void bind_memory(nb::module_& m) {
     for (const Move& move : moves) host_copy(move, false);
   });
   m.def("stream_array", stream_array);
+  m.def("address_of", [](nb::handle array) { return uintptr_t(Strided(array, 0).view.buf); });
   m.def("atomic", [](uintptr_t address, int width, int op, uint64_t value, uint64_t expected) {
     return host_atomic(address, width, Atomic(op), value, expected);
   });

@@ -104,6 +104,9 @@ class SharedMemory:
 
 def advise_huge_pages(address: int, nbytes: int, /) -> int: ...
 def copy(moves: list[tuple[_Region, _Region, int]], /) -> None: ...
+def address_of(array: Any, /) -> int:
+    """`array.ctypes.data`, without making its helper object."""
+
 def stream_array(dst: Any, src: Any, /) -> None:
     """Copies in C order, with stores that pass the cache by."""
 

@@ -34,6 +34,9 @@ class Verdict(NamedTuple):
         return bool(self.disagreement or self.refusing or (self.imbalance and not self.asking))
 
 
+_LEAVING = Verdict._fields.index("leaving")
+
+
 @functools.lru_cache(maxsize=256)
 def _ring_share(signature: Signature, rank: int, size: int) -> int:
     """A rank's hash of its signature, less the next rank's of the same: the sum is zero when all are alike."""
@@ -41,19 +44,27 @@ def _ring_share(signature: Signature, rank: int, size: int) -> int:
     return (fingerprint(rank, numbers) - fingerprint((rank + 1) % size, numbers)) % (1 << 64)
 
 
-def judge(core: Core, operation: str, exchange: Exchange, buffering: bool) -> Steps[Verdict]:
+def ballot(core: Core, exchange: Exchange, buffering: bool) -> array.array[int]:
+    """This rank's share of the `Verdict`."""
     ring, op = _ring_share(exchange.signature, core.rank, core.size), exchange.signature.op
     balance = exchange.native().balance(core.rank) if op == Op.ALLTOALLV else 0
     flags = exchange.flags
-    sums = array.array("Q", (ring, balance, flags & Flag.BAD, flags & Flag.ASKS, buffering, 0))
+    return array.array("Q", (ring, balance, flags & Flag.BAD, flags & Flag.ASKS, buffering, 0))
+
+
+def count(core: Core, operation: str, sums: array.array[int]) -> Steps[None]:
+    """Turns a ballot into the sums."""
     request = _post(core, sums)
     if not progress.spin(request.Test, core.crowded):
         yield from core.complete(operation, request, sums)
-    verdict = Verdict._make(sums)
-    if verdict.leaving:
+    if sums[_LEAVING]:
         yield from core.watch.until(operation, lambda: False)  # ends with the leaver's notice
     core.last_verdict_posted = False
-    return verdict
+
+
+def judge(core: Core, operation: str, exchange: Exchange, buffering: bool) -> Steps[Verdict]:
+    yield from count(core, operation, sums := ballot(core, exchange, buffering))
+    return Verdict._make(sums)
 
 
 def say_farewell(core: Core) -> None:

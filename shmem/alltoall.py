@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from shmem import calls, exchange
+from shmem import repeats
 from shmem.arrays import Buffer, check_alike, check_apart, check_same_dtype
 from shmem.boxes import Exchange, Legs, make_legs
 from shmem.calls import Job, titled
-from shmem.core import Core
-from shmem.errors import ClosedError, agreed
+from shmem.errors import agreed
 from shmem.exchange import Counts
 from shmem.progress import Steps
 from shmem.signature import Flag, Op, Signature, dtype_code
-
-_REPEATS = 64
 
 
 @functools.lru_cache(maxsize=64)
@@ -44,30 +41,11 @@ def alltoall(job: Job, dst: object, src: object) -> Steps[None]:
 
     legs = _equal_blocks(size, source.nbytes // size, job.core.rank if in_place else None)
     signature = Signature(Op.ALLTOALL, dtype_code(source.dtype), source.size)
-    if job.core.distant and all(key := (job.backend.identify(dst), job.backend.identify(src))):
-        if len(job.core.repeats) >= _REPEATS:
-            job.core.repeats.clear()
-        job.core.repeats[key] = Exchange(signature, legs, to.detached(), source.detached(), in_place=in_place)
+    if job.core.distant:
+        repeats.remember(
+            job.core, dst, src, Exchange(signature, legs, to.detached(), source.detached(), in_place=in_place)
+        )
     return job.exchange(Exchange(signature, legs, to, source, in_place=in_place))
-
-
-def repeat(core: Core, dst: object, src: object, stream: object) -> bool:
-    """Runs an all-to-all on the same memory as an earlier one, without the checks that it passed then.
-
-    The native quick paths cannot call MPI, and the checks take longer than a short message.
-    """
-    backend = core.backend
-    item = core.repeats.get((backend.identify(dst), backend.identify(src)))
-    if item is None or not core.quick.open or backend.closed:
-        return False
-    try:
-        lane = backend.lane(stream)
-    except (TypeError, ValueError, ClosedError):
-        return False
-    if backend.capturing(lane):
-        return False
-    calls.run_bare(core, "alltoall", exchange.run(core, item, lane, None, False), dst, src)
-    return True
 
 
 def receive_counts(job: Job, send_counts: object) -> Steps[Counts]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmem import _host
-from shmem.arrays import FLAT, Buffer, Region
+from shmem.arrays import FLAT, Buffer, Move, Region
 from shmem.backends import Backend
 from shmem.signature import Account, Flag, Op, Signature
 
@@ -101,6 +101,10 @@ class Exchange:
     def destination(self, peer: int, start: int) -> Region:
         assert self.dst is not None
         return self.dst.address, self.boxes.boxes[peer].dst if self.boxes else self.dst.shape, start
+
+    def own_move(self, rank: int) -> Move:
+        send_start, nbytes, recv_start, _ = self.legs[rank].tolist()
+        return self.destination(rank, recv_start), self.source(rank, send_start), nbytes
 
     def account(self) -> Account:
         counted = self.signature.op == Op.ALLTOALLV

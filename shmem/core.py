@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from shmem import _host, mpi
-from shmem.boxes import Exchange
+from shmem.backends.base import Lane
 from shmem.group import Group
 from shmem.progress import Queue, Steps, Task
 from shmem.routes import kernel
@@ -59,7 +59,7 @@ class Core(Group):
         """The latest verdict on the host was a mismatch, so the rest of that call is skipped."""
         self.last_verdict_posted = False
         """A verdict over MPI is pending, or a rank has left: no other may follow."""
-        self.repeats: dict[object, Exchange] = {}
+        self.repeats: dict[object, Callable[[Core, Lane], Steps[object]]] = {}
         """All-to-alls over MPI whose arguments have been checked before."""
         self.captured: list[object] = []
         """Our own memory that captured graphs use."""

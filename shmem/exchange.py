@@ -49,8 +49,7 @@ def run(core: Core, exchange: Exchange, lane: Lane, ready: Marker | None, captur
 
 
 def _with_mpi(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Steps[Counts | None]:
-    peers = [rank for rank in range(core.size) if rank != core.rank] if exchange.via else core.distant
-    route = exchange.via or core.routes[peers[0]]
+    route = _mpi_route(core, exchange)
     continues = bool(exchange.flags & Flag.CONTINUES)
     buffering = core.messages.needs_buffers(exchange, route)
     try:
@@ -72,18 +71,28 @@ def _with_mpi(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Ste
         counts = yield from agreement.trade_counts(core, operation, exchange)
         if exchange.flags & Flag.ASKS:
             return counts
-    if exchange.src is None:
-        return None
+    if exchange.src is not None:
+        yield from move(core, operation, exchange, lane, chunked)
+    return None
+
+
+def _mpi_route(core: Core, exchange: Exchange) -> str:
+    return exchange.via or core.routes[core.distant[0]]
+
+
+def move(core: Core, operation: str, exchange: Exchange, lane: Lane, chunked: bool) -> Steps[None]:
+    """The data of an exchange that involves MPI, after its verdict."""
+    peers = [rank for rank in range(core.size) if rank != core.rank] if exchange.via else core.distant
+    route = _mpi_route(core, exchange)
     alone = len(peers) == core.size - 1
     if alone and not chunked:  # the least that can stand between the verdict and the messages
-        arrived = core.messages.post_all(operation, exchange, peers)
+        arrived = core.messages.post(operation, core.messages.prepare(exchange, peers))
         own = _own(core, exchange, lane)
         yield from arrived
         yield from own
     else:
         nearby = _later(core, exchange, lane) if alone else _direct(core, operation, exchange, lane)
         yield from progress.together(nearby, core.messages.run(operation, exchange, route, peers, lane, chunked))
-    return None
 
 
 def _direct(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Steps[None]:
@@ -94,9 +103,7 @@ def _direct(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Steps
 
 def _own(core: Core, exchange: Exchange, lane: Lane) -> Steps[None]:
     """Starts the copy of this rank's own leg, and returns the wait for it."""
-    send_start, nbytes, recv_start, _ = exchange.legs[core.rank].tolist()
-    move = exchange.destination(core.rank, recv_start), exchange.source(core.rank, send_start), nbytes
-    core.backend.transfer([move], lane)
+    core.backend.transfer([exchange.own_move(core.rank)], lane)
     return progress.until(core.backend.mark(lane).done)
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shmem import alltoall, calls, collectives, lifecycle, rma, signals, splits, startup, symmetric
+from shmem import alltoall, calls, collectives, lifecycle, repeats, rma, signals, splits, startup, symmetric
 from shmem.arrays import Array, as_rank
 from shmem.backends.base import Atomic
 from shmem.boxes import Status
@@ -222,7 +222,7 @@ class Team:
     def alltoall(self, dst: Array, src: Array, stream: Any = None) -> None:
         """Block j of rank i's `src` becomes block i of rank j's `dst`. `dst is src` works."""
         status = self._quick.alltoall(dst, src, stream)
-        if status and not (self._core.repeats and alltoall.repeat(self._core, dst, src, stream)):
+        if status and not (self._core.repeats and repeats.run(self._core, dst, src, stream)):
             self._after_quick(status, Op.ALLTOALL, stream, alltoall.alltoall, dst, src)
 
     def alltoallv(

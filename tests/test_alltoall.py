@@ -261,3 +261,17 @@ def test_barrier_shows_every_rank_s_earlier_stores(team):
         views = [team.peer(a, rank) for rank in range(team.size)]
         assert {int(view[0]) for view in views if view is not None} == {turn}
         team.barrier()
+
+
+@pytest.mark.parametrize("count", [3, 200_000])
+def test_a_repeated_call_meets_ranks_that_pass_other_arrays(team, count):
+    """Most ranks repeat one call, with new data behind a slow kernel. One rank passes a strided array at times."""
+    device, shape = team.device, (team.size, count)
+    src, dst = team.zeros(shape, "i4"), team.zeros(shape, "i4")
+    strided = device.xp.zeros((team.size, 2 * count), "i4")[:, ::2]
+    for turn in range(5):
+        to = strided if turn % 2 and team.rank == 0 else dst
+        delay(device, 0.002)
+        src[...] = 100 * turn + team.rank
+        team.alltoall(to, src)
+        assert_same(team, to, np.broadcast_to(100 * turn + np.arange(team.size, dtype="i4")[:, None], shape))

@@ -63,7 +63,9 @@ class HostBackend(Backend):
 
     def identify(self, value: Any) -> Hashable | None:
         return (
-            (value.ctypes.data, value.size, value.dtype) if type(value) is np.ndarray and value.flags.carray else None
+            (_host.address_of(value), value.size, value.dtype)
+            if type(value) is np.ndarray and value.flags.carray
+            else None
         )
 
     def lane(self, stream: object) -> Lane:

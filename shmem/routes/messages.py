@@ -41,12 +41,16 @@ class _Batch:
     used: int = 0
 
 
+Messages = tuple[_Batch, list[_Posting], list[_Posting]]
+"""A batch, with its receives and sends ready to post."""
+
+
 class MessageRoute:
     def __init__(self, backend: Backend, group: Group, crowded: bool) -> None:
         self._backend, self._group, self._crowded = backend, group, crowded
         self._chunk = 512 << 10 if backend.name == "host" else 4 << 20
         self._buffers: dict[str, Block] = {}
-        self._repeats: dict[object, tuple[_Batch, list[_Posting], list[_Posting]]] = {}
+        self._repeats: dict[object, Messages] = {}
 
     def needs_buffers(self, exchange: Exchange, route: str) -> bool:
         if exchange.src is None or exchange.dst is None:
@@ -67,29 +71,32 @@ class MessageRoute:
     ) -> Steps[None]:
         """`chunked` is the same on all ranks, and set if any needs buffers. The arrays are ready."""
         if not chunked:
-            yield from self.post_all(operation, exchange, peers)
+            yield from self.post(operation, self.prepare(exchange, peers))
             return
         batches = self._batches(exchange, route, peers, self._chunk)
         yield from progress.together(*(self._pump(operation, route, batches, slot, lane) for slot in range(SLOTS)))
 
-    def post_all(self, operation: str, exchange: Exchange, peers: Sequence[int]) -> Steps[None]:
-        """Posts every message straight from and to the arrays, and returns the wait for them."""
+    def prepare(self, exchange: Exchange, peers: Sequence[int]) -> Messages:
+        """Every message, straight from and to the arrays."""
         assert exchange.src is not None and exchange.dst is not None
         key = exchange.src.pointer, exchange.dst.pointer, exchange.legs.tobytes()
-        if key not in self._repeats:
+        if (messages := self._repeats.get(key)) is None:
             if len(self._repeats) >= _REPEATS:
                 self._repeats.clear()
             (batch,) = self._batches(exchange, "mpi", peers, _LARGEST)
-            self._repeats[key] = batch, _postings(batch.receives, 0), _postings(batch.sends, 0)
-        batch, receives, sends = self._repeats[key]
+            messages = self._repeats[key] = batch, _postings(batch.receives, 0), _postings(batch.sends, 0)
+        return messages
+
+    def post(self, operation: str, messages: Messages) -> Steps[None]:
+        """Posts them at once, and returns the wait for them."""
+        batch, receives, sends = messages
         comm = self._group.comm
         requests = [*itertools.starmap(comm.Irecv, receives), *itertools.starmap(comm.Isend, sends)]
+        return self._await(operation, requests, batch)
 
-        def steps() -> Steps[None]:
-            if not progress.spin(functools.partial(mpi.MPI.Request.Testall, requests), self._crowded):
-                yield from self._complete(operation, requests, batch)
-
-        return steps()
+    def _await(self, operation: str, requests: list[mpi.MPI.Request], batch: _Batch) -> Steps[None]:
+        if not progress.spin(functools.partial(mpi.MPI.Request.Testall, requests), self._crowded):
+            yield from self._complete(operation, requests, batch)
 
     def _batches(self, exchange: Exchange, route: str, peers: Sequence[int], chunk: int) -> Iterator[_Batch]:
         """Pieces in the order (chunk, step). At step s rank r pairs with s - r, so both ends of a piece

@@ -1,0 +1,74 @@
+"""All-to-alls over MPI on the same memory as an earlier one.
+
+The native quick paths cannot call MPI, and Python's checks and bookkeeping take longer than a short
+message. So all that depends only on the arguments is kept from the first call.
+"""
+
+from __future__ import annotations
+
+from shmem import agreement, calls, exchange, progress
+from shmem.backends.base import Lane
+from shmem.boxes import Exchange
+from shmem.core import Core
+from shmem.errors import ClosedError
+from shmem.progress import Steps
+
+_KEPT = 64
+_OPERATION = "alltoall"
+
+
+def remember(core: Core, dst: object, src: object, item: Exchange) -> None:
+    """`item` has passed the checks, and holds no array."""
+    key = core.backend.identify(dst), core.backend.identify(src)
+    if all(key) and key not in core.repeats:
+        if len(core.repeats) >= _KEPT:
+            core.repeats.clear()
+        core.repeats[key] = _Repeat(core, item).steps
+
+
+def run(core: Core, dst: object, src: object, stream: object) -> bool:
+    """False leaves the call, and any error in it, to the usual path."""
+    backend = core.backend
+    steps = core.repeats.get((backend.identify(dst), backend.identify(src)))
+    if steps is None or not core.quick.open or backend.closed:
+        return False
+    try:
+        lane = backend.lane(stream)
+    except (TypeError, ValueError, ClosedError):
+        return False
+    if backend.capturing(lane):
+        return False
+    calls.run_bare(core, _OPERATION, steps(core, lane), dst, src)
+    return True
+
+
+class _Repeat:
+    def __init__(self, core: Core, item: Exchange) -> None:
+        self._item = item
+        buffering = core.messages.needs_buffers(item, core.routes[core.distant[0]])
+        self._ballot = None if buffering else agreement.ballot(core, item, buffering)
+        self._alone = len(core.distant) == core.size - 1
+        self._own = [item.own_move(core.rank)]
+        self._messages = core.messages.prepare(item, core.distant) if self._ballot and self._alone else None
+
+    def steps(self, core: Core, lane: Lane) -> Steps[object]:
+        return self._unbuffered(core, lane) if self._ballot else exchange.run(core, self._item, lane, None, False)
+
+    def _unbuffered(self, core: Core, lane: Lane) -> Steps[None]:
+        assert self._ballot
+        backend, sums = core.backend, self._ballot[:]
+        core.failed = False
+        if done := backend.when_idle(lane):
+            yield from progress.until(done)
+        yield from agreement.count(core, _OPERATION, sums)
+        if self._messages and not any(sums):
+            arrived = core.messages.post(_OPERATION, self._messages)
+            backend.transfer(self._own, lane)
+            yield from arrived
+            if done := backend.when_idle(lane):
+                yield from progress.until(done)
+            return
+        verdict = agreement.Verdict._make(sums)
+        if verdict.failed:
+            raise (yield from agreement.failure(core, _OPERATION, self._item.account()))
+        yield from exchange.move(core, _OPERATION, self._item, lane, bool(verdict.buffering))
