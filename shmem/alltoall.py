@@ -41,11 +41,10 @@ def alltoall(job: Job, dst: object, src: object) -> Steps[None]:
 
     legs = _equal_blocks(size, source.nbytes // size, job.core.rank if in_place else None)
     signature = Signature(Op.ALLTOALL, dtype_code(source.dtype), source.size)
+    item = Exchange(signature, legs, to, source, in_place=in_place)
     if job.core.distant:
-        repeats.remember(
-            job.core, dst, src, Exchange(signature, legs, to.detached(), source.detached(), in_place=in_place)
-        )
-    return job.exchange(Exchange(signature, legs, to, source, in_place=in_place))
+        repeats.remember(job.core, dst, src, item)
+    return job.exchange(item)
 
 
 def receive_counts(job: Job, send_counts: object) -> Steps[Counts]:

@@ -49,7 +49,7 @@ def run(core: Core, exchange: Exchange, lane: Lane, ready: Marker | None, captur
 
 
 def _with_mpi(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Steps[Counts | None]:
-    route = _mpi_route(core, exchange)
+    route = mpi_route(core, exchange)
     continues = bool(exchange.flags & Flag.CONTINUES)
     buffering = core.messages.needs_buffers(exchange, route)
     try:
@@ -76,14 +76,14 @@ def _with_mpi(core: Core, operation: str, exchange: Exchange, lane: Lane) -> Ste
     return None
 
 
-def _mpi_route(core: Core, exchange: Exchange) -> str:
+def mpi_route(core: Core, exchange: Exchange) -> str:
     return exchange.via or core.routes[core.distant[0]]
 
 
 def move(core: Core, operation: str, exchange: Exchange, lane: Lane, chunked: bool) -> Steps[None]:
     """The data of an exchange that involves MPI, after its verdict."""
     peers = [rank for rank in range(core.size) if rank != core.rank] if exchange.via else core.distant
-    route = _mpi_route(core, exchange)
+    route = mpi_route(core, exchange)
     alone = len(peers) == core.size - 1
     if alone and not chunked:  # the least that can stand between the verdict and the messages
         arrived = core.messages.post(operation, core.messages.prepare(exchange, peers))

@@ -80,7 +80,8 @@ class Unit:
         notices.forget(self.core.watch.team)
         if self.parent is None:
             notices.close()
-            self.core.backend.free_caches()
+            if self.core.backend.closed:  # by `abandon`, which must not wait for the device
+                self.core.backend.free_caches()
 
 
 def all_units() -> list[Unit]:

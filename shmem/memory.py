@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from shmem import settings
-from shmem.arrays import FLAT, Array, as_dtype, as_int, as_shape, check_alike, host_view
+from shmem.arrays import FLAT, Array, as_dtype, as_int, as_shape, check_alike
 from shmem.backends import Backend, GpuBackend
 from shmem.backends.base import KINDS
-from shmem.backends.host import fill_host, host_block
+from shmem.backends.host import fill_host, host_array
 from shmem.operands import Operands
 
 
@@ -41,9 +41,7 @@ def resize(backend: Backend, array: object, shape: object) -> Array:
     old = operands.take(array, "a")
     kind = backend.kind_of(old)
     if kind == "host" and old.on_host:
-        shape = as_shape(shape)
-        block = host_block(math.prod(shape) * old.dtype.itemsize)
-        new = host_view(block.pointer, shape, old.dtype, None, block)
+        new = host_array(as_shape(shape), old.dtype)
     else:
         new = empty(backend, shape, old.dtype, kind if kind in KINDS else "device")
     to, source = operands.reach(operands.take(new, "a"), written=True), operands.reach(old)

@@ -74,6 +74,13 @@ def until(ready: Callable[[], object]) -> Steps[None]:
         yield None
 
 
+def within(seconds: float, ready: Callable[[], bool] = lambda: False) -> Steps[bool]:
+    """A wait that ends quietly when the time is up. Returns whether `ready` holds."""
+    deadline = time.monotonic() + seconds
+    yield from until(lambda: ready() or time.monotonic() > deadline)
+    return ready()
+
+
 def wait(ready: Callable[[], object]) -> None:
     if not ready():
         run(until(ready))

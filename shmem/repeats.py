@@ -6,6 +6,8 @@ message. So all that depends only on the arguments is kept from the first call.
 
 from __future__ import annotations
 
+import dataclasses
+
 from shmem import agreement, calls, exchange, progress
 from shmem.backends.base import Lane
 from shmem.boxes import Exchange
@@ -18,7 +20,7 @@ _OPERATION = "alltoall"
 
 
 def remember(core: Core, dst: object, src: object, item: Exchange) -> None:
-    """`item` has passed the checks, and holds no array."""
+    """`item` has passed the checks. What is kept of it holds no array."""
     key = core.backend.identify(dst), core.backend.identify(src)
     if all(key) and key not in core.repeats:
         if len(core.repeats) >= _KEPT:
@@ -44,12 +46,13 @@ def run(core: Core, dst: object, src: object, stream: object) -> bool:
 
 class _Repeat:
     def __init__(self, core: Core, item: Exchange) -> None:
-        self._item = item
-        buffering = core.messages.needs_buffers(item, core.routes[core.distant[0]])
+        assert item.dst and item.src
+        self._item = dataclasses.replace(item, dst=item.dst.detached(), src=item.src.detached())
+        buffering = core.messages.needs_buffers(item, exchange.mpi_route(core, item))
         self._ballot = None if buffering else agreement.ballot(core, item, buffering)
-        self._alone = len(core.distant) == core.size - 1
+        alone = len(core.distant) == core.size - 1
         self._own = [item.own_move(core.rank)]
-        self._messages = core.messages.prepare(item, core.distant) if self._ballot and self._alone else None
+        self._messages = core.messages.prepare(item, core.distant) if self._ballot and alone else None
 
     def steps(self, core: Core, lane: Lane) -> Steps[object]:
         return self._unbuffered(core, lane) if self._ballot else exchange.run(core, self._item, lane, None, False)

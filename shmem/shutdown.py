@@ -82,9 +82,7 @@ def _end_kernels() -> None:
 
 
 def _within(seconds: float, ready: Callable[[], bool]) -> bool:
-    deadline = time.monotonic() + seconds
-    progress.wait(lambda: ready() or time.monotonic() > deadline)
-    return ready()
+    return progress.run(progress.within(seconds, ready))
 
 
 def _finish() -> None:

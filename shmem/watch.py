@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from shmem import mpi
+from shmem import mpi, progress
 from shmem.abort import Blocking
 from shmem.errors import ClosedError, WaitTimeoutError, name_ranks, summary
 from shmem.notices import EVERY_TEAM, News, Notices
@@ -136,9 +136,7 @@ class Watch:
         absent = missing() if missing else self.heard(News.LEFT)
         if not missing and not absent and (late or not self.closing):
             self.tell(News.STALLED)
-            deadline = time.monotonic() + ROLL_CALL
-            while time.monotonic() < deadline and len(self.heard(News.STALLED)) < len(self.members) - 1:
-                yield None
+            yield from progress.within(ROLL_CALL, lambda: len(self.heard(News.STALLED)) >= len(self.members) - 1)
             absent = sorted(set(range(len(self.members))) - {self.rank, *self.heard(News.STALLED)})
         raise self.timeout_error(operation, absent, late)
 

@@ -136,12 +136,7 @@ def make(group: Group, operation: str, block: Block, nbytes: int, dirty: Dirty) 
         finally:
             if ours:
                 _making.release()
-        yield from _pause(random.SystemRandom().uniform(0, 0.01))  # the user's generator may be seeded alike
-
-
-def _pause(seconds: float) -> Steps[None]:
-    end = time.monotonic() + seconds
-    return progress.until(lambda: time.monotonic() > end)
+        yield from progress.within(random.SystemRandom().uniform(0, 0.01))  # the user's generator may be seeded alike
 
 
 def flush_all(dirty: Dirty, watch: Watch, operation: str) -> Steps[None]:

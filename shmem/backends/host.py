@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import time
@@ -119,6 +120,12 @@ def host_block(nbytes: int) -> Block:
         raise OutOfMemoryError(str(error)) from None
     address = memory.ctypes.data + -memory.ctypes.data % ALIGNMENT
     return Block(address, address, memory)
+
+
+def host_array(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An ordinary NumPy array, but aligned, and refused if the host cannot hold it."""
+    block = host_block(math.prod(shape) * dtype.itemsize)
+    return host_view(block.pointer, shape, dtype, None, block)
 
 
 def fill_host(buffer: Buffer, byte: int) -> None:

@@ -13,8 +13,8 @@ import scipy.fft
 import scipy.fftpack
 
 from shmem import _host
-from shmem.arrays import Array, host_view
-from shmem.backends.host import host_block
+from shmem.arrays import Array
+from shmem.backends.host import host_array
 from shmem.fft.schedule import Transform, scale
 
 _TILE_BYTES = 1 << 20
@@ -69,7 +69,7 @@ class HostEngine:
         padded = (*steps[:-1], steps[-1] + self.padding(steps[-1], spectrum.itemsize))
         nbytes = math.prod(padded) * spectrum.itemsize
         if nbytes > self._tile.nbytes:
-            self._tile = host_view((block := host_block(nbytes)).pointer, (nbytes,), self._tile.dtype, None, block)
+            self._tile = host_array((nbytes,), self._tile.dtype)
         tile = work = np.ndarray(padded, spectrum.dtype, self._tile)
         streaming = dst.nbytes >= _STREAMING_BYTES and dst is not src and dst.strides[-1] == dst.itemsize
         for where in () if rehearsal else _tiles(spectrum.shape, steps, transform.axes):
