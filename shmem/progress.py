@@ -19,7 +19,7 @@ T = TypeVar("T")
 Steps = Generator[bool | None, None, T]
 
 _POLL_EVERY = 8  # idle rounds
-_SPINS = 200
+_SPINS = 1000
 _NAP = 1e-4  # seconds
 _CALLER_PATIENCE = 0.25  # seconds without progress before a waiting caller naps instead of yielding
 _WORKER_PATIENCE = 5e-4  # the worker shares its core and the GIL with the caller's computation

@@ -61,16 +61,22 @@ class _Repeat:
         assert self._ballot
         backend, sums = core.backend, self._ballot[:]
         core.failed = False
-        if done := backend.when_idle(lane):
-            yield from progress.until(done)
-        yield from agreement.count(core, _OPERATION, sums)
+        yield from agreement.count(core, _OPERATION, sums)  # while the stream's earlier work runs
+        ready = backend.when_idle(lane)
         if self._messages and not any(sums):
+            if backend.cupy:  # on the host the copy occupies the thread, so there the messages go first
+                backend.transfer(self._own, lane)
+            if ready:
+                yield from progress.until(ready)
             arrived = core.messages.post(_OPERATION, self._messages)
-            backend.transfer(self._own, lane)
+            if not backend.cupy:
+                backend.transfer(self._own, lane)
             yield from arrived
             if done := backend.when_idle(lane):
                 yield from progress.until(done)
             return
+        if ready:
+            yield from progress.until(ready)
         verdict = agreement.Verdict._make(sums)
         if verdict.failed:
             raise (yield from agreement.failure(core, _OPERATION, self._item.account()))

@@ -191,7 +191,8 @@ class GpuBackend(Backend):
                 self.native.transfer(self.index, to, source, nbytes, lane.ptr)
             else:
                 rest.append(move)
-        self.copy(rest, lane)
+        if rest:
+            self.copy(rest, lane)
 
     def fill(self, buffer: Buffer, byte: int, lane: Lane) -> None:
         self.native.fill(self.index, buffer.region(), byte, buffer.nbytes, lane.ptr)

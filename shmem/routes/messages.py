@@ -48,7 +48,6 @@ Messages = tuple[_Batch, list[_Posting], list[_Posting]]
 class MessageRoute:
     def __init__(self, backend: Backend, group: Group, crowded: bool) -> None:
         self._backend, self._group, self._crowded = backend, group, crowded
-        self._chunk = 512 << 10 if backend.name == "host" else 4 << 20
         self._buffers: dict[str, Block] = {}
         self._repeats: dict[object, Messages] = {}
 
@@ -58,10 +57,14 @@ class MessageRoute:
         contiguous = not exchange.boxes and exchange.src.shape.contiguous and exchange.dst.shape.contiguous
         return route == "staged" or exchange.in_place or not contiguous
 
+    def _chunk(self, route: str) -> int:
+        """Bytes per batch: the faster the route, the more it takes to outlast a batch's Python."""
+        return 512 << 10 if self._backend.name == "host" else 4 << 20 if route == "staged" else 16 << 20
+
     def reserve(self, route: str) -> None:
         if route not in self._buffers:
             kind = "pinned" if route == "staged" else "device"
-            self._buffers[route] = self._backend.allocate(kind, 2 * SLOTS * self._chunk)
+            self._buffers[route] = self._backend.allocate(kind, 2 * SLOTS * self._chunk(route))
 
     def close(self) -> None:
         self._buffers.clear()
@@ -73,7 +76,7 @@ class MessageRoute:
         if not chunked:
             yield from self.post(operation, self.prepare(exchange, peers))
             return
-        batches = self._batches(exchange, route, peers, self._chunk)
+        batches = self._batches(exchange, route, peers, self._chunk(route))
         yield from progress.together(*(self._pump(operation, route, batches, slot, lane) for slot in range(SLOTS)))
 
     def prepare(self, exchange: Exchange, peers: Sequence[int]) -> Messages:
@@ -119,7 +122,7 @@ class MessageRoute:
                 packs = send > 0 and (route == "staged" or not source[1].contiguous)
                 unpacks = recv > 0 and (route == "staged" or not target[1].contiguous or exchange.in_place)
                 room = -(-max(send * packs, recv * unpacks) // 256) * 256
-                if batch.used + room > self._chunk:
+                if batch.used + room > chunk:
                     yield batch
                     batch = _Batch()
                 if packs:
@@ -136,12 +139,12 @@ class MessageRoute:
         yield batch
 
     def _pump(self, operation: str, route: str, batches: Iterator[_Batch], slot: int, lane: Lane) -> Steps[None]:
-        backend, comm = self._backend, self._group.comm
+        backend, comm, chunk = self._backend, self._group.comm, self._chunk(route)
         copy = backend.transfer if route == "staged" else backend.copy
 
         for batch in batches:
-            outgoing = self._buffers[route].address + 2 * slot * self._chunk if batch.used else 0
-            incoming = outgoing + self._chunk
+            outgoing = self._buffers[route].address + 2 * slot * chunk if batch.used else 0
+            incoming = outgoing + chunk
             requests = list(itertools.starmap(comm.Irecv, _postings(batch.receives, incoming)))
             if batch.packs:
                 copy([((outgoing, FLAT, to[2]), source, n) for to, source, n in batch.packs], lane)
