@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import harness
 import usage
@@ -54,6 +55,12 @@ def limited(rank, name, value):
         yield
     finally:
         resource.setrlimit(name, old)
+
+
+def device_full(world, rank):
+    """Pretended, since a GPU that the ranks share would be full for all of them."""
+    full = mock.patch.object(world._core.backend, "allocate", side_effect=shmem.OutOfMemoryError("no room"))
+    return full if rank == RANK else contextlib.nullcontext()
 
 
 def address_space_left(world, rank, nbytes):
@@ -116,11 +123,11 @@ def a_new_team_does_not_fit():
     """Only one of the two new teams fails by itself."""
     with shmem.init() as world:
         need_shared_memory(world)
-        if world.kernels_can_wait:
-            raise Skip("these teams need no shared host memory")
+        with world.split(RANK // 2) as team:
+            in_device_memory = team.kernels_can_wait
 
         def split():
-            with limited(1, resource.RLIMIT_FSIZE, 4096):
+            with device_full(world, 1) if in_device_memory else limited(1, resource.RLIMIT_FSIZE, 4096):
                 world.split(RANK // 2)
 
         is_refused(world, split, "split", "rank 1")
