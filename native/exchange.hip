@@ -20,8 +20,8 @@ struct Block : Arguments<N> {
 
   __device__ int me() const { return this->team.rank; }
   __device__ int size() const { return this->team.size; }
-  __device__ Envelope* inbox(int j) const { return this->team.slot(this->mailboxes[me()], turn, j); }
-  __device__ Envelope* outbox(int j) const { return this->team.slot(this->mailboxes[j], turn, me()); }
+  __device__ Slot* inbox(int j) const { return Arguments<N>::inbox(turn, j); }
+  __device__ Slot* outbox(int j) const { return Arguments<N>::outbox(turn, j); }
   __device__ Region source(int j) const { return this->call.source(j, this->legs[j]); }
   __device__ Region destination(int j) const { return this->call.destination(j, this->legs[j]); }
   __device__ Region chunk(int owner, int sender, int64_t k) const {
@@ -45,37 +45,40 @@ struct Block : Arguments<N> {
     const int lanes = 1 << this->lane_bits, j = threadIdx.x >> this->lane_bits;
     if (j >= size()) return;
     const Move move = move_of(j);
-    if (move.bytes <= this->team.inline_bytes) device_copy(move, {int(threadIdx.x & (lanes - 1)), lanes, 0, 1});
+    if (move.bytes <= this->team.inline_bytes)
+      device_copy(move, {int(threadIdx.x & (lanes - 1)), lanes, 0, 1, nullptr});
   }
 
-  // Deals the tiles of all moves out to the blocks in turn. Blocks start at different peers, which
-  // keeps all links busy at once.
+  // Deals the tiles of all moves out to the blocks. Blocks start at different peers, which keeps all
+  // links busy at once. `drawn` has a counter for each peer, or is null.
   template <class MoveOf>
-  __device__ void copy_large(MoveOf move_of) {
+  __device__ void copy_large(uint32_t* drawn, MoveOf move_of) {
+    int busy = 0;
+    for (int j = 0; j < size(); ++j) busy += to_deliver[j] != 0;
+    int start = 0;  // the blocks are spread evenly over the peers that get anything
+    for (int skip = busy ? (me() + blockIdx.x) % busy : 0; busy && (!to_deliver[start] || skip--);) ++start;
     for (int d = 0; d < size(); ++d) {
-      const int j = (me() + blockIdx.x + d) % size();
+      const int j = (start + d) % size();
       const unsigned first_block = j * gridDim.x / size();
-      device_copy(move_of(j), whole_grid((blockIdx.x + gridDim.x - first_block) % gridDim.x));
+      const int first = (blockIdx.x + gridDim.x - first_block) % gridDim.x;
+      device_copy(move_of(j), whole_grid(first, drawn ? drawn + j : nullptr));
     }
   }
 
   __device__ void post() {
     if (!(this->call.envelope.flags & kAsks))
-      copy_small([&](int j) { return Move{payload(outbox(j)), source(j), j == me() ? 0 : this->legs[j].send_bytes}; });
-    const int j = threadIdx.x;
-    if (j < size()) address_to(*outbox(j), this->call.envelope, this->legs[j]);
-    gather_block();
-    if (j < size()) signal_set(&outbox(j)->turn, turn);
+      copy_small([&](int j) { return Move{outbox(j)->payload(), source(j), j == me() ? 0 : this->legs[j].send_bytes}; });
+    Arguments<N>::post(turn);
   }
 
   __device__ bool listen() {
-    return await([&](int j) {
-      if (load(&inbox(j)->turn) != turn) return false;
-      heard[j] = *inbox(j);
+    if (!Arguments<N>::listen(turn, heard)) return false;
+    if (const int j = threadIdx.x; j < size()) {
       to_deliver[j] = this->team.deliveries(this->legs[j].send_bytes, j == me() ? 1 : heard[j].address);
       to_take[j] = this->team.deliveries(this->legs[j].recv_bytes, j == me() ? 1 : this->legs[j].address);
-      return true;
-    });
+    }
+    __syncthreads();
+    return true;
   }
 
   __device__ void record(Heard* entries) const {
@@ -93,6 +96,7 @@ struct Block : Arguments<N> {
       state.turn = turn;
       state.failed = failed;
     }
+    if (int(threadIdx.x) < size()) state.tiles_drawn[threadIdx.x] = 0;
     if (flags & kAwaited) {
       record(report.answer);
       if (threadIdx.x == 0) report.answer_failed = failed;
@@ -127,27 +131,29 @@ struct Block : Arguments<N> {
       rounds = larger(rounds, larger(to_deliver[j], to_take[j]));
       bouncing |= bounces(j);
     }
+    const bool only_last_waits = rounds <= 1 && !bouncing;
+    if (rounds == 0) admit_successor();
     if (blockIdx.x == 0)
       copy_small([&](int j) {
-        return Move{destination(j), j == me() ? source(j) : payload(inbox(j)), this->legs[j].recv_bytes};
+        return Move{destination(j), j == me() ? source(j) : inbox(j)->payload(), this->legs[j].recv_bytes};
       });
     if (rounds == 0 && arrive(0)) conclude(kAgreed);
 
     const int peer = threadIdx.x;
     for (uint32_t k = 0; k < rounds; ++k) {
-      if (k >= 2 && !await([&](int j) { return k >= to_deliver[j] || load(&inbox(j)->taken) + 2 > k; })) return;
-      copy_large([&](int j) { return delivery(j, k); });
+      if (k >= 2 && !await([&](int j) { return k >= to_deliver[j] || inbox(j)->count(kTaken) + 2 > k; })) return;
+      copy_large(k ? nullptr : this->patience.state->tiles_drawn, [&](int j) { return delivery(j, k); });
       if (arrive(0)) {
-        if (peer < size() && (k < to_deliver[peer] || peer == me())) signal_set(&outbox(peer)->delivered, k + 1);
+        if (peer < size() && (k < to_deliver[peer] || peer == me())) outbox(peer)->raise(kDelivered, turn, k + 1);
         if (k == 0) conclude(kAgreed);
-      } else if (rounds == 1 && !bouncing) {
+      } else if (only_last_waits) {
         return;  // the last block alone keeps the kernel open until the peers' data is here
       }
       // Our own flag says that all our blocks have sent chunk k, which in place is overwritten next.
-      if (!await([&](int j) { return (k >= to_take[j] && j != me()) || load(&inbox(j)->delivered) > k; })) return;
+      if (!await([&](int j) { return (k >= to_take[j] && j != me()) || inbox(j)->count(kDelivered) > k; })) return;
       if (!bouncing) continue;
-      copy_large([&](int j) { return intake(j, k); });
-      if (arrive(1) && peer < size() && bounces(peer)) signal_set(&outbox(peer)->taken, k + 1);
+      copy_large(nullptr, [&](int j) { return intake(j, k); });
+      if (arrive(1) && peer < size() && bounces(peer)) outbox(peer)->raise(kTaken, turn, k + 1);
     }
   }
 
@@ -174,26 +180,30 @@ struct Block : Arguments<N> {
 
 template <int N>
 __global__ __launch_bounds__(kThreads, 3) void exchange_kernel(SHMEM_BY_VALUE Arguments<N> arguments) {
-  const ChannelState& state = *arguments.patience.state;
-  const uint32_t turn = state.turn + 1, failed = state.failed;
-  const bool behind_gate = arguments.role == kBehindGate, flat = arguments.flat_words >= 0;
-  // `broken` can change while we read it, and a block must not split over it.
-  if (__syncthreads_or(state.broken || (failed && (behind_gate || (arguments.call.envelope.flags & kContinues))))) return;
-  if (flat && exchange_flat(arguments, turn)) return;
-
   __shared__ Block<N> block;
-  stage<Arguments<N>>(block, arguments);
+  const bool behind_gate = arguments.role == kBehindGate, flat = arguments.flat_words >= 0;
+  if (flat && behind_gate) prefetch_first_tile(arguments);
+  stage<Arguments<N>>(block, arguments);  // while the forerunner ends
+  await_forerunner();
+  const ChannelState& state = *arguments.patience.state;
+  const uint32_t turn = state.turn + 1;
+  const bool follows = behind_gate || (arguments.call.envelope.flags & kContinues);
+  // `broken` can change while we read it, and a block must not split over it. No branch, so the loads overlap.
+  if (__syncthreads_or(state.broken | (state.failed & follows))) return;
+  if (flat && exchange_flat<N>(block, turn, block.heard)) return;
+
   if (threadIdx.x == 0) block.turn = turn;
   __syncthreads();
   block.run(flat || behind_gate);
 }
 
 template <int N>
-void launch_for(const ExchangeLaunch& common, const Leg* legs, char* const* mailboxes, int blocks, uintptr_t stream) {
+void launch_for(const ExchangeLaunch& common, const Leg* legs, char* const* mailboxes, int blocks, bool early,
+                uintptr_t stream) {
   Arguments<N> arguments{common, {}, {}};
   std::memcpy(arguments.legs, legs, common.team.size * sizeof *legs);
   std::memcpy(arguments.mailboxes, mailboxes, common.team.size * sizeof *mailboxes);
-  launch(exchange_kernel<N>, dim3(blocks), kThreads, stream, arguments);
+  launch(exchange_kernel<N>, dim3(blocks), kThreads, stream, arguments, early);
 }
 
 template <int N>
@@ -207,10 +217,18 @@ int load_for() {
 
 }  // namespace
 
-void launch_exchange(const ExchangeLaunch& common, const Leg* legs, char* const* mailboxes, int blocks,
+void launch_exchange(const ExchangeLaunch& common, const Leg* legs, char* const* mailboxes, int blocks, bool early,
                      uintptr_t stream) {
   (common.team.size <= kFewRanks ? launch_for<kFewRanks> : launch_for<kMaxKernelRanks>)(common, legs, mailboxes,
-                                                                                        blocks, stream);
+                                                                                        blocks, early, stream);
+}
+
+bool can_launch_early() {
+#ifdef SHMEM_HIP
+  return false;
+#else
+  return preload(exchange_kernel<kFewRanks>).ptxVersion >= 90;  // older code has no `await_forerunner`
+#endif
 }
 
 int load_exchange_kernels() { return smaller(load_for<kFewRanks>(), load_for<kMaxKernelRanks>()); }

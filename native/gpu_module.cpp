@@ -81,11 +81,12 @@ void bind_memory(nb::module_& m) {
 
 void bind_channels(nb::module_& m) {
   m.attr("MAX_KERNEL_RANKS") = kMaxKernelRanks;
+  m.attr("STATE_BYTES") = kStateBytes;
 
   nb::class_<DeviceMover, Mover>(m, "Mover").def(nb::init<int>()).def_rw("stream", &DeviceMover::stream);
 
   nb::class_<KernelChannel>(m, "Channel")
-      .def(nb::init<int, Roster, const std::vector<uintptr_t>&, uintptr_t, int, int, double>())
+      .def(nb::init<int, Roster, const std::vector<uintptr_t>&, uintptr_t, int, int, bool, double>())
       .def("start", &KernelChannel::start, nb::arg(), nb::arg(), nb::arg(), any(), any(), any())
       .def("wait_until", &KernelChannel::wait_until)
       .def("admit", &KernelChannel::admit, nb::arg(), any(), any())

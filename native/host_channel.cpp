@@ -15,6 +15,21 @@ Envelope open(const Envelope& e) {
   return {e.turn, e.op, e.flags, e.dtype, e.count, e.argument, e.balance, e.sent, e.address, 0, 0};
 }
 
+Region payload(Envelope* slot) { return {reinterpret_cast<char*>(slot + 1), nullptr, 0}; }
+
+// Everything but the turn, which is released afterwards.
+void address_to(Envelope& slot, const Envelope& common, const Leg& leg) {
+  slot.op = common.op;
+  slot.flags = common.flags;
+  slot.dtype = common.dtype;
+  slot.count = common.count;
+  slot.argument = common.argument;
+  slot.balance = common.balance;
+  slot.sent = leg.send_bytes;
+  slot.address = leg.address;
+  slot.delivered = slot.taken = 0;
+}
+
 }  // namespace
 
 HostChannel::HostChannel(Roster roster, const std::vector<uintptr_t>& mailboxes,

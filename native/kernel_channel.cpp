@@ -5,7 +5,7 @@
 namespace shmem {
 namespace {
 
-constexpr int kUngatedTiles = 16;  // per block: beyond that, a gate costs less than a narrow grid loses
+constexpr int kUngatedTiles = 4;  // per block: beyond that, a gate costs less than a narrow grid loses
 
 uint32_t acquire(const uint32_t& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 
@@ -53,10 +53,11 @@ int64_t flat_words(const ExchangeLaunch& launch, const std::vector<Leg>& legs) {
 }  // namespace
 
 KernelChannel::KernelChannel(int device, Roster roster, const std::vector<uintptr_t>& mailboxes, uintptr_t state,
-                             int ungated_blocks, int max_blocks, double timeout)
+                             int ungated_blocks, int max_blocks, bool one_gpu, double timeout)
     : device_(device),
       ungated_blocks_(ungated_blocks),
       max_blocks_(max_blocks),
+      one_gpu_(one_gpu),
       roster_(std::move(roster)),
       report_memory_(device, Memory::kPinned, sizeof(Report)),
       report_(*new (reinterpret_cast<void*>(report_memory_.address())) Report{}),
@@ -65,13 +66,27 @@ KernelChannel::KernelChannel(int device, Roster roster, const std::vector<uintpt
       holds_(device) {
   if (roster_.geometry.size > kMaxKernelRanks) throw std::invalid_argument("too many ranks for one kernel");
   for (uintptr_t mailbox : mailboxes) mailboxes_.push_back(reinterpret_cast<char*>(mailbox));
+  OnDevice on(device);
+  early_ = can_launch_early();
+}
+
+// An envelope vouches for a payload, for earlier puts, or that earlier kernels are done with the destination.
+// On one GPU the end of those kernels has seen to the last.
+bool KernelChannel::needs_fence() const {
+  bool sends = false;
+  for (const Leg& leg : legs_) {
+    if (leg.send_bytes && leg.send_bytes <= roster_.geometry.inline_bytes) return true;
+    sends |= leg.send_bytes != 0;
+  }
+  return !sends || !one_gpu_;
 }
 
 void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captured, nb::handle owner,
                           nb::handle first, nb::handle second) {
-  ExchangeLaunch common{exchange.call, roster_.geometry, patience_, -1, 0, kAlone};
+  ExchangeLaunch common{exchange.call, roster_.geometry, patience_, -1, 0, kAlone, true};
   common.call.envelope.balance = roster_.route(exchange, legs_.data());
   common.flat_words = flat_words(common, legs_);
+  common.fenced = needs_fence();
   while ((2 << common.lane_bits) * common.team.size <= kThreads) ++common.lane_bits;
   int64_t tiles = 0;
   for (const Leg& leg : legs_)
@@ -83,14 +98,15 @@ void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captu
 
   OnDevice on(device_);
   WideLaunches* wide = gated && !captured ? &WideLaunches::on(device_) : nullptr;
+  const bool early = early_ && !captured;
   if (!captured) holds_.precede(stream);
   if (wide) wide->before(this, stream);
   if (gated) {
     common.role = kGate;
-    launch_exchange(common, legs_.data(), mailboxes_.data(), 1, stream);
+    launch_exchange(common, legs_.data(), mailboxes_.data(), 1, early, stream);
     common.role = kBehindGate;
   }
-  launch_exchange(common, legs_.data(), mailboxes_.data(), blocks, stream);
+  launch_exchange(common, legs_.data(), mailboxes_.data(), blocks, early, stream);
   if (wide) wide->after(stream);
   if (captured) return;
   operations_ |= uint64_t(1) << common.call.envelope.op;

@@ -16,9 +16,10 @@ struct ChannelState {
   uint32_t broken;  // a wait gave up: later kernels do nothing
   uint32_t faults;
   uint32_t arrivals[2];
-  uint32_t tiles_drawn;
+  uint32_t tiles_drawn[kMaxKernelRanks];  // by peer
 };
-static_assert(sizeof(ChannelState) <= 256);  // the room that shmem.routes.kernel leaves for it
+constexpr int kStateBytes = 512;  // the room that Python leaves for it
+static_assert(sizeof(ChannelState) <= kStateBytes);
 
 // In pinned host memory.
 struct Report {
@@ -51,10 +52,14 @@ struct ExchangeLaunch {
   int64_t flat_words;  // if not negative, every leg is this many contiguous, aligned 16-byte words
   int32_t lane_bits;   // a block has 2^lane_bits threads for each peer
   Role role;
+  bool fenced;  // the envelopes must follow this rank's earlier stores
 };
 
-void launch_exchange(const ExchangeLaunch& common, const Leg* legs, char* const* mailboxes, int blocks,
+void launch_exchange(const ExchangeLaunch& common, const Leg* legs, char* const* mailboxes, int blocks, bool early,
                      uintptr_t stream);
+
+// Whether the exchange kernels, as they were built for the current device, may be launched early.
+bool can_launch_early();
 
 // Loads the exchange kernels, and returns how many of their blocks a multiprocessor holds at once.
 int load_exchange_kernels();

@@ -141,16 +141,28 @@ inline hipStream_t as_stream(uintptr_t stream) { return reinterpret_cast<hipStre
 
 // Loads a kernel now. A lazy load waits for running kernels, which may be waiting for this one.
 template <class Kernel>
-void preload(Kernel kernel) {
+hipFuncAttributes preload(Kernel kernel) {
   hipFuncAttributes attributes;
   if (const hipError_t code = hipFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)))
     throw DeviceError(code, SHMEM_TEXT(hipFuncGetAttributes),
                       "; if shmem was built for another GPU, reinstall it with SHMEM_GPU_TARGETS set to this one");
+  return attributes;
 }
 
+// `early` is for a kernel that calls `await_forerunner`. HIP has no such launch.
 template <class Arguments>
-void launch(void (*kernel)(Arguments), dim3 blocks, unsigned threads, uintptr_t stream, const Arguments& arguments) {
+void launch(void (*kernel)(Arguments), dim3 blocks, unsigned threads, uintptr_t stream, const Arguments& arguments,
+            [[maybe_unused]] bool early = false) {
   void* list[] = {const_cast<Arguments*>(&arguments)};
+#ifndef SHMEM_HIP
+  if (early) {
+    cudaLaunchAttribute attribute{};
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{blocks, dim3(threads), 0, as_stream(stream), &attribute, 1};
+    return CHECK(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), list));
+  }
+#endif
   CHECK(hipLaunchKernel(reinterpret_cast<const void*>(kernel), blocks, dim3(threads), list, 0, as_stream(stream)));
 }
 

@@ -16,7 +16,7 @@ enum Flag : uint16_t {
 };
 
 // What a rank writes into each peer's mailbox to open an exchange: one cache line, followed by
-// the payload if that is small. Only the sender ever writes it.
+// the payload if that is small. Only the sender ever writes it. Kernels send it as device_mailbox.h says.
 struct alignas(16) Envelope {
   uint32_t turn;  // written last; compared for equality only, so it may wrap
   uint16_t op;
@@ -31,6 +31,7 @@ struct alignas(16) Envelope {
   uint32_t taken;      // chunks from the reader that have left the sender's scratch
 };
 static_assert(sizeof(Envelope) == 64);
+constexpr int64_t kSlotHeaderBytes = 2 * sizeof(Envelope);  // room for either form
 
 // A peer's envelope as a report on a failed exchange shows it.
 struct Heard {
@@ -73,7 +74,7 @@ struct Geometry {
   int rank, size;
   int64_t inline_bytes, chunk_bytes;
 
-  SHMEM_ANYWHERE int64_t slot_bytes() const { return (sizeof(Envelope) + inline_bytes + 127) & ~127; }
+  SHMEM_ANYWHERE int64_t slot_bytes() const { return (kSlotHeaderBytes + inline_bytes + 127) & ~127; }
   SHMEM_ANYWHERE int64_t mailbox_bytes() const { return 2 * size * slot_bytes(); }
   SHMEM_ANYWHERE int64_t scratch_bytes() const { return 2 * size * chunk_bytes; }
 
@@ -91,21 +92,6 @@ struct Geometry {
     return bytes <= inline_bytes ? 0 : address ? 1 : pieces(bytes, chunk_bytes);
   }
 };
-
-SHMEM_ANYWHERE Region payload(Envelope* slot) { return {reinterpret_cast<char*>(slot + 1), nullptr, 0}; }
-
-// Everything but the turn, which is released afterwards.
-SHMEM_ANYWHERE void address_to(Envelope& slot, const Envelope& common, const Leg& leg) {
-  slot.op = common.op;
-  slot.flags = common.flags;
-  slot.dtype = common.dtype;
-  slot.count = common.count;
-  slot.argument = common.argument;
-  slot.balance = common.balance;
-  slot.sent = leg.send_bytes;
-  slot.address = leg.address;
-  slot.delivered = slot.taken = 0;
-}
 
 SHMEM_ANYWHERE bool same_call(const Envelope& a, const Envelope& b) {
   return a.op == b.op && a.dtype == b.dtype && a.count == b.count && a.argument == b.argument;

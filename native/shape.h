@@ -47,11 +47,12 @@ struct Region {
 
   SHMEM_ANYWHERE bool contiguous() const { return !shape || shape->ndim == 0; }
   SHMEM_ANYWHERE char* at(int64_t i) const { return base + (shape ? shape->offset(start + i) : start + i); }
+  SHMEM_ANYWHERE char* flat() const { return base + (shape ? shape->origin : 0) + start; }  // `at(0)`, if contiguous
   SHMEM_ANYWHERE Region from(int64_t i) const { return {base, shape, start + i}; }
 
   // A number whose lowest set bit is the widest access that this region allows.
   SHMEM_ANYWHERE uint64_t grain() const {
-    return contiguous() ? uintptr_t(at(0)) : uintptr_t(base + shape->origin) | shape->grain | start;
+    return contiguous() ? uintptr_t(flat()) : uintptr_t(base + shape->origin) | shape->grain | start;
   }
 };
 

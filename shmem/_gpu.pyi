@@ -8,6 +8,7 @@ from shmem._host import _Region
 
 BACKEND: str
 MAX_KERNEL_RANKS: int
+STATE_BYTES: int
 
 def device_count() -> int: ...
 def runtime_version() -> int: ...
@@ -75,6 +76,7 @@ class Channel:
         state: int,
         ungated: int,
         most: int,
+        one_gpu: bool,
         timeout: float,
         /,
     ): ...

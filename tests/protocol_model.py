@@ -1,8 +1,8 @@
 """The direct route's protocol for the model checker: the host channel and the exchange kernel.
 
-Change this file with native/host_channel.cpp, exchange.hip and exchange_flat.h. A block is one thread
-here, a chunk is one word per block, and an envelope's fields between the turn and the counters are one
-word. Timeouts, reductions and the leg to oneself are left out.
+Change this file with native/host_channel.cpp, exchange.hip, exchange_flat.h and device_mailbox.h. A block
+is one thread here, a chunk is one word per block, and an envelope's fields between the turn and the
+counters are one word. Timeouts, reductions and the leg to oneself are left out.
 
 `flaw` names a deliberate mistake, to show that the checks can fail.
 """
@@ -18,6 +18,7 @@ FIRST_TURN = WRAP - 2  # so the second turn of every scenario is number 0
 AGREED, MISMATCH, COUNTS_ASKED = "agreed", "mismatch", "counts asked"
 ALONE, GATE, BEHIND_GATE = range(3)
 POISON = "poison"
+COUNTERS = "delivered", "taken"
 
 
 class Call(NamedTuple):
@@ -48,6 +49,12 @@ class Envelope(NamedTuple):
     turn: int  # never wraps, so that a stale envelope shows
     differs: bool
     asks: bool
+
+
+class Counter(NamedTuple):
+    count: int
+    stamp: int = 1 << 20
+    """Kernels put the turn here."""
 
 
 class Rank:
@@ -114,26 +121,24 @@ class Rank:
 
     def post(self, n, call, asking, turn, readers):
         for j in readers:
-            if self.flaw == "turn first":
-                yield Release(self.outbox(j, turn, "turn"), turn % WRAP)
+            envelope = Envelope(turn, self.me in call.differs, asking)
+            if self.flaw == "envelope first":
+                yield from self.seal(j, turn, envelope)
             if j != self.me and not asking and not call.length(self.me, j):
                 yield from self.send(n, call, j, (0, 0), self.outbox(j, turn, "payload"))
-            yield Store(self.outbox(j, turn, "envelope"), Envelope(turn, self.me in call.differs, asking))
-            if self.flaw != "counters kept":
-                yield Store(self.outbox(j, turn, "delivered"), 0)
-                yield Store(self.outbox(j, turn, "taken"), 0)
-            yield Release(self.outbox(j, turn, "turn"), turn % WRAP)
+            if self.flaw != "envelope first":
+                yield from self.seal(j, turn, envelope)
+
+    def is_turn(self, seen, turn):
+        return seen >= turn % WRAP if self.flaw == "turns ordered" else seen == turn % WRAP
 
     def listen(self, call, asking, turn, senders):
         """Returns the verdict, which must be the one that the scenario calls for on every rank."""
         heard = [Envelope(turn, self.me in call.differs, asking)]
         for j in senders:
-            if self.flaw == "turns ordered":
-                yield until(self.inbox(j, turn, "turn"), lambda seen: seen >= turn % WRAP)
-            else:
-                yield until(self.inbox(j, turn, "turn"), lambda seen: seen == turn % WRAP)
+            yield from self.await_envelope(j, turn)
             heard.append((yield Load(self.inbox(j, turn, "envelope"))))
-            require(heard[-1] and heard[-1].turn == turn, f"stale envelope: {heard[-1]}")
+            require(heard[-1].turn == turn, f"stale envelope: {heard[-1]}")
         if self.flaw == "one peer judged":
             del heard[2:]
         differ = len({envelope.differs for envelope in heard}) > 1
@@ -142,15 +147,24 @@ class Rank:
 
     def has_room(self, j, turn, k):
         slots = {"no taken wait": 99, "three chunks ahead": 3, "taken awaited too soon": 0}.get(self.flaw, 2)
-        return self.inbox(j, turn, "taken"), lambda taken: k < taken + slots
+        return self.inbox(j, turn, "taken"), lambda taken: k < taken.count + slots
 
     def has_come(self, j, turn, k):
-        return self.inbox(j, turn, "delivered"), lambda delivered: delivered > k
+        return self.inbox(j, turn, "delivered"), lambda delivered: delivered.count > k
 
 
 class HostRank(Rank):
     def threads(self):
         return [self.run]
+
+    def seal(self, j, turn, envelope):
+        yield Store(self.outbox(j, turn, "envelope"), envelope)
+        for counter in () if self.flaw == "counters kept" else COUNTERS:
+            yield Store(self.outbox(j, turn, counter), Counter(0))
+        yield Release(self.outbox(j, turn, "turn"), turn % WRAP)
+
+    def await_envelope(self, j, turn):
+        yield until(self.inbox(j, turn, "turn"), lambda seen: self.is_turn(seen, turn))
 
     def run(self):
         turn, failed = FIRST_TURN, False
@@ -191,17 +205,39 @@ class HostRank(Rank):
             if counter == "delivered":
                 yield from self.deliver(n, call, j, delivered[j], 0)
                 delivered[j] += 1
-                yield Release(self.outbox(j, turn, counter), delivered[j])
+                yield Release(self.outbox(j, turn, counter), Counter(delivered[j]))
             else:
                 taken[j] += 1
                 if self.me not in call.direct:
                     yield from self.take(j, taken[j] - 1, 0)
-                    yield Release(self.outbox(j, turn, counter), taken[j])
+                    yield Release(self.outbox(j, turn, counter), Counter(taken[j]))
 
 
 class KernelRank(Rank):
     def threads(self):
         return [functools.partial(self.stream, block) for block in range(self.blocks)]
+
+    @property
+    def tears(self):
+        """Whether an envelope's words arrive one by one. On a wider machine that is too much to search."""
+        return max(self.size, self.blocks) <= 2
+
+    def seal(self, j, turn, envelope):
+        """Every word bears the turn, so they may arrive in any order. The worst has the counters last."""
+        for counter in () if self.tears else COUNTERS:
+            yield Store(self.outbox(j, turn, counter), Counter(0, turn % WRAP))
+        yield Release(self.outbox(j, turn, "envelope"), envelope)
+        for counter in COUNTERS if self.tears else ():
+            yield from self.count(j, turn, counter, 0)
+
+    def count(self, j, turn, counter, value):
+        unstamped = value and self.flaw == "counts unstamped"
+        yield Release(self.outbox(j, turn, counter), Counter(value) if unstamped else Counter(value, turn % WRAP))
+
+    def await_envelope(self, j, turn):
+        yield until(self.inbox(j, turn, "envelope"), lambda seen: self.is_turn(seen.turn % WRAP, turn))
+        for counter in COUNTERS if self.tears and self.flaw != "counters not awaited" else ():
+            yield until(self.inbox(j, turn, counter), lambda seen: self.is_turn(seen.stamp, turn))
 
     def stream(self, block):
         """Kernel after kernel. The block that leaves one last also plays the caller's work between them."""
@@ -243,7 +279,7 @@ class KernelRank(Rank):
         turn, failed = yield Load(("state", self.me))
         if failed and (call.continues or (role == BEHIND_GATE and self.flaw != "failed gate passed")):
             return
-        speaks, everyone = block == 0 and (role != BEHIND_GATE or self.flaw == "posted twice"), range(self.size)
+        speaks, everyone = block == 0 and role != BEHIND_GATE, range(self.size)
         while True:
             turn += 1
             if speaks:
@@ -268,7 +304,7 @@ class KernelRank(Rank):
             yield from self.deliver(n, call, j, 0, block)
         if (yield from self.arrive(block, 0)):
             for j in self.peers:
-                yield Release(self.outbox(j, turn, "delivered"), 1)
+                yield from self.count(j, turn, "delivered", 1)
             for j in self.peers:
                 yield Await([self.has_come(j, turn, 0)])
             yield from self.conclude(turn, AGREED)
@@ -293,7 +329,7 @@ class KernelRank(Rank):
                 yield from self.deliver(n, call, j, k, block)
             if (yield from self.arrive(block, 0)):
                 for j in sorted([*receivers, me]):
-                    yield Release(self.outbox(j, turn, "delivered"), k + 1)
+                    yield from self.count(j, turn, "delivered", k + 1)
                 if k == 0:
                     yield from self.conclude(turn, AGREED)
                 if self.flaw == "no block stays":
@@ -311,7 +347,7 @@ class KernelRank(Rank):
                     yield from self.take(j, k, (block + 1) % self.blocks)
             if (yield from self.arrive(block, 1)):
                 for j in bounced:
-                    yield Release(self.outbox(j, turn, "taken"), k + 1)
+                    yield from self.count(j, turn, "taken", k + 1)
 
 
 def check(size, calls, *, blocks=None, flaw=None, fused=False):
@@ -323,7 +359,8 @@ def check(size, calls, *, blocks=None, flaw=None, fused=False):
         memory |= {("state", me): (FIRST_TURN, False), ("launched", me): 0, ("gate ended", me): 0, ("left", me): 0}
         memory |= {("arrivals", me, counter): 0 for counter in (0, 1)}
         for j, turn in itertools.product(range(size), (FIRST_TURN - 1, FIRST_TURN)):
-            fields = {"turn": turn, "envelope": None, "payload": None, "delivered": 0, "taken": 0}
+            fields = {"turn": turn, "envelope": Envelope(turn, False, False), "payload": None}
+            fields |= dict.fromkeys(COUNTERS, Counter(0, turn) if blocks else Counter(0))
             memory |= {rank.inbox(j, turn, field): value for field, value in fields.items()}
         for j in rank.peers:
             memory |= {("scratch", me, j, *part): None for part in rank.parts(2)}

@@ -113,7 +113,7 @@ def block_sizes(world):
         inline = [min(max((32 << 10) // world.size // 256 * 256, 256), 2048) - 64]
         chunks, largest = [min(max((256 << 10) // world.size // 256 * 256, 2048), 64 << 10)], [512 << 10]
     else:
-        inline, chunks, largest = [min((32 << 10) // world.size // 16 * 16, 8192)], [16 << 10], [4 << 20]
+        inline, chunks, largest = [min((32 << 10) // world.size // 16 * 16, 8192)], [32 << 10], [4 << 20]
         largest.append(device_chunk(world.size))
     return (
         [nbytes // 4 for nbytes in inline],

@@ -16,7 +16,7 @@ def received(team, count, dtype, turn=0):
 
 
 # Around the sizes at which the payload leaves the handshake, and at which chunks begin and are reused.
-@pytest.mark.parametrize("count", [0, 1, 3, 496, 497, 2048, 2049, 70_001, 3_300_001])
+@pytest.mark.parametrize("count", [0, 1, 3, 512, 513, 2048, 2049, 70_001, 3_300_001])
 @pytest.mark.parametrize("where", ["symmetric", "local", "mixed", "in place"])
 def test_blocks_arrive(world, count, where):
     symmetric = poisoned(world, (world.size, count), "f4", symmetric=True)

@@ -57,14 +57,14 @@ def test_wider_kernels_are_safe_and_end(size, blocks, calls):
 
 COMMON_FLAWS = [
     ("one slot", "inline", "race|stale envelope|deadlock"),
-    ("turn first", "inline", "race|stale envelope"),
+    ("envelope first", "inline", "race|wrong data"),
     ("turns ordered", "inline", "race|stale envelope"),
-    ("counters kept", "direct", "race|wrong data"),
     ("no taken wait", "bounced", "race on .'scratch|wrong data"),
     ("three chunks ahead", "bounced", "race on .'scratch|wrong data"),
     ("taken awaited too soon", "bounced", "deadlock"),
 ]
 HOST_FLAWS = [
+    ("counters kept", "direct", "race|wrong data"),
     ("posted before ready", "direct", "race on .'dst|wrong data"),
     ("taken before sent", "in place", "wrong data"),
 ]
@@ -74,7 +74,8 @@ KERNEL_FLAWS = [
     ("one arrival counter", "bounced", "race|wrong data|deadlock"),
     ("no block stays", "direct", "race on .'dst|wrong data"),
     ("failed gate passed", "gated", "race|deadlock|verdicts disagree"),
-    ("posted twice", "gated", "race"),
+    ("counters not awaited", "direct", "race|wrong data"),
+    ("counts unstamped", "direct", "deadlock"),
     ("own flag ignored", "in place", "race|wrong data|deadlock"),
 ]
 
@@ -115,7 +116,8 @@ class Node:
 
     def roster(self, rank):
         atlas, dst, ranks = _host.Atlas(), self.dst[rank], list(range(self.size))
-        placement = _host.Placement(dst.ctypes.data, [d.ctypes.data for d in self.dst], [dst.ctypes.data] * self.size)
+        here, there = [d.ctypes.data for d in self.dst], [dst.ctypes.data] * self.size
+        placement = _host.Placement(dst.ctypes.data, here, there)
         atlas.add(dst.ctypes.data, dst.nbytes, dst.nbytes, 0, True, placement)
         return _host.Roster(_host.Geometry(rank, self.size, INLINE, CHUNK), ranks, ranks, atlas)
 

@@ -61,7 +61,7 @@ def test_random_layouts(team, seed):
 
 @pytest.mark.parametrize("where", ["symmetric", "local", "symmetric in Fortran order"])
 def test_boxes_larger_than_the_chunks(world, where):
-    shape = (95, 131, 257)
+    shape = (95 if world.device.backend == "host" else 285, 131, 257)
     source, target, whole = slabs(world, shape, 0), slabs(world, shape, 2), pattern(shape, "c16")
     flipped = "Fortran" in where
     dst = poisoned(world, target.shape[:: 1 - 2 * flipped], "c16", symmetric=where != "local")

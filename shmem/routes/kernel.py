@@ -62,13 +62,14 @@ class KernelRoute:
         world, group, backend = self._world, self._group, self._backend
         inline, chunk = min((32 << 10) // group.size // 16 * 16, 8192), device_chunk(group.size)
         geometry = _host.Geometry(group.rank, group.size, inline, chunk)
-        mailbox = 256  # the state comes first
+        mailbox = backend.native.STATE_BYTES  # the state comes first
         nbytes = segments.rounded(world, "device", mailbox + geometry.mailbox_bytes + geometry.scratch_bytes)
         segment = yield from segments.make(
             world, group, operation, "device", nbytes, zeroed=mailbox + geometry.mailbox_bytes
         )
         self.segments.append(segment)
-        ungated_blocks, max_blocks = _block_limits(backend, len(world.topology.on_gpu(world.rank)))
+        sharers = world.topology.on_gpu(world.rank)
+        ungated_blocks, max_blocks = _block_limits(backend, len(sharers))
         self.channel = backend.native.Channel(
             backend.index,
             make_roster(world, group, range(group.size), inline, chunk),
@@ -76,6 +77,7 @@ class KernelRoute:
             segment.own.address,
             ungated_blocks,
             max_blocks,
+            set(group.watch.members) <= set(sharers),
             group.watch.timeout,
         )
         cupy = backend.cupy

@@ -27,7 +27,7 @@ TIME_LIMIT = 5.0  # seconds
 _INCREMENTS = 100
 _WORD = np.dtype(np.int64)
 # Offsets in the trial memory, behind the mailbox.
-_STATE, _COUNTER, _TOKENS = (IPC_GRAIN // 2 + offset for offset in (0, 256, 512))
+_STATE, _COUNTER, _TOKENS = (IPC_GRAIN // 2 + offset for offset in (0, 4096, 8192))
 
 
 class Verdict(NamedTuple):
@@ -101,7 +101,7 @@ class _Trial:
         """Exchanges that only end if running kernels see each other's flags."""
         backend, size, own = self._backend, self._size, self._addresses[self._seat]
         roster = _host.Roster(_host.Geometry(self._seat, size, 8, 0), range(size), range(size), _host.Atlas())
-        channel = backend.native.Channel(backend.index, roster, self._addresses, own + _STATE, 1, 1, TIME_LIMIT)
+        channel = backend.native.Channel(backend.index, roster, self._addresses, own + _STATE, 1, 1, False, TIME_LIMIT)
         src, dst = self._outgoing(), Buffer(backend.pinned_temporary((size,), _WORD))
         dst.array[...] = 0
         starts = 8 * np.arange(size)

@@ -56,7 +56,7 @@ class SteppedRoute:
         if self._mover:
             inline, chunk = 0, device_chunk(widest)
         else:
-            inline = _clamp((32 << 10) // widest, 256, 2048) - 64
+            inline = _clamp((32 << 10) // widest, 256, 2048)
             chunk = _clamp((256 << 10) // widest, 2048, 64 << 10)
         geometry = _host.Geometry(0, widest, inline, chunk)
         behind = 0 if self._mover else geometry.mailbox_bytes
