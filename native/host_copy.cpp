@@ -38,7 +38,17 @@ const auto stream_lines = __builtin_cpu_supports("avx512f") ? stream_avx512
 
 // Non-temporal stores escape the ordering that x86 gives to all others.
 void finish_streaming() { _mm_sfence(); }
+
+// memcpy uses `rep movsb`, which AMD's Zen 3 runs byte by byte if the destination lies a little further into its
+// page than the source. That is common: a large NumPy array starts 16 bytes into a page, and ours start on one.
+void copy_cached(char* to, const char* from, int64_t bytes) {
+  int64_t i = 0;
+  if ((uintptr_t(to) - uintptr_t(from) - 1) % 4096 < 31)
+    for (; i + kLine <= bytes; i += kLine) std::memcpy(to + i, from + i, kLine);
+  std::memcpy(to + i, from + i, bytes - i);
+}
 #else
+void copy_cached(char* to, const char* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 void stream_lines(char* to, const char* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 void finish_streaming() {}
 #endif
@@ -52,7 +62,7 @@ inline void copy_run(char* to, const char* from, int64_t bytes, bool streaming) 
   } else if (bytes == 16) {
     std::memcpy(to, from, 16);
   } else if (!streaming || bytes < 8 * kLine) {
-    std::memcpy(to, from, bytes);
+    copy_cached(to, from, bytes);
   } else {
     const int64_t head = -uintptr_t(to) % kLine, body = (bytes - head) / kLine * kLine;
     std::memcpy(to, from, head);

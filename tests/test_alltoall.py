@@ -31,6 +31,21 @@ def test_blocks_arrive(world, count, where):
         assert_same(world, dst, received(world, count, "f4", turn))
 
 
+@pytest.mark.parametrize("shift", [1, 16, 31])
+@pytest.mark.parametrize("count", [63, 64, 5003])
+def test_a_destination_a_little_further_into_its_page_than_the_source(world, count, shift):
+    """The host copies these by a loop of its own."""
+    nbytes = world.size * count
+    start = nbytes // 4096 * 4096 + 4096 + shift
+    memory = world.zeros(start + nbytes + 64, "u1")
+    expected = np.zeros(memory.size, "u1")
+    expected[:nbytes] = sent_by(world, world.rank, count, "u1").ravel()
+    memory[...] = upload(world, expected)
+    world.alltoall(memory[start : start + nbytes], memory[:nbytes])
+    expected[start : start + nbytes] = received(world, count, "u1").ravel()
+    assert_same(world, memory, expected)
+
+
 def test_only_some_ranks_are_in_place(team):
     dst = poisoned(team, (team.size, 1_200_000), "i8", symmetric=True)
     src = upload(team, sent_by(team, team.rank, 1_200_000, "i8"), symmetric=True)
