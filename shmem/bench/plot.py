@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from matplotlib.figure import Figure
 from shmem.bench.report import Report, Row
 
 _SWEEPS = ("alltoall", "allreduce")
+_COLOURS = (*(f"C{i}" for i in range(10)), "indigo", "gold", "lightgreen", "salmon", "teal", "tan", "magenta")
 
 
 def _title(suite: str, setting: dict[str, Any]) -> str:
@@ -82,7 +84,7 @@ def _startup(reports: Sequence[Report], value: Callable[[Row], float], label: st
 def draw(reports: Sequence[Report], path: Path) -> None:
     """Contenders with a wrong result are left out. The start-up of all runs goes into one pair of panels."""
     names = _unique(row.contender for report in reports for row in report.rows if row.samples)
-    colours = {name: f"C{i % 10}" for i, name in enumerate(names)}
+    colours = dict(zip(names, itertools.cycle(_COLOURS), strict=False))
     panels: list[Callable[[Any], None]] = []
     for report in reports:
         right = [row for row in report.rows if row.samples and not row.wrong and row.suite != "startup"]
