@@ -161,7 +161,7 @@ class Heap:
     def _grow(self, operation: str, kind: str, reserved: int) -> Steps[None]:
         """Grows by a quarter at least, so that segments, mappings and MPI windows stay few."""
         core, world = self.core, self.core.world
-        yield from self.trim(operation)
+        yield from self.trim(operation, kind)  # those are too small, whereas other kinds' may serve again
         total = sum(arena.segment.nbytes for arena in self.arenas if arena.segment.kind == kind)
         exact, ample = (
             segments.rounded(world, kind, n) for n in (reserved, max(reserved, total // 4, _SMALLEST_ARENA))
@@ -169,8 +169,9 @@ class Heap:
         try:
             segment = yield from segments.make(world, core, operation, kind, ample)
         except OutOfMemoryError as error:
-            if ample == exact or not is_agreed(error):
+            if not is_agreed(error) or (ample == exact and not any(arena.is_unused for arena in self.arenas)):
                 raise
+            yield from self.trim(operation)
             segment = yield from segments.make(world, core, operation, kind, exact)
         arena = Arena(next(self._numbers), segment, [(0, segment.nbytes)])
         yield from self._open_window(operation, arena)
@@ -189,9 +190,9 @@ class Heap:
         except mpi.MPI.Exception as error:
             arena.why_no_window = f"MPI_Win_create failed ({error})"
 
-    def trim(self, operation: str) -> Steps[None]:
+    def trim(self, operation: str, kind: str | None = None) -> Steps[None]:
         """Collective, after `reclaim`: returns unused segments to the system."""
-        unused = [arena for arena in self.arenas if arena.is_unused]
+        unused = [arena for arena in self.arenas if arena.is_unused and kind in (None, arena.segment.kind)]
         if unused:
             self.arenas = [arena for arena in self.arenas if arena not in unused]
             for arena in unused:

@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_same, delay, need_ranks, pattern, upload
 
+from shmem import OutOfMemoryError, segments
+from shmem.errors import agreed
 from shmem.heap import Arena
 
 
@@ -98,6 +100,32 @@ def test_the_heap_grows_and_arrays_never_share_memory(open_world):
         del arrays, a
         world.trim()
         assert world._unit.heap.arenas == []
+
+
+def test_temporary_arrays_of_two_kinds_keep_their_segments(open_world):
+    with open_world() as world:
+        seen = set()
+        for kind in ["device", "pinned"] * 4:
+            world.empty(100, "u1", kind=kind)
+            seen.update(world._unit.heap.arenas)
+        assert len(seen) == 2
+
+
+def test_an_unused_segment_of_another_kind_makes_way_when_memory_is_short(open_world, monkeypatch):
+    with open_world() as world:
+        heap, make = world._unit.heap, segments.make
+
+        def make_if_alone(*arguments):
+            if heap.arenas:
+                raise agreed(OutOfMemoryError("there is room for one segment"))
+            return make(*arguments)
+
+        monkeypatch.setattr(segments, "make", make_if_alone)
+        world.empty(100, "u1", kind="pinned")
+        held = world.full(4 << 20, 7, "u1")
+        with pytest.raises(OutOfMemoryError, match="one segment"):
+            world.empty(100, "u1", kind="pinned")
+        assert int(held.min()) == 7
 
 
 @pytest.mark.parametrize("frees", [False, True])
