@@ -24,8 +24,13 @@ signal.set_wakeup_fd(woken[1])
 
 @contextlib.contextmanager
 def late_rank_asleep():
-    """The late rank stays out of MPI until all others have left the block."""
+    """The late rank is out of MPI before the others enter the block, and stays out until all have left it."""
     meet()
+    if RANK == LATE:
+        for process in PROCESSES[:LATE]:
+            os.kill(process, WAKE)
+    else:
+        os.read(woken[0], 1)
     yield
     if RANK == LATE:
         for _ in range(SIZE - 1):
