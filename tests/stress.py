@@ -22,7 +22,7 @@ import numpy as np
 from support import delay
 
 import shmem
-from shmem.routes.stepped import device_chunk
+from shmem.routes.stepped import device_chunk, host_chunk, host_inline
 
 BATCH = 1000  # steps between comparisons
 OPENING = 3  # steps of each kind with which a run begins, so that a short one has the rare kinds too
@@ -110,8 +110,7 @@ class Log:
 def block_sizes(world):
     """Elements per peer at which a route changes its ways: the payload's limit, small chunks or tiles, large chunks."""
     if world.device.backend == "host":
-        inline = [min(max((32 << 10) // world.size // 256 * 256, 256), 2048) - 64]
-        chunks, largest = [min(max((256 << 10) // world.size // 256 * 256, 2048), 64 << 10)], [512 << 10]
+        inline, chunks, largest = [host_inline(world.size)], [host_chunk(world.size)], [512 << 10]
     else:
         inline, chunks, largest = [min((32 << 10) // world.size // 16 * 16, 8192)], [32 << 10], [4 << 20]
         largest.append(device_chunk(world.size))

@@ -24,6 +24,14 @@ def _clamp(value: int, low: int, high: int) -> int:
     return min(max(value // 256 * 256, low), high)
 
 
+def host_inline(size: int) -> int:
+    return _clamp((32 << 10) // size, 256, 2048)
+
+
+def host_chunk(size: int) -> int:
+    return _clamp((256 << 10) // size, 2048, 64 << 10)
+
+
 def device_chunk(size: int) -> int:
     return _clamp(DEVICE_SCRATCH // (2 * size) - 8192, 256, 4 << 20) if size > 1 else 256
 
@@ -56,8 +64,7 @@ class SteppedRoute:
         if self._mover:
             inline, chunk = 0, device_chunk(widest)
         else:
-            inline = _clamp((32 << 10) // widest, 256, 2048)
-            chunk = _clamp((256 << 10) // widest, 2048, 64 << 10)
+            inline, chunk = host_inline(widest), host_chunk(widest)
         geometry = _host.Geometry(0, widest, inline, chunk)
         behind = 0 if self._mover else geometry.mailbox_bytes
         needs = {shared.CONTROL: geometry.mailbox_bytes}
