@@ -2,13 +2,9 @@ import time
 
 import numpy as np
 import pytest
-from support import assert_same, delay, need_ranks, pattern, poisoned, scatter_strides, upload
+from support import assert_same, delay, need_ranks, pattern, poisoned, scatter_strides, sent_by, upload
 
 import shmem
-
-
-def sent_by(team, rank, count, dtype, turn=0):
-    return np.stack([pattern(count, dtype, rank, peer, turn) for peer in range(team.size)])
 
 
 def received(team, count, dtype, turn=0):

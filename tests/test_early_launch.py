@@ -2,9 +2,8 @@
 
 import ctypes
 
-import numpy as np
 import pytest
-from support import assert_same, pattern, poisoned, upload
+from support import assert_same, poisoned, sent_by, upload
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +32,7 @@ class LaunchConfig(ctypes.Structure):
 def ring(world, count):
     """Three arrays, and the data in the first."""
     arrays = [poisoned(world, (world.size, count), "i4", symmetric=True) for _ in range(3)]
-    start = np.stack([pattern(count, "i4", world.rank, peer) for peer in range(world.size)])
+    start = sent_by(world, world.rank, count, "i4")
     arrays[0][...] = upload(world, start)
     return arrays, start
 

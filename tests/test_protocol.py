@@ -116,8 +116,7 @@ class Node:
 
     def roster(self, rank):
         atlas, dst, ranks = _host.Atlas(), self.dst[rank], list(range(self.size))
-        here, there = [d.ctypes.data for d in self.dst], [dst.ctypes.data] * self.size
-        placement = _host.Placement(dst.ctypes.data, here, there)
+        placement = _host.Placement(dst.ctypes.data, [d.ctypes.data for d in self.dst], [dst.ctypes.data] * self.size)
         atlas.add(dst.ctypes.data, dst.nbytes, dst.nbytes, 0, True, placement)
         return _host.Roster(_host.Geometry(rank, self.size, INLINE, CHUNK), ranks, ranks, atlas)
 
