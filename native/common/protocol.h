@@ -66,7 +66,35 @@ struct alignas(16) Tile {
 };
 static_assert(sizeof(Tile) == 48);
 
-// The part of an exchange that is the same for all peers. Its methods call `copy` with one move for each box.
+// The moves between this rank's array and another place, one for each box. The default is none.
+struct Moves {
+  enum Kind { kPack, kUnpack, kStore } kind = kPack;
+  const Box* box = nullptr;  // the next one, or null: all bytes lie in `here`
+  Region here{}, other{};    // with boxes, `here.start` counts from the start of `box`
+  int64_t left = 0;
+
+  SHMEM_ANYWHERE Move next() {
+    Region mine = here, theirs = other;
+    int64_t bytes = left;
+    if (box) {
+      while (mine.start >= box->bytes) mine.start -= (box++)->bytes;
+      mine.shape = &box->here;
+      if (kind == kStore) theirs = {other.base, &box->there, 0};
+      bytes = smaller((box++)->bytes - mine.start, left);
+      here.start = 0;
+      other.start += bytes;
+    }
+    left -= bytes;
+    return kind == kUnpack ? Move{mine, theirs, bytes} : Move{theirs, mine, bytes};
+  }
+
+  template <class Copy>
+  SHMEM_ANYWHERE void each(Copy copy) {
+    while (left > 0) copy(next());
+  }
+};
+
+// The part of an exchange that is the same for all peers.
 struct Call {
   Envelope envelope;
   char *src, *dst;
@@ -80,53 +108,28 @@ struct Call {
   SHMEM_ANYWHERE Region destination(const Traffic& t) const { return {dst, &dst_shape, t.recv_start}; }
 
   // Gathers `bytes` of what goes to a peer, from position `at` on.
-  template <class Copy>
-  SHMEM_ANYWHERE void pack(const Traffic& t, int64_t at, int64_t bytes, Region to, Copy copy) const {
-    for (Walk w{t.send_start, at}; w.done < bytes;) {
-      const Region place = to.from(w.done), from = next(w, src, src_shape, bytes);
-      copy(Move{place, from, w.length});
-    }
+  SHMEM_ANYWHERE Moves pack(const Traffic& t, int64_t at, int64_t bytes, Region to) const {
+    return moves(Moves::kPack, source(t), at, to, bytes);
   }
 
   // Scatters `bytes` of what comes from a peer, from position `at` on.
-  template <class Copy>
-  SHMEM_ANYWHERE void unpack(const Traffic& t, int64_t at, int64_t bytes, Region from, Copy copy) const {
-    for (Walk w{t.recv_start, at}; w.done < bytes;) {
-      const Region place = from.from(w.done), to = next(w, dst, dst_shape, bytes);
-      copy(Move{to, place, w.length});
-    }
+  SHMEM_ANYWHERE Moves unpack(const Traffic& t, int64_t at, int64_t bytes, Region from) const {
+    return moves(Moves::kUnpack, destination(t), at, from, bytes);
   }
 
   // Writes all that goes to a peer at the address that it published or, with address 0, to this rank itself.
-  template <class Copy>
-  SHMEM_ANYWHERE void store(const Traffic& t, uintptr_t address, Copy copy) const {
-    char* const base = address ? reinterpret_cast<char*>(address) : dst;
-    for (Walk w{t.send_start, 0}; w.done < t.send_bytes;) {
-      const Region to = boxes     ? Region{base, &boxes[w.start].there, 0}
-                        : address ? Region{base, nullptr, 0}
-                                  : destination(t);
-      const Region from = next(w, src, src_shape, t.send_bytes);
-      copy(Move{to, from, w.length});
-    }
+  SHMEM_ANYWHERE Moves store(const Traffic& t, uintptr_t address) const {
+    const Region to = address ? Region{reinterpret_cast<char*>(address), nullptr, 0} : destination(t);
+    return moves(Moves::kStore, source(t), 0, to, t.send_bytes);
   }
 
  private:
-  struct Walk {
-    int64_t start, at, done = 0, length = 0;
-  };
-
-  SHMEM_ANYWHERE Region next(Walk& w, char* base, const Shape& shape, int64_t bytes) const {
-    if (!boxes) {
-      w.done = w.length = bytes;
-      return {base, &shape, w.start + w.at};
-    }
-    while (w.at >= boxes[w.start].bytes) w.at -= boxes[w.start++].bytes;
-    const Box& box = boxes[w.start++];
-    const Region region{base, &box.here, w.at};
-    w.length = smaller(box.bytes - w.at, bytes - w.done);
-    w.done += w.length;
-    w.at = 0;
-    return region;
+  SHMEM_ANYWHERE Moves moves(Moves::Kind kind, Region here, int64_t at, Region other, int64_t bytes) const {
+    return {kind,
+            boxes ? boxes + here.start : nullptr,
+            {here.base, here.shape, boxes ? at : here.start + at},
+            other,
+            bytes};
   }
 };
 

@@ -81,7 +81,7 @@ void HostChannel::post() {
     peers_[j].sequence = among_neighbours_ ? peers_[j].pair_count + 1 : sequence_;
     Envelope* slot = outbox(j);
     if (traffic_[j].send_bytes <= team_.inline_bytes && !(envelope_.flags & kAsks))
-      exchange_->call.pack(traffic_[j], 0, traffic_[j].send_bytes, payload(slot), copy_now);
+      exchange_->call.pack(traffic_[j], 0, traffic_[j].send_bytes, payload(slot)).each(copy_now);
     address_to(*slot, envelope_, traffic_[j]);
     release(slot->sequence, peers_[j].sequence);
   }
@@ -160,7 +160,7 @@ void HostChannel::take_payloads() {
   if (!reducer_) {
     for (int j = 0; j < team_.size; ++j)
       if (j != team_.rank && traffic_[j].recv_bytes <= team_.inline_bytes)
-        call.unpack(traffic_[j], 0, traffic_[j].recv_bytes, payload(inbox(j)), copy_now);
+        call.unpack(traffic_[j], 0, traffic_[j].recv_bytes, payload(inbox(j))).each(copy_now);
   } else if (own.recv_bytes && own.recv_bytes <= team_.inline_bytes) {
     for (int j = 0; j < team_.size; ++j) operands_[j] = (j == team_.rank ? call.source(own) : payload(inbox(j))).at(0);
     reducer_(call.destination(own).at(0), operands_.data(), team_.size, own.recv_bytes);
@@ -179,10 +179,11 @@ void HostChannel::deliver(int j) {
   const int64_t k = peer.delivered, bytes = traffic_[j].send_bytes;
   if (k == peer.to_deliver) return;
   if (heard_[j].address) {
-    exchange_->call.store(traffic_[j], heard_[j].address, [&](const Move& move) { copy(move, true); });
+    exchange_->call.store(traffic_[j], heard_[j].address).each([&](const Move& move) { copy(move, true); });
   } else if (k < 2 || k < acquire(inbox(j)->taken) + 2) {
-    exchange_->call.pack(traffic_[j], k * team_.chunk_bytes, team_.chunk_size(bytes, k),
-                         team_.chunk(peer.scratch, team_.rank, k), [&](const Move& move) { copy(move, false); });
+    exchange_->call
+        .pack(traffic_[j], k * team_.chunk_bytes, team_.chunk_size(bytes, k), team_.chunk(peer.scratch, team_.rank, k))
+        .each([&](const Move& move) { copy(move, false); });
   } else {
     return;
   }
@@ -201,8 +202,10 @@ void HostChannel::take(int j) {
   if (!can_take(j)) return;
   const int64_t k = peers_[j].taken++;
   if (traffic_[j].address) return;  // the peer wrote it in place, and awaits no answer
-  exchange_->call.unpack(traffic_[j], k * team_.chunk_bytes, team_.chunk_size(traffic_[j].recv_bytes, k),
-                         team_.chunk(peers_[team_.rank].scratch, j, k), [&](const Move& move) { copy(move, true); });
+  exchange_->call
+      .unpack(traffic_[j], k * team_.chunk_bytes, team_.chunk_size(traffic_[j].recv_bytes, k),
+              team_.chunk(peers_[team_.rank].scratch, j, k))
+      .each([&](const Move& move) { copy(move, true); });
   peers_[j].changed = true;
 }
 
@@ -259,7 +262,7 @@ Status HostChannel::step(bool& moved) {
   if (!mover_) moved = publish();
 
   // Last, so that peers learn of their data meanwhile.
-  if (own_copy_due_) exchange_->call.store(traffic_[team_.rank], 0, [&](const Move& move) { copy(move, true); });
+  if (own_copy_due_) exchange_->call.store(traffic_[team_.rank], 0).each([&](const Move& move) { copy(move, true); });
   own_copy_due_ = false;
 
   if (!batch_.empty()) {
@@ -286,8 +289,9 @@ void HostChannel::push(const Exchange& exchange) const {
     const bool own = j == team_.rank;
     if (exchange.traffic[j].send_bytes && !own && !heard_[j].address)
       throw std::logic_error("a peer has published no destination");
-    call.store(exchange.traffic[j], own ? 0 : heard_[j].address,
-               [&](const Move& move) { host_copy(move, exchange.flags & kStreaming); });
+    call.store(exchange.traffic[j], own ? 0 : heard_[j].address).each([&](const Move& move) {
+      host_copy(move, exchange.flags & kStreaming);
+    });
   }
 }
 

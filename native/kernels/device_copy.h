@@ -1,8 +1,6 @@
 // The copy loop of every kernel.
 #pragma once
 
-#include <type_traits>
-
 #include "gpu/names.h"
 #include "common/shape.h"
 
@@ -15,7 +13,8 @@ constexpr int64_t kTileBytes = kThreads * kUnroll * 16;
 #if defined(__CUDACC__) || defined(__HIP__)
 
 // On AMD a kernel that needs scratch may have it allocated and freed at every launch, and scripts/check-hip fails.
-// An array of HIP's uint4 lands there, and so does whatever a function that calls others has to keep.
+// An array of HIP's uint4 lands there, and so do the registers that a function has to save. So all is inlined
+// there, and each further call of `device_copy` in the exchange kernel adds a quarter to its time to compile.
 #ifdef SHMEM_HIP
 using Word16 = unsigned __attribute__((ext_vector_type(4)));
 #define SHMEM_OUT_OF_LINE_ON_NVIDIA __attribute__((always_inline))
@@ -52,9 +51,9 @@ __device__ inline void for_each_tile(unsigned tiles, Share share, Body body) {
 
 // One thread's part of a tile: every `lanes`-th word from `i` on. `to` and `from` are pointers, or lattices.
 // `kWhole` spares the branches, so that the addresses in a lattice are worked out side by side.
-template <int kDepth = kUnroll, bool kWhole = false, class To, class From, class Index, class Midway>
+template <class Word, int kDepth = kUnroll, bool kWhole = false, class To, class From, class Index, class Midway>
 __device__ inline void copy_tile(const To& to, const From& from, Index i, int lanes, Index words, Midway midway) {
-  std::remove_reference_t<decltype(to[0])> word[kDepth] = {};
+  Word word[kDepth] = {};
 #pragma unroll
   for (int u = 0; u < kDepth; ++u)
     if (kWhole || i + u * lanes < words) word[u] = from[i + u * lanes];
@@ -77,7 +76,7 @@ __device__ inline void for_each_span(Index words, Share share, Body body) {
 template <class Word, class Index>
 __device__ inline void copy_loop(Word* to, const Word* from, Index words, Share share) {
   for_each_span(words, share, [&](Index start, int length, auto draw) {
-    copy_tile(to + start, from + start, share.lane, share.lanes, length, draw);
+    copy_tile<Word>(to + start, from + start, share.lane, share.lanes, length, draw);
   });
 }
 
@@ -140,17 +139,40 @@ class Lattice {
   int32_t row_stride_, plane_stride_;
 };
 
-// The same for any region, at half the speed.
-template <class Word>
+// The same for any region, at half the speed. Its code is long, so one copy of it serves words of every width.
 struct AnyLattice {
-  Region region;
+  struct Word {
+    char* at;
+    int width;
 
-  __device__ Word& operator[](int64_t i) const { return *reinterpret_cast<Word*>(region.at(i * sizeof(Word))); }
+    __device__ operator Word16() const {
+      if (width == 16) return *reinterpret_cast<Word16*>(at);
+      const uint64_t low = width == 8   ? *reinterpret_cast<uint64_t*>(at)
+                           : width == 4 ? *reinterpret_cast<uint32_t*>(at)
+                                        : *at;
+      return Word16{uint32_t(low), uint32_t(low >> 32), 0, 0};
+    }
+    __device__ void operator=(Word16 word) const {
+      if (width == 16)
+        *reinterpret_cast<Word16*>(at) = word;
+      else if (width == 8)
+        *reinterpret_cast<uint64_t*>(at) = uint64_t(word.y) << 32 | word.x;
+      else if (width == 4)
+        *reinterpret_cast<uint32_t*>(at) = word.x;
+      else
+        *at = char(word.x);
+    }
+  };
+
+  Region region;
+  int width;
+
+  __device__ Word operator[](int64_t i) const { return {region.at(i * width), width}; }
 };
 
-// Each loop is out of line, so that its registers do not crowd out another's.
+// On NVIDIA each loop is out of line, so that its registers do not crowd out another's.
 template <class Word>
-__device__ __attribute__((noinline)) void copy_contiguous(char* to, const char* from, int64_t bytes, Share share) {
+__device__ SHMEM_OUT_OF_LINE_ON_NVIDIA void copy_contiguous(char* to, const char* from, int64_t bytes, Share share) {
   const int64_t words = bytes / sizeof(Word);
   if (share.first == 0)
     for (int64_t i = words * sizeof(Word) + share.lane; i < bytes; i += share.lanes) to[i] = from[i];
@@ -158,44 +180,36 @@ __device__ __attribute__((noinline)) void copy_contiguous(char* to, const char* 
 }
 
 template <class Word>
-__device__ inline void copy_lattice(Region to, Region from, uint32_t words, Share share) {
+__device__ SHMEM_OUT_OF_LINE_ON_NVIDIA void copy_lattice(Region to, Region from, uint32_t words, Share share) {
   const Lattice<Word> target(to), source(from);
   for_each_span(words, share, [&](uint32_t start, int length, auto draw) {
     if (target.is_one_run(start, length) && source.is_one_run(start, length))
-      copy_tile(&target[start], &source[start], share.lane, share.lanes, length, draw);
+      copy_tile<Word>(&target[start], &source[start], share.lane, share.lanes, length, draw);
     else if (length == share.lanes * kUnroll)
-      copy_tile<kUnroll, true>(target, source, start + share.lane, share.lanes, words, draw);
+      copy_tile<Word, kUnroll, true>(target, source, start + share.lane, share.lanes, words, draw);
     else
-      copy_tile(target, source, start + share.lane, share.lanes, words, draw);
+      copy_tile<Word>(target, source, start + share.lane, share.lanes, words, draw);
   });
 }
 
-template <class Word>
-__device__ inline void copy_any(Region to, Region from, int64_t words, Share share) {
+__device__ SHMEM_OUT_OF_LINE_ON_NVIDIA inline void copy_any(Region to, Region from, int64_t words, int width,
+                                                            Share share) {
   for_each_span<2>(words, share, [&](int64_t start, int, auto draw) {
-    copy_tile<2>(AnyLattice<Word>{to}, AnyLattice<Word>{from}, start + share.lane, share.lanes, words, draw);
+    copy_tile<Word16, 2>(AnyLattice{to, width}, AnyLattice{from, width}, start + share.lane, share.lanes, words, draw);
   });
 }
 
-// `Share` comes in pieces, since AMD passes a third struct through scratch.
-template <class Word, bool kFits>
-__device__ __attribute__((noinline)) void copy_strided(Region to, Region from, int64_t words, int lane, int lanes,
-                                                       int first, int step, uint32_t* drawn) {
-  if constexpr (kFits)
-    copy_lattice<Word>(to, from, words, {lane, lanes, first, step, drawn});
-  else
-    copy_any<Word>(to, from, words, {lane, lanes, first, step, drawn});
-}
-
+// False if it takes `copy_any`.
 template <class Word>
-__device__ __forceinline__ void copy_words(const Region& to, const Region& from, int64_t bytes, Share share) {
+__device__ __forceinline__ bool copy_words(const Region& to, const Region& from, int64_t bytes, Share share) {
   const int64_t words = bytes / sizeof(Word);
   if (to.contiguous() && from.contiguous())
     copy_contiguous<Word>(to.flat(), from.flat(), bytes, share);
   else if (Lattice<Word>::fits(to, words) && Lattice<Word>::fits(from, words))
-    copy_strided<Word, true>(to, from, words, share.lane, share.lanes, share.first, share.step, share.drawn);
+    copy_lattice<Word>(to, from, words, share);
   else
-    copy_strided<Word, false>(to, from, words, share.lane, share.lanes, share.first, share.step, share.drawn);
+    return false;
+  return true;
 }
 
 // Uses the widest words that both sides' alignment allows.
@@ -203,14 +217,12 @@ __device__ SHMEM_OUT_OF_LINE_ON_NVIDIA inline void device_copy(const Move move, 
   if (move.bytes == 0) return;
   const bool contiguous = move.to.contiguous() && move.from.contiguous();
   const uint64_t grain = move.to.grain() | move.from.grain() | (contiguous ? 0 : move.bytes);
-  if (grain % 16 == 0)
-    copy_words<Word16>(move.to, move.from, move.bytes, share);
-  else if (grain % 8 == 0)
-    copy_words<uint64_t>(move.to, move.from, move.bytes, share);
-  else if (grain % 4 == 0)
-    copy_words<uint32_t>(move.to, move.from, move.bytes, share);
-  else
-    copy_words<uint8_t>(move.to, move.from, move.bytes, share);
+  const int bits = grain % 16 == 0 ? 4 : grain % 8 == 0 ? 3 : grain % 4 == 0 ? 2 : 0;
+  const bool copied = bits == 4   ? copy_words<Word16>(move.to, move.from, move.bytes, share)
+                      : bits == 3 ? copy_words<uint64_t>(move.to, move.from, move.bytes, share)
+                      : bits == 2 ? copy_words<uint32_t>(move.to, move.from, move.bytes, share)
+                                  : copy_words<uint8_t>(move.to, move.from, move.bytes, share);
+  if (!copied) copy_any(move.to, move.from, move.bytes >> bits, 1 << bits, share);
 }
 
 // Brings a kernel's arguments into shared memory, where they can be indexed and pointed to.

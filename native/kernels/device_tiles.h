@@ -27,12 +27,13 @@ __device__ inline void copy_tile_words(const Tile& tile, char* dst, char* src) {
   const TileWords<Word> to{dst + tile.to, tile.to_row, tile.to_plane, run, rows};
   const TileWords<Word> from{src + tile.from, tile.from_row, tile.from_plane, run, rows};
   const uint32_t words = tile.bytes / sizeof(Word);
-  for (uint32_t i = threadIdx.x; i < words; i += kThreads * kUnroll) copy_tile(to, from, i, kThreads, words, [] {});
+  for (uint32_t i = threadIdx.x; i < words; i += kThreads * kUnroll)
+    copy_tile<Word>(to, from, i, kThreads, words, [] {});
 }
 
 // For the whole grid. `destinations` has an array for each place, or null where that peer's tiles are left out.
-__device__ __attribute__((noinline)) inline void copy_tiles(const Tile* tiles, unsigned count, char* src,
-                                                            char* const* destinations) {
+__device__ SHMEM_OUT_OF_LINE_ON_NVIDIA inline void copy_tiles(const Tile* tiles, unsigned count, char* src,
+                                                              char* const* destinations) {
   constexpr unsigned kStaged = 16;
   __shared__ Tile staged[kStaged];
   for (unsigned first = blockIdx.x; first < count; first += kStaged * gridDim.x) {

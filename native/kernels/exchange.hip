@@ -5,6 +5,8 @@
 // itself; whichever block finishes a phase last speaks for the grid. Nothing here depends on the
 // width of a wavefront.
 
+#include <type_traits>
+
 #include "kernels/device_fold.h"
 #include "kernels/device_tiles.h"
 #include "kernels/exchange_flat.h"
@@ -14,10 +16,9 @@ namespace {
 
 constexpr int kFewRanks = 8;  // fewer arguments launch faster
 
-// Blocks that should fit on a compute unit. On AMD the full kernel has too many registers for three.
-template <bool kFull>
+// Blocks that should fit on a compute unit. On AMD three would spill registers.
 #ifdef SHMEM_HIP
-constexpr int kResident = kFull ? 2 : 3;
+constexpr int kResident = 2;
 #else
 constexpr int kResident = 3;
 #endif
@@ -56,7 +57,8 @@ struct Block : Arguments<N> {
   __device__ void copy_small(MovesOf moves_of) {
     const int lanes = 1 << this->lane_bits, j = threadIdx.x >> this->lane_bits;
     if (j >= size()) return;
-    moves_of(j, [&](const Move& move) { device_copy(move, {int(threadIdx.x & (lanes - 1)), lanes, 0, 1, nullptr}); });
+    moves_of(j).each(
+        [&](const Move& move) { device_copy(move, {int(threadIdx.x & (lanes - 1)), lanes, 0, 1, nullptr}); });
   }
 
   // The peer with which this block begins. The blocks are spread evenly over those that get anything,
@@ -74,7 +76,7 @@ struct Block : Arguments<N> {
     for (int d = 0; d < size(); ++d) {
       const int j = (start + d) % size();
       int place = (blockIdx.x + gridDim.x - j * gridDim.x / size()) % gridDim.x;
-      moves_of(j, [&](const Move& move) {
+      moves_of(j).each([&](const Move& move) {
         // A peer's only box takes the whole grid. One of several takes a block for each tile, so that small
         // ones run side by side.
         const bool only = move.bytes == this->traffic[j].send_bytes;
@@ -88,10 +90,10 @@ struct Block : Arguments<N> {
 
   __device__ void post() {
     if (!(this->call.envelope.flags & kAsks))
-      copy_small([&](int j, auto copy) {
+      copy_small([&](int j) {
         const Traffic& t = this->traffic[j];
-        if (j != me() && scope.includes(j) && t.send_bytes <= this->team.inline_bytes)
-          this->call.pack(t, 0, t.send_bytes, outbox(j)->payload(), copy);
+        if (j == me() || !scope.includes(j) || t.send_bytes > this->team.inline_bytes) return Moves{};
+        return this->call.pack(t, 0, t.send_bytes, outbox(j)->payload());
       });
     Arguments<N>::post(scope);
   }
@@ -176,33 +178,27 @@ struct Block : Arguments<N> {
       if (this->traffic[me()].recv_bytes <= this->team.inline_bytes) fold(-1);
       return;
     }
-    copy_small([&](int j, auto copy) {
+    copy_small([&](int j) {
       const Traffic& t = this->traffic[j];
-      if (t.recv_bytes > this->team.inline_bytes) return;
-      if (j == me())
-        this->call.store(t, 0, copy);
-      else
-        this->call.unpack(t, 0, t.recv_bytes, inbox(j)->payload(), copy);
+      if (t.recv_bytes > this->team.inline_bytes) return Moves{};
+      return j == me() ? this->call.store(t, 0) : this->call.unpack(t, 0, t.recv_bytes, inbox(j)->payload());
     });
   }
 
-  template <class Copy>
-  __device__ void deliver(int j, uint32_t k, Copy copy) const {
+  __device__ Moves delivery(int j, uint32_t k) const {
     const Traffic& t = this->traffic[j];
-    if (k >= to_deliver[j] || (has_tiles() && destinations[j])) return;
-    if (j == me() || heard[j].address)
-      this->call.store(t, j == me() ? 0 : heard[j].address, copy);
-    else
-      this->call.pack(t, k * this->team.chunk_bytes, this->team.chunk_size(t.send_bytes, k), chunk(j, me(), k), copy);
+    if (k >= to_deliver[j] || (has_tiles() && destinations[j])) return {};
+    if (j == me() || heard[j].address) return this->call.store(t, j == me() ? 0 : heard[j].address);
+    return this->call.pack(t, k * this->team.chunk_bytes, this->team.chunk_size(t.send_bytes, k), chunk(j, me(), k));
   }
 
   __device__ void take_chunks(int start, uint32_t k) {
     if (folds()) return fold(k);
-    copy_large(start, nullptr, [&](int j, auto copy) {
+    copy_large(start, nullptr, [&](int j) {
       const Traffic& t = this->traffic[j];
-      if (k < to_take[j] && bounces(j))
-        this->call.unpack(t, k * this->team.chunk_bytes, this->team.chunk_size(t.recv_bytes, k), chunk(me(), j, k),
-                          copy);
+      if (k >= to_take[j] || !bounces(j)) return Moves{};
+      return this->call.unpack(t, k * this->team.chunk_bytes, this->team.chunk_size(t.recv_bytes, k),
+                               chunk(me(), j, k));
     });
   }
 
@@ -229,8 +225,7 @@ struct Block : Arguments<N> {
     for (uint32_t k = 0; k < rounds; ++k) {
       if (k >= 2 && !await([&](int j) { return k >= to_deliver[j] || inbox(j)->count(kTaken) + 2 > k; })) return false;
       if (walks)
-        copy_large(start, k ? nullptr : this->patience.state->tiles_drawn,
-                   [&](int j, auto copy) { deliver(j, k, copy); });
+        copy_large(start, k ? nullptr : this->patience.state->tiles_drawn, [&](int j) { return delivery(j, k); });
       if (arrive(0)) {
         if (peer < size() && (k < to_deliver[peer] || peer == me()))
           outbox(peer)->raise(kDelivered, scope.sequence(peer), k + 1);
@@ -301,7 +296,7 @@ struct Block : Arguments<N> {
 };
 
 template <int N, bool kFull>
-__global__ __launch_bounds__(kThreads, kResident<kFull>) void exchange_kernel(SHMEM_BY_VALUE Arguments<N> arguments) {
+__global__ __launch_bounds__(kThreads, kResident) void exchange_kernel(SHMEM_BY_VALUE Arguments<N> arguments) {
   __shared__ Block<N, kFull> block;
   const bool behind_gate = arguments.role == kBehindGate, large = !kFull && arguments.path == kLarge;
   if (large && behind_gate) prefetch_first_tile(arguments);

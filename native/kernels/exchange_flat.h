@@ -31,9 +31,9 @@ __device__ inline void copy_blocks(const Arguments<N>& a, const Envelope* heard)
     const int64_t at = int64_t(tile / size) * kTileWords;
     const int64_t words = a.traffic[j].send_bytes / 16 - at;
     char* to = j == me ? a.call.dst + a.traffic[j].recv_start : reinterpret_cast<char*>(heard[j].address);
-    copy_tile(reinterpret_cast<Word16*>(to) + at,
-              reinterpret_cast<const Word16*>(a.call.src + a.traffic[j].send_start) + at, int(threadIdx.x), kThreads,
-              int(smaller(kTileWords, words)), draw);
+    copy_tile<Word16>(reinterpret_cast<Word16*>(to) + at,
+                      reinterpret_cast<const Word16*>(a.call.src + a.traffic[j].send_start) + at, int(threadIdx.x),
+                      kThreads, int(smaller(kTileWords, words)), draw);
   });
 }
 
