@@ -1,11 +1,14 @@
 #include "gpu/unified.h"
 
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+
 #include "kernels/device_copy.h"
 
 namespace shmem {
 namespace {
 
-constexpr int kMovesPerLaunch = 8;  // what fits the 4 KiB of a kernel's arguments
 constexpr int64_t kMaxBlocks = 4096;
 
 // A region that carries its shape along.
@@ -19,13 +22,30 @@ struct Area {
 
 Area area_of(const Region& region) { return {region.base, region.start, region.shape ? *region.shape : Shape{}}; }
 
-struct Copy {
-  Area to, from;
-  int64_t bytes;
-};
-
+// As many moves as fit the 4 KiB of a kernel's arguments: all 26 of a halo. Each takes words only for the axes it has.
 struct Copies {
-  Copy items[kMovesPerLaunch];
+  static constexpr int kMoves = 32, kWords = 496, kHead = offsetof(Area, shape.extent) / 8;
+  static constexpr int kLongest = 1 + 2 * sizeof(Area) / 8;
+
+  uint16_t first_word[kMoves];
+  int64_t words[kWords];
+
+  static int64_t* write(int64_t* word, const Area& area) {
+    std::memcpy(word, &area, 8 * kHead);
+    word = std::copy_n(area.shape.extent, area.shape.ndim, word + kHead);
+    return std::copy_n(area.shape.stride, area.shape.ndim, word);
+  }
+
+  // For a whole block. Returns the next word.
+  __device__ int read(int word, Area& shared) const {
+    const int ndim = words[word + kHead - 1], i = threadIdx.x;
+    if (i < kHead) reinterpret_cast<int64_t*>(&shared)[i] = words[word + i];
+    if (i < kMaxDims) {
+      shared.shape.extent[i] = i < ndim ? words[word + kHead + i] : 0;
+      shared.shape.stride[i] = i < ndim ? words[word + kHead + ndim + i] : 0;
+    }
+    return word + kHead + 2 * ndim;
+  }
 };
 
 struct Fill {
@@ -35,10 +55,10 @@ struct Fill {
 };
 
 __global__ __launch_bounds__(kThreads) void copy_kernel(SHMEM_BY_VALUE Copies copies) {
-  __shared__ Copy mine;
-  stage(mine, copies.items[blockIdx.y]);
+  __shared__ Area to, from;
+  const int last = copies.read(copies.read(copies.first_word[blockIdx.y], to), from);
   __syncthreads();
-  device_copy({mine.to.region(), mine.from.region(), mine.bytes}, whole_grid(blockIdx.x));
+  device_copy({to.region(), from.region(), copies.words[last]}, whole_grid(blockIdx.x));
 }
 
 __global__ __launch_bounds__(kThreads) void fill_kernel(SHMEM_BY_VALUE Fill argument) {
@@ -175,14 +195,15 @@ void fill(int device, Region to, int byte, int64_t bytes, uintptr_t stream) {
 
 void copy(int device, const std::vector<Move>& moves, uintptr_t stream) {
   OnDevice on(device);
-  for (size_t first = 0; first < moves.size(); first += kMovesPerLaunch) {
+  for (auto move = moves.begin(); move != moves.end();) {
     Copies copies{};
-    const int count = smaller(kMovesPerLaunch, moves.size() - first);
-    int64_t longest = 0;
-    for (int i = 0; i < count; ++i) {
-      const Move& move = moves[first + i];
-      copies.items[i] = {area_of(move.to), area_of(move.from), move.bytes};
-      longest = larger(longest, move.bytes);
+    int count = 0;
+    int64_t longest = 0, *word = copies.words;
+    for (; move != moves.end() && count < Copies::kMoves && std::end(copies.words) - word >= Copies::kLongest; ++move) {
+      copies.first_word[count++] = word - copies.words;
+      word = Copies::write(Copies::write(word, area_of(move->to)), area_of(move->from));
+      *word++ = move->bytes;
+      longest = larger(longest, move->bytes);
     }
     if (longest) launch(copy_kernel, dim3(blocks_for(longest), count), kThreads, stream, copies);
   }
