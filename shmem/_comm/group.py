@@ -41,9 +41,12 @@ class InFlight:
         _in_flight.add(self)
 
     def post(self, function: Callable[..., T], *arguments: object) -> T:
-        self._arguments.append(arguments)
-        self.results.extend(itertools.starmap(function, [arguments]))  # no bytecode runs between call and store
+        self.post_each(function, [arguments])
         return self.results[-1]  # type: ignore[no-any-return]
+
+    def post_each(self, function: Callable[..., object], calls: Sequence[Sequence[object]]) -> None:
+        self._arguments.append(calls)
+        self.results.extend(itertools.starmap(function, calls))  # no bytecode runs between call and store
 
     def release(self) -> None:
         """Call once every request is complete."""

@@ -55,7 +55,6 @@ def _ring_share(signature: Signature, rank: int, size: int) -> int:
 
 class Verdicts:
     def __init__(self, group: Group, crowded: bool) -> None:
-        self._neighbours: Sequence[int] = ()
         self.mid_call = False
         """Peers may be in another MPI collective than the next verdict, so this rank must not post one to leave."""
         self._group, self._comm, self._crowded = group, group.comm, crowded
@@ -64,9 +63,20 @@ class Verdicts:
         self._agreement, self._sums = array.array("Q", _Sums()), array.array("Q", _Sums())
         self._in_place, self._message = mpi.MPI.IN_PLACE, (mpi.MPI.buffer(self._sums), mpi.MPI.UINT64_T)
         self._nothing = array.array("Q", Signature(0))
+        self._test_all = mpi.MPI.Request.Testall
+        self.set_neighbours(())
 
     def set_neighbours(self, ranks: Sequence[int]) -> None:
         self._neighbours = ranks
+        self._told, self._heard = self._nothing[:], self._nothing * len(ranks)
+        words, theirs = len(self._told), memoryview(self._heard)
+        self._postings = [  # the receives and the sends of envelopes, for each tag
+            (
+                [(theirs[i * words : (i + 1) * words], peer, tag) for i, peer in enumerate(ranks)],
+                [(self._told, peer, tag) for peer in ranks],
+            )
+            for tag in (_ENVELOPE_TAG, _ENVELOPE_TAG + 1)
+        ]
 
     def ballot(self, account: Account, schedule: Schedule, *, asks: bool = False) -> Ballot:
         rank, balance = self._group.rank, 0
@@ -121,20 +131,22 @@ class Verdicts:
 
     def poll_neighbours(self, operation: str, signature: Signature) -> Steps[set[int]]:
         """Trades envelopes with the neighbours, and returns those that make another call."""
-        comm, peers, tag = self._comm, self._neighbours, _ENVELOPE_TAG + self._count % 2
-        ours = array.array("Q", signature)
-        theirs = [self._nothing[:] for _ in peers]
-        held = InFlight()
-        requests = [held.post(comm.Irecv, envelope, peer, tag) for peer, envelope in zip(peers, theirs, strict=True)]
-        requests += [held.post(comm.Isend, ours, peer, tag) for peer in peers]
-        if not progress.spin(functools.partial(mpi.MPI.Request.Testall, requests), self._crowded):
+        comm, peers, ours, held = self._comm, self._neighbours, self._told, InFlight()
+        receives, sends = self._postings[self._count % 2]
+        ours[:] = array.array("Q", signature)
+        held.post_each(comm.Irecv, receives)
+        held.post_each(comm.Isend, sends)
+        requests = held.results
+        if not progress.spin(functools.partial(self._test_all, requests), self._crowded):
 
             def missing() -> list[int]:
                 return [peer for peer, request in zip(peers, requests, strict=False) if not request.Test()]
 
             yield from self._group.deadlines.until_done(operation, requests, held, missing)
         held.release()
-        return {peer for peer, envelope in zip(peers, theirs, strict=True) if envelope != ours}
+        if self._heard == ours * len(peers):
+            return set()
+        return {peer for i, peer in enumerate(peers) if self._heard[i * len(ours) : (i + 1) * len(ours)] != ours}
 
     def announce(self, operation: str, counts: Mapping[int, int]) -> Steps[dict[int, int]]:
         """After a verdict: sends each count to its rank, and returns those sent here. No other pair trades a message.
