@@ -123,7 +123,7 @@ void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captu
   if (wide) wide->after(stream);
   if (captured) return;
   operations_ |= uint64_t(1) << common.call.envelope.op;
-  holds_.add(stream, owner, first, second, third);
+  if (!owner.is_none()) holds_.add(stream, owner, first, second, third);
 }
 
 void KernelChannel::set_neighbours(const std::vector<int>& places) {

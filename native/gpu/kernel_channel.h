@@ -17,6 +17,7 @@ class KernelChannel {
                 int max_blocks, bool one_gpu, double timeout);
 
   // Runs after the channel's earlier exchanges, and holds the objects meanwhile, unless `captured`.
+  // Without the stream's `owner` it holds nothing, and the caller must follow it with `admit`.
   void start(const Exchange& exchange, uintptr_t stream, bool captured, nb::handle owner, nb::handle first,
              nb::handle second, nb::handle third);
 

@@ -201,11 +201,14 @@ class Program:
         kernel = self.state.kernel if len(self._steps) > len(self._exchanges) and not context.captured else None
         if kernel and not self._opens_with_exchange:  # exchanges keep their order by themselves, but other steps do not
             kernel.order(context.stream, context.held)
-        for step in self._steps:
-            if wait := step(context, flags, places):
-                yield from wait
-        if kernel:
-            kernel.order(context.stream, context.held)
+        context.orders_itself = kernel is not None
+        try:
+            for step in self._steps:
+                if wait := step(context, flags, places):
+                    yield from wait
+        finally:
+            if kernel:
+                kernel.order(context.stream, context.held)
 
     def context(self, stream: RawStream, captured: bool, held: object) -> Context:
         return Context(self._operation, self._account, stream, captured, held)

@@ -29,6 +29,8 @@ class Context:
     captured: bool = False
     held: object = None
     """Stays alive while queued work of the call runs."""
+    orders_itself: bool = False
+    """The call ends with `KernelRoute.order`, which spares its exchanges an event each."""
 
 
 class Part(Protocol):

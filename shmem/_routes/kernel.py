@@ -187,10 +187,11 @@ class KernelPart:
         self.native, self._table = channels.compile_schedule(route.team, schedule, on_device=True)
 
     def start(self, context: Context, flags: int, dst: Place, src: Place) -> Steps[list[_host.Heard]] | None:
-        stream = context.stream
+        stream, awaited = context.stream, flags & Flag.AWAITED
+        owner = None if context.orders_itself and not awaited else stream
         self.native.bind(context.account.signature, flags, dst[0], src[0])
-        self._route.channel.start(self.native, stream.ptr, context.captured, stream, context.held, self._table, None)
-        return self._route.answer(context, self._schedule) if flags & Flag.AWAITED else None
+        self._route.channel.start(self.native, stream.ptr, context.captured, owner, context.held, self._table, None)
+        return self._route.answer(context, self._schedule) if awaited else None
 
     def resume(self, context: Context, status: int) -> Steps[None]:
         raise AssertionError("a launch is never left unfinished")

@@ -26,7 +26,7 @@ def table(sends: Iterable[tuple[int, Box]]) -> NDArray[Any]:
     """For boxes with the places of their peers. Full tiles come first, and the boxes take turns among them."""
     turns = itertools.zip_longest(*(_cut(place, box) for place, box in sends))
     tiles = np.array([tile for turn in turns for tile in turn if tile], TILE)
-    return tiles[np.argsort(-tiles["bytes"] // tiles["word"], kind="stable")]
+    return np.take(tiles, np.argsort(-tiles["bytes"] // tiles["word"], kind="stable"))
 
 
 def _cut(place: int, box: Box) -> Iterator[tuple[int, ...]]:

@@ -87,7 +87,7 @@ class Buffer:
         if not (nbytes and other_nbytes and low < other_low + other_nbytes and other_low < low + nbytes):
             return False
         try:
-            return bool(np.shares_memory(self._outline(), other._outline(), max_work=1_000_000))  # type: ignore[arg-type]
+            return bool(np.shares_memory(self._outline(), other._outline(), max_work=1_000_000))  # type: ignore[arg-type, unused-ignore]
         except np.exceptions.TooHardError:
             return True
 

@@ -253,7 +253,8 @@ class Channel:
         device.stream_at(stream).add(lambda: self._exchange(exchange, op, flags, neighbours))
         if not captured:
             self._operations.add(op)
-            self._holds.add(stream, owner, first, second, third)
+            if owner is not None:
+                self._holds.add(stream, owner, first, second, third)
 
     def _exchange(self, exchange, op, flags, neighbours):
         if self._stall or (self._failed and flags & Flag.CONTINUES):
