@@ -11,6 +11,7 @@ from shmem._engine import jit
 from shmem._util.arrays import Array
 
 _THREAD_ROWS = 8
+_RUN_BLOCKS = 64
 
 
 class Departures(abc.ABC):
@@ -22,7 +23,9 @@ class Departures(abc.ABC):
 
     def __init__(self, backend: Backend, ranks: Array, own: int, size: int) -> None:
         self._backend, self._own, self._size = backend, own, size
-        self._ranks = backend.xp.asarray(ranks.astype(ranks.dtype.newbyteorder("="), copy=False))
+        if isinstance(ranks, np.ndarray):
+            ranks = backend.xp.asarray(ranks.astype(ranks.dtype.newbyteorder("="), copy=False))
+        self._ranks = ranks
         self._key_type = np.min_scalar_type(size)  # a radix sort's time goes with the width of its keys
         by_key = self._count() if len(ranks) else np.zeros(size + 1, np.int64)
         if by_key[size]:
@@ -66,19 +69,22 @@ class DeviceDepartures(Departures):
     def _launch(self, function: str, *arrays: Array) -> None:
         ranks = self._ranks
         types = {"RANK": jit.integer(ranks.dtype), "KEY": jit.integer(self._key_type)}
-        kernel = jit.load(self._backend, "leaving", function, **types, THREADS=jit.THREADS, ROWS=_THREAD_ROWS)
+        kernel = jit.load(
+            self._backend, "leaving", function, **types, THREADS=jit.THREADS, ROWS=_THREAD_ROWS, RUN=_RUN_BLOCKS
+        )
         numbers = np.int64(ranks.strides[0]), np.int64(len(ranks)), np.int32(self._own), np.int32(self._size)
         kernel((len(self._by_block),), (jit.THREADS,), (np.uint64(ranks.data.ptr), *numbers, *arrays))
 
     def _count(self) -> Array:
         xp = self._backend.xp
-        self._by_block = xp.empty(-(-len(self._ranks) // (jit.THREADS * _THREAD_ROWS)), np.int64)
-        by_key = xp.zeros(self._size + 1, np.int64)
-        self._launch("count_leaving", by_key, self._by_block)
+        keys, blocks = self._size + 1, -(-len(self._ranks) // (jit.THREADS * _THREAD_ROWS))
+        sums = xp.zeros(keys + blocks + -(-blocks // _RUN_BLOCKS), np.int64)
+        by_key, self._by_block, self._by_run = sums[:keys], sums[keys : keys + blocks], sums[keys + blocks :]
+        self._launch("count_leaving", by_key, self._by_block, self._by_run)
         return by_key.get()
 
     def list_rows(self) -> None:
         xp = self._backend.xp
         self.rows, self._keys = xp.empty(self.total, np.int64), xp.empty(self.total, self._key_type)
         if self.total:
-            self._launch("list_leaving", self._by_block.cumsum(), self.rows, self._keys)
+            self._launch("list_leaving", self._by_block, self._by_run, self.rows, self._keys)

@@ -1,4 +1,4 @@
-// Finds the rows whose rank is not `own`. Needs the macros RANK and KEY, two integer types, THREADS and ROWS.
+// Finds the rows whose rank is not `own`. Needs the macros RANK and KEY, two integer types, THREADS, ROWS and RUN.
 //
 // Each thread looks at ROWS consecutive rows. `pitch` is the stride of `ranks` in bytes.
 
@@ -18,9 +18,10 @@ __device__ inline int read_keys(const char* ranks, Index pitch, Index first, Ind
   return leaving;
 }
 
-// Adds the rows for each key to `by_key`, and stores those of each block in `by_block`.
+// Adds up the rows that leave: for each key, for each block, and for each run of RUN blocks.
 extern "C" __global__ void count_leaving(const char* __restrict__ ranks, Index pitch, Index rows, int own, int size,
-                                         unsigned long long* by_key, Index* by_block) {
+                                         unsigned long long* by_key, unsigned long long* by_block,
+                                         unsigned long long* by_run) {
   // Most rows go to a few ranks. A key that wins its slot is counted there, and costs one global atomic a block.
   __shared__ int winners[kSlots], tallies[kSlots], total;
   int keys[ROWS];
@@ -46,18 +47,26 @@ extern "C" __global__ void count_leaving(const char* __restrict__ ranks, Index p
 
   for (int slot = threadIdx.x; slot < kSlots; slot += THREADS)
     if (tallies[slot]) atomicAdd(&by_key[winners[slot]], static_cast<unsigned long long>(tallies[slot]));
-  if (threadIdx.x == 0) by_block[blockIdx.x] = total;
+  if (threadIdx.x == 0 && total) atomicAdd(&by_run[blockIdx.x / RUN], by_block[blockIdx.x] = total);
 }
 
-// Lists the rows that leave and their keys, in order. `ends` has the running sums of `by_block`.
+// Lists the rows that leave and their keys, in order.
 extern "C" __global__ void list_leaving(const char* __restrict__ ranks, Index pitch, Index rows, int own, int size,
-                                        const Index* __restrict__ ends, Index* listed_rows, KEY* listed_keys) {
+                                        const unsigned long long* by_block, const unsigned long long* by_run,
+                                        Index* listed_rows, KEY* listed_keys) {
   __shared__ int by_thread[THREADS], by_group[THREADS / kGroup];
+  __shared__ unsigned long long earlier;  // the rows that leave from the blocks before this one
   const int thread = threadIdx.x;
   const Index first = (Index(blockIdx.x) * THREADS + thread) * ROWS;
   int keys[ROWS];
   const int leaving = by_thread[thread] = read_keys(ranks, pitch, first, rows, own, size, keys);
+  if (thread == 0) earlier = 0;
   __syncthreads();
+
+  unsigned long long share = 0;
+  for (unsigned run = thread; run < blockIdx.x / RUN; run += THREADS) share += by_run[run];
+  for (unsigned block = blockIdx.x / RUN * RUN + thread; block < blockIdx.x; block += THREADS) share += by_block[block];
+  if (share) atomicAdd(&earlier, share);
 
   int before = 0;
   for (int other = thread / kGroup * kGroup; other < thread; ++other) before += by_thread[other];
@@ -66,7 +75,7 @@ extern "C" __global__ void list_leaving(const char* __restrict__ ranks, Index pi
   if (!leaving) return;
   for (int group = 0; group < thread / kGroup; ++group) before += by_group[group];
 
-  Index at = (blockIdx.x ? ends[blockIdx.x - 1] : 0) + before;
+  Index at = earlier + before;
 #pragma unroll
   for (int u = 0; u < ROWS; ++u) {
     if (keys[u] == own) continue;

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from shmem import _host
 from shmem._device import memory
 from shmem._engine import jit
 from shmem._engine.call import Call
@@ -92,11 +93,14 @@ def _steps(
 def _boxes(arrays: Sequence[Buffer], counts: Mapping[int, int], rank: int) -> list[Box]:
     """For arrays that hold each peer's rows in turn. One exchange spans them all, so boxes count from address 0."""
     boxes: list[Box] = []
+    starts = list(itertools.accumulate(counts.values(), initial=0))
     for buffer in arrays:
         width = c_strides(buffer.array.shape, buffer.dtype.itemsize)[0]
-        for (peer, count), start in zip(counts.items(), itertools.accumulate(counts.values(), initial=0), strict=False):
+        for (peer, count), start in zip(counts.items(), starts, strict=False):
             if peer != rank:
-                boxes.append(Box.within(peer, [count * width], 1, [buffer.address + start * width], [1]))
+                boxes.append(
+                    Box(peer, count * width, _host.Shape([count * width], [1], 1, buffer.address + start * width))
+                )
     return boxes
 
 

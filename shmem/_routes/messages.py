@@ -114,9 +114,7 @@ class MessagePart:
         idle = self._team.backend.when_idle(context.stream)
         if not self._at_once:
             return _Pipeline(self._route, context, batches).run(idle)
-        # A GPU would stand idle while the host posts, so the copies within the node are launched first.
-        requests = None if self._team.backend.cupy else _post(self._team.comm, first.windows[0])
-        return self._finish(context, first, idle, requests)
+        return self._finish(context, first, idle, None if idle else _post(self._team.comm, first.windows[0]))
 
     def _finish(
         self, context: Context, batch: _Bound, idle: Callable[[], bool] | None, requests: list[mpi.MPI.Request] | None

@@ -68,7 +68,7 @@ def test_random_rows_arrive_in_order(team, spread):
 
 @pytest.mark.parametrize(
     ("count", "spread", "kinds"),
-    [(100_000, "few", KINDS[:2]), (60_000, "next", KINDS[:3]), (9, "all", [("u1", (10_001,)), ("f8", (4096, 2))])],
+    [(150_000, "few", KINDS[:2]), (60_000, "next", KINDS[:3]), (9, "all", [("u1", (10_001,)), ("f8", (4096, 2))])],
 )
 def test_many_rows_and_long_rows(world, count, spread, kinds):
     check(world, count, spread, kinds)

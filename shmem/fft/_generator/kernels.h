@@ -70,31 +70,44 @@ DEVICE void one_axis(const Arrays& arrays, const Launch& launch) {
   store_to_result(worker, v, arrays, launch.phases[0], position, launch.scale);
 }
 
-// Forward, the product and backward. The spectrum exists only in shared memory.
+// Takes the results of `Forward` to the inputs of `Backward`, with mode k multiplied by factor(k).
+template <class Forward, class Backward, class Factor>
+DEVICE void multiply(const Worker<Forward>& there, const Worker<Backward>& back, Complex* v, const Complex* constants,
+                     Factor factor) {
+  if constexpr (Forward::kStore == kPlain && Backward::kLoad == kPlain) {
+    // The radices are reversed, so each thread holds the very modes that it needs next.
+    Stage<Forward, Forward::kStages - 1>::outputs(there, [&](int r, unsigned k) {
+      Complex product = {0, 0};
+      put_mode<Forward>([&](unsigned kept, Complex z) { product = z * factor(kept); }, k, v[r]);
+      v[r] = oriented<Backward>(product);
+    });
+  } else {
+    // Behind the FFT's results, if those are still to be read.
+    Complex* const spectrum = tile + (Forward::kStore == kPlain ? 0 : Forward::kLines * Forward::kSlots);
+    __syncthreads();
+    store_line(there, v, constants, [&](unsigned k, Complex z) { spectrum[there.slot(k)] = z * factor(k); });
+    __syncthreads();
+    load_line(back, v, constants, [&](unsigned k) { return spectrum[back.slot(k)]; });
+  }
+}
+
+// Forward, the product and backward. The spectrum never reaches global memory.
 template <class Forward, class Backward>
 DEVICE void convolution(const Arrays& arrays, const Launch& launch) {
   const Worker<Forward> there;
   const Worker<Backward> back;
   const Position position = position_of(there, launch.phases[0], blockIdx.x);
-  Complex v[Forward::kValues];
-  load_from_source(there, v, arrays, launch.phases[0], position);
-  transform_line<Forward, false>(there, v, arrays.constants);
-
-  // Behind the FFT's results, if those are still to be read.
-  Complex* const spectrum = tile + (Forward::kStore == kPlain ? 0 : Forward::kLines * Forward::kSlots);
   const Index start = position.dot(launch.factor.stride), step = launch.factor.step;
   const Real* const reals = reinterpret_cast<const Real*>(arrays.factor) + start;
   const Complex* const factors = reinterpret_cast<const Complex*>(arrays.factor) + start;
-  __syncthreads();
+  Complex v[Forward::kValues];
+  load_from_source(there, v, arrays, launch.phases[0], position);
+  // PREFETCH
+  transform_line<Forward, false>(there, v, arrays.constants);
   if (launch.factor_is_real)
-    store_line(there, v, arrays.constants,
-               [&](unsigned k, Complex z) { spectrum[there.slot(k)] = z * reals[k * step]; });
+    multiply(there, back, v, arrays.constants, [&](unsigned k) { return reals[k * step]; });
   else
-    store_line(there, v, arrays.constants,
-               [&](unsigned k, Complex z) { spectrum[there.slot(k)] = z * factors[k * step]; });
-  __syncthreads();
-
-  load_line(back, v, arrays.constants, [&](unsigned k) { return spectrum[back.slot(k)]; });
+    multiply(there, back, v, arrays.constants, [&](unsigned k) { return factors[k * step]; });
   transform_line<Backward, true>(back, v, arrays.constants);
   store_to_result(back, v, arrays, launch.phases[0], position, launch.scale);
 }

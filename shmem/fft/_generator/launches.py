@@ -137,7 +137,7 @@ class GeneratedPass(Pass):
         tables = constants.address, held[-1].address if routing else 0
         scale = np.float64(self._scale).view(np.int64)
         array = np.array([*[0] * _FACTOR_WORDS.stop, *tables, scale, *phases, *ring], np.int64)
-        words, arguments = array.data, (array.view([("words", np.int64, len(array))]),)
+        words, arguments = array.data, (array.view(f"V{array.nbytes}"),)  # CuPy is slow to pass a dtype with fields
         grid, block, shared = (blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes
         write_at, read_at = 0 if self._stores else dst.offset, src.offset
         is_remote, multiplies = bool(routing and routing.remote), kernel.kind == "convolution"

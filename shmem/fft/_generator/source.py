@@ -123,7 +123,10 @@ def design(kind: Kind, lines: tuple[Line, ...], target: Target) -> Kernel | None
     if (first := choose(leader)) is None:
         return None
     threads = first.threads * first.lines
-    found = [first if line is leader or kind == "convolution" else choose(line, threads) for line in lines]
+    if kind == "convolution":
+        found: list[Tiling | None] = [first, first._replace(radices=first.radices[::-1])]
+    else:
+        found = [first if line is leader else choose(line, threads) for line in lines]
     tilings = tuple(filter(None, found))
     if len(tilings) < len(lines):
         return None
