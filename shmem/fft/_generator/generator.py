@@ -21,6 +21,7 @@ from shmem.fft._runtime import Runtime
 from shmem.fft._stages import Multiply, Operation
 
 _LEAST_LAG = 3  # planes
+_RING_BYTES = 17 << 20  # beyond which the misses of an H100's cache cost more than a longer lag saves
 _PLANE_BYTES = 9 << 19  # the largest of which enough stay in the cache
 
 
@@ -94,9 +95,10 @@ class Generator:
             self._ring = self._runtime.allocate(nbytes)
         return self._ring
 
-    def lag(self, kernel: Kernel, tiles: int) -> int:
-        running = self._runtime.multiprocessors * max(kernel.resident, 1)
-        return max(round(running / tiles), _LEAST_LAG)
+    def lag(self, kernel: Kernel, tiles: int, plane_bytes: int) -> int:
+        """The planes whose tiles run at once, and half as many again if the ring still stays in the cache."""
+        running = max(round(self._runtime.multiprocessors * max(kernel.resident, 1) / tiles), _LEAST_LAG)
+        return max(min(running * 3 // 2, round(_RING_BYTES / 2 / plane_bytes)), running)
 
 
 @functools.lru_cache(maxsize=256)

@@ -102,7 +102,6 @@ DEVICE void convolution(const Arrays& arrays, const Launch& launch) {
   const Complex* const factors = reinterpret_cast<const Complex*>(arrays.factor) + start;
   Complex v[Forward::kValues];
   load_from_source(there, v, arrays, launch.phases[0], position);
-  // PREFETCH
   transform_line<Forward, false>(there, v, arrays.constants);
   if (launch.factor_is_real)
     multiply(there, back, v, arrays.constants, [&](unsigned k) { return reals[k * step]; });
@@ -114,7 +113,7 @@ DEVICE void convolution(const Arrays& arrays, const Launch& launch) {
 
 // The wait is for blocks that are running, so its end means a fault of the machine. A crash is better than wrong data.
 DEVICE void await_count(const unsigned* counter, unsigned count) {
-  for (unsigned polls = 0; int(*static_cast<const volatile unsigned*>(counter) - count) < 0; ++polls) {
+  for (unsigned polls = 0; !has_reached(counter, count); ++polls) {
     if (polls < 1u << 27) continue;
 #if defined(__CUDA_ARCH__) && !defined(__HIP_DEVICE_COMPILE__)
     __trap();
@@ -122,7 +121,6 @@ DEVICE void await_count(const unsigned* counter, unsigned count) {
     __builtin_trap();
 #endif
   }
-  __threadfence();
 }
 
 // Both axes of each plane in one launch, through a ring of planes that stays in the cache. That saves a pass over
@@ -171,6 +169,6 @@ DEVICE void two_axes(const Arrays& arrays, const Launch& launch) {
 
   __syncthreads();
   if (threadIdx.x != 0) return;
-  if (is_first) __threadfence();
+  if (is_first) release_fence();
   if (plane < planes) atomicAdd((is_first ? written : read) + plane, 1u);
 }

@@ -39,7 +39,7 @@ class Resources(Protocol):
 
     def ring(self, nbytes: int) -> Buffer: ...
 
-    def lag(self, kernel: Kernel, tiles: int) -> int:
+    def lag(self, kernel: Kernel, tiles: int, plane_bytes: int) -> int:
         """How many planes of so many tiles the second axis must be behind the first, not to wait for it."""
 
     def place(self, rank: int) -> int:
@@ -172,9 +172,9 @@ class GeneratedPass(Pass):
         phases = _phase(pitches[0], [plane[late], *lengths], early, [late, *loops], source, middle)
         phases += _phase(pitches[1], [plane[early], *lengths], late, [early, *loops], middle, result)
 
-        planes = math.prod(lengths)
-        lag = min(self._resources.lag(kernel, sum(tiles)), planes)
-        slots, slot = min(2 * lag, planes), plane[0] * row
+        planes, slot = math.prod(lengths), plane[0] * row
+        lag = min(self._resources.lag(kernel, sum(tiles), slot * kernel.dtype.itemsize), planes)
+        slots = min(2 * lag, planes)
         held += (
             self._resources.upload(np.zeros(1 + planes, np.int64)),
             self._resources.ring(slots * slot * kernel.dtype.itemsize),
