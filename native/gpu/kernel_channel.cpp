@@ -151,12 +151,20 @@ std::pair<uint32_t, std::vector<Heard>> KernelChannel::take_faults() {
   return {fresh, {oldest, oldest + traffic_.size()}};
 }
 
+std::pair<int, std::vector<int>> KernelChannel::waiting() const {
+  std::pair<int, std::vector<int>> found;
+  for (int j = 0; j < roster_.geometry.size; ++j) {
+    const int op = __atomic_load_n(&report_.missing[j], __ATOMIC_RELAXED);
+    if (!op || j == roster_.geometry.rank) continue;
+    found.first = op;
+    found.second.push_back(roster_.ranks[j]);
+  }
+  return found;
+}
+
 std::optional<std::tuple<bool, int, std::vector<int>>> KernelChannel::stall() const {
   if (!acquire(report_.stalled)) return {};
-  std::vector<int> missing;
-  for (int j = 0; j < roster_.geometry.size; ++j)
-    if (report_.missing[j] && j != roster_.geometry.rank) missing.push_back(roster_.ranks[j]);
-  return std::tuple(report_.late != 0, int(report_.stalled_op), missing);
+  return std::tuple(report_.late != 0, int(report_.stalled_op), waiting().second);
 }
 
 }  // namespace shmem

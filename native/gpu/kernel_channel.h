@@ -40,6 +40,8 @@ class KernelChannel {
   std::pair<int, std::vector<Heard>> answer() const;
   // Mismatches not yet taken: how many, and the envelopes of the oldest that is still kept.
   std::pair<uint32_t, std::vector<Heard>> take_faults();
+  // The operation in which a kernel has been waiting for a while, and the ranks that it misses.
+  std::pair<int, std::vector<int>> waiting() const;
   // If a wait gave up: whether at its deadline, in which operation, and the ranks that it was waiting for.
   std::optional<std::tuple<bool, int, std::vector<int>>> stall() const;
 

@@ -118,10 +118,7 @@ struct Arguments : ExchangeLaunch {
         word = 0;
         return is_past;
       };
-      if (scope.includes(j) && !spin_until(patience, call.envelope.op, has_arrived)) {
-        patience.report->missing[j] = 1;
-        complete = false;
-      }
+      if (scope.includes(j) && !spin_until(patience, call.envelope.op, j, has_arrived)) complete = false;
       reinterpret_cast<uint32_t*>(&heard[j])[w] = uint32_t(word);
     }
     return __syncthreads_and(complete);

@@ -7,14 +7,18 @@
 
 namespace shmem {
 
+constexpr int kNoPeer = -1;
+
 // Spins until `ready()`. Returns false, with the channel broken, if time runs out, the host
-// aborts, or another wait has given up.
+// aborts, or another wait has given up. A long wait for a `peer` shows in the report until it succeeds.
 template <class Ready>
-__device__ inline bool spin_until(const Patience& patience, uint32_t op, Ready ready) {
+__device__ inline bool spin_until(const Patience& patience, uint32_t op, int peer, Ready ready) {
+  volatile uint8_t* const missing = patience.report->missing;
   unsigned long long start = 0;
   for (unsigned spins = 1; !ready(); ++spins) {
     if (spins % 1024) continue;  // the checks below cross the bus
     if (!start) start = now();
+    if (peer != kNoPeer) missing[peer] = op;
     const bool late = now() - start > patience.nanoseconds;
     if (load(&patience.state->broken)) return false;
     if (!late && !load(&patience.report->abort)) continue;
@@ -24,6 +28,7 @@ __device__ inline bool spin_until(const Patience& patience, uint32_t op, Ready r
     signal_set(&patience.state->broken, 1);
     return false;
   }
+  if (start && peer != kNoPeer) missing[peer] = 0;
   return true;
 }
 

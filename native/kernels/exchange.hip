@@ -47,8 +47,7 @@ struct Block : Arguments<N> {
   template <class Ready>
   __device__ bool await(Ready ready) {
     const int j = threadIdx.x;
-    const bool ok = j >= size() || spin_until(this->patience, this->call.envelope.op, [&] { return ready(j); });
-    if (!ok) this->patience.report->missing[j] = 1;
+    const bool ok = j >= size() || spin_until(this->patience, this->call.envelope.op, j, [&] { return ready(j); });
     return __syncthreads_and(ok);
   }
 

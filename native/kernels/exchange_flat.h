@@ -115,8 +115,7 @@ __device__ inline bool exchange_large(const Arguments<N>& a, const TeamScope sco
   end_handshake(state, sequence);  // ahead of the last wait, which hides these stores
   if (is_peer && a.traffic[j].recv_bytes) {
     const Slot* inbox = a.inbox(scope, j);
-    if (!spin_until(a.patience, a.call.envelope.op, [&] { return inbox->count(kDelivered) != 0; }))
-      a.patience.report->missing[j] = 1;
+    spin_until(a.patience, a.call.envelope.op, j, [&] { return inbox->count(kDelivered) != 0; });
   }
   return true;
 }

@@ -30,11 +30,11 @@ struct Report {
   uint32_t abort;    // set by the host to end all waits
   uint32_t stalled;  // a wait gave up, in operation `stalled_op` (0: wait_until)
   uint32_t stalled_op;
-  uint32_t late;    // it gave up at its deadline, not on the host's word
-  uint32_t faults;  // mismatches so far; number n lies in fault[n % kKeptFaults]
-  Outcome outcome;  // of the latest awaited exchange
-  uint8_t missing[kMaxKernelRanks];
-  Heard answer[kMaxKernelRanks];  // of the latest awaited exchange
+  uint32_t late;                     // it gave up at its deadline, not on the host's word
+  uint32_t faults;                   // mismatches so far; number n lies in fault[n % kKeptFaults]
+  Outcome outcome;                   // of the latest awaited exchange
+  uint8_t missing[kMaxKernelRanks];  // by peer: the operation in which a kernel has long waited for it, or 0
+  Heard answer[kMaxKernelRanks];     // of the latest awaited exchange
   Heard fault[kKeptFaults][kMaxKernelRanks];
 };
 

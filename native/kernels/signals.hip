@@ -79,7 +79,7 @@ __device__ bool holds(const WaitLaunch& args) {
 }
 
 __global__ void wait_kernel(WaitLaunch args) {
-  spin_until(args.patience, 0, [&] {
+  spin_until(args.patience, 0, kNoPeer, [&] {
     if (args.width == 4) return args.is_signed ? holds<int>(args) : holds<unsigned>(args);
     return args.is_signed ? holds<long long>(args) : holds<Wide>(args);
   });

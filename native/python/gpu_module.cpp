@@ -99,6 +99,7 @@ void bind_channels(nb::module_& m) {
       .def("abort", &KernelChannel::abort)
       .def("answer", &KernelChannel::answer)
       .def("take_faults", &KernelChannel::take_faults)
+      .def("waiting", &KernelChannel::waiting)
       .def("stall", &KernelChannel::stall);
 
   nb::class_<CupyIntake, Intake>(m, "Intake").def(nb::init<int, nb::object, nb::object, nb::object, nb::object>());

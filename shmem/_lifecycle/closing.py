@@ -11,7 +11,7 @@ import sys
 import weakref
 from collections.abc import Iterator, Sequence
 
-from shmem._comm import mpi
+from shmem._comm import mpi, standoffs
 from shmem._comm.deadlines import kept
 from shmem._comm.group import Group
 from shmem._comm.notices import News
@@ -23,6 +23,8 @@ from shmem._heap.allocator import Heap
 from shmem._lifecycle import exit_status
 from shmem._protocol import verdict
 from shmem._protocol.signature import Op
+from shmem._routes.kernel import KernelRoute
+from shmem._util import progress
 from shmem._util.progress import Steps
 from shmem.device import Device
 from shmem.errors import Error, MismatchError, UnsupportedError, WaitTimeoutError, agreed, is_agreed
@@ -293,6 +295,9 @@ def _close_alone_or_together(resources: TeamResources, cause: Error | None) -> N
         for other in all_teams():  # their requests may be using this team's memory
             if other.state.world is state.world:
                 other.state.queue.drain()
+            # Or a rank that waits for one of these kernels would take this rank's `close` for a standoff.
+            if other is not resources and isinstance(other.state.near, KernelRoute) and standoffs.is_only_thread():
+                progress.wait(other.state.near.is_idle)
     deadlines.closing = True
     try:
         deadlines.hear_news()

@@ -90,6 +90,7 @@ class KernelRoute:
         backend.fault_checks.append(self.raise_faults)
         backend.idle_checks.append(self.is_idle)
         progress.pollers.append(self._poll)
+        progress.on_long_wait.append(self._check_standoff)
         team.deadlines.on_change.append(self._poll)
 
     @property
@@ -115,6 +116,7 @@ class KernelRoute:
         self.launcher = None
         self._backend.idle_checks.remove(self.is_idle)
         progress.pollers.remove(self._poll)
+        progress.on_long_wait.remove(self._check_standoff)
         self.team.deadlines.on_change.remove(self._poll)
         if not self._faults:
             self._backend.fault_checks.remove(self.raise_faults)
@@ -128,16 +130,15 @@ class KernelRoute:
         while not self.channel.reap():
             deadlines.check_standoff(operation, clock.now() - start)
             yield None
-        self.raise_stall()
+        self.raise_stall(context)
         deadlines.check_open(operation)
         failed, heard = self.channel.answer()
         if failed == _DROPPED:  # it was queued behind a failed call among neighbours
             self.raise_faults()
             raise agreed(MismatchError(f"{deadlines.title(operation)}: an earlier call of the team has failed."))
-        if failed and deadlines.closing:
-            # The envelope may be what a peer left behind when it ran out of time. Then its notice is on the way.
-            deadline = clock.now() + ROLL_CALL
-            yield from deadlines.until(operation, lambda: clock.now() > deadline)
+        # The envelope may be what a peer left behind when it ran out of time. Then its notice is on the way.
+        if failed and deadlines.closing and (yield from progress.within(ROLL_CALL, lambda: deadlines.timed_out)):
+            yield from deadlines.until(operation, lambda: False)
         if failed and all(entry.flags & Flag.AWAITED and entry.signature[0] != Op.CLOSE for entry in heard):
             # Every rank's host is here, so they can tell each other more than envelopes hold.
             account = context.account._replace(escalates=bool(heard[self.team.rank].flags & Flag.ESCALATES))
@@ -170,7 +171,13 @@ class KernelRoute:
         if hopeless or not deadlines.usable or deadlines.job_is_ending:
             self.channel.abort()
 
-    def raise_stall(self) -> None:
+    def _check_standoff(self, waited: float) -> None:
+        """Whatever the host waits for may be behind a kernel that waits for a closing rank."""
+        op, ranks = self.channel.waiting()
+        if ranks and self.team.usable:
+            self.team.deadlines.check_standoff(Op(op).label, waited, lambda: ranks)
+
+    def raise_stall(self, awaited: Context | None = None) -> None:
         self.channel.reap()
         deadlines = self.team.deadlines
         if deadlines.usable and (stall := self.channel.stall()):
@@ -178,7 +185,10 @@ class KernelRoute:
             if deadlines.job_is_ending:
                 time.sleep(LEAVER_GRACE)  # so that the job ends with the first rank's message and status
             late, op, missing = self.channel.stall() or stall
-            raise deadlines.timeout_error(Op(op).label if op else "wait_until", missing, late)
+            name = Op(op).label if op else "wait_until"
+            if awaited and awaited.account.signature.op == op:  # several calls may be one operation
+                name = awaited.operation
+            raise deadlines.timeout_error(name, missing, late)
 
 
 class KernelPart:

@@ -54,7 +54,7 @@ def run(steps: Steps[T], *, worker: bool = False) -> T:
         if napping or idle % _POLL_EVERY == 0:
             poll(worker=worker)
         if napping:
-            for callback in on_long_wait:
+            for callback in list(on_long_wait):
                 callback(clock.now() - since)
             time.sleep(_NAP)
         else:

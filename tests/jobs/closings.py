@@ -9,6 +9,7 @@ import time
 import harness
 import numpy as np
 from harness import RANK, exchange, meet, raises
+from support import delay
 
 import shmem
 from shmem._comm import deadlines, notices, standoffs
@@ -100,6 +101,17 @@ def slow_rank_is_waited_for():
             progress.run(alone._state.deadlines.until("test", lambda: time.monotonic() > end, list))
         arrived = time.monotonic()
     assert time.monotonic() >= max(harness.EVERYONE.allgather(arrived)) and world._resources not in closing.worlds
+
+
+def slow_stream_is_waited_for():
+    """On a GPU, rank 1 is in `close` long before its part of the earlier call runs."""
+    with shmem.init() as world:
+        team = world.split(0)
+        if RANK == 1:
+            delay(world.device, 2)
+        world.sync() if RANK == 1 else world.barrier()
+        team.close()
+        exchange(world)
 
 
 def exit_zero_reports_a_request():

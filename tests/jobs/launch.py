@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support import finish_job, job_environment, launcher
+from support import ROOT, finish_job, job_environment, launcher
 
 ROUTES = ["auto", "mpi", "staged", "two-nodes"]
+ON_STANDIN = [sys.executable, ROOT / "tests" / "standin", "hip"]
 COMPLAINTS = ["Traceback", "Exception ignored", "shmem:", "leaked", "not matched"]  # Python's, ours and MPI's
 
 
@@ -27,8 +28,11 @@ class Job:
     def run(self):
         ranks = [launcher(), "-n", str(self.ranks), sys.executable, Path(__file__).with_name(self.script)]
         command = [*self.wrapper, *ranks, *self.arguments]
+        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))  # for `support`
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        process = subprocess.Popen(command, env=job_environment(), text=True, start_new_session=True, **pipes)
+        process = subprocess.Popen(
+            command, env=job_environment(PYTHONPATH=path), text=True, start_new_session=True, **pipes
+        )
         return Outcome(*finish_job(process, self.limit), time.monotonic())
 
 

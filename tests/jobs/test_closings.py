@@ -1,7 +1,7 @@
 """Ranks that close in different ways end soon, and say why. The scenarios are in jobs/closings.py."""
 
 import pytest
-from jobs.launch import Job, each_scenario, side_by_side
+from jobs.launch import ON_STANDIN, Job, each_scenario, side_by_side
 
 SCENARIOS = [
     "close_meets_a_collective",
@@ -12,12 +12,14 @@ SCENARIOS = [
     "close_meets_the_next_init",
     "close_instead_of_a_signal",
     "slow_rank_is_waited_for",
+    "slow_stream_is_waited_for",
     "exit_zero_reports_a_request",
     "new_exception_at_an_old_address",
 ]
 JOBS = [
     Job(2, "closings.py", "auto", *SCENARIOS, "suspended_job", limit=90),
     Job(2, "closings.py", "two-nodes", *SCENARIOS, limit=90),
+    Job(2, "closings.py", "direct", *SCENARIOS, limit=90, wrapper=ON_STANDIN),  # where kernels do the waiting
 ]
 # After these MPI may hold unfinished work. An interrupted close also fails the exit: some ranks still have the world.
 DAMAGING = [

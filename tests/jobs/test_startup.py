@@ -1,16 +1,12 @@
 """`init` when the ranks differ. The scenarios are in jobs/starts.py."""
 
-import sys
-
 import pytest
-from jobs.launch import Job, each_scenario, side_by_side
-from support import ROOT
+from jobs.launch import ON_STANDIN, Job, each_scenario, side_by_side
 
-STANDIN = ROOT / "tests" / "standin"
 FALLBACKS = ["cannot_map", "cannot_share", "ipc_fails", "mpi_is_not_gpu_aware"]
 ARGUMENTS = ["different_arguments", "bad_arguments", "warning_as_error", "absent_backend", "worlds_on_parts"]
 JOB = Job(3, "starts.py", "auto", *FALLBACKS, *ARGUMENTS)
-ON_STANDIN = Job(3, "starts.py", "auto", *FALLBACKS, "different_arguments", wrapper=[sys.executable, STANDIN, "hip"])
+STANDIN_JOB = Job(3, "starts.py", "auto", *FALLBACKS, "different_arguments", wrapper=ON_STANDIN)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +20,7 @@ def test_all_ranks_reach_the_same_conclusion(outcome_of, job, name):
     outcome_of(job).assert_passed(name)
 
 
-@each_scenario([ON_STANDIN])
+@each_scenario([STANDIN_JOB])
 def test_the_same_on_the_stand_in_for_a_gpu(outcome_of, job, name):
     assert name in outcome_of(job).said("passed"), outcome_of(job).output
 

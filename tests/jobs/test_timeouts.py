@@ -3,13 +3,14 @@
 import re
 
 import pytest
-from jobs.launch import ROUTES, Job, each_scenario, side_by_side
+from jobs.launch import ON_STANDIN, ROUTES, Job, each_scenario, side_by_side
 
 SCENARIOS = [
     ["collective", "request", "allocation", "split", "close", "fresh_world"],
     ["wait_until", "sub_team", "arrival_after_the_timeout", "put_and_get", "atomic", "init"],
 ]
 JOBS = [Job(3, "timeouts.py", route, *names) for route in ROUTES for names in SCENARIOS]
+JOBS += [Job(3, "timeouts.py", "direct", *SCENARIOS[0], wrapper=ON_STANDIN)]  # where kernels do the waiting
 
 
 @pytest.fixture(scope="module")

@@ -233,6 +233,8 @@ class Memory:
 
 
 class Channel:
+    _waiting = 0, []
+
     """Keeps the state that native/kernels/kernels.h gives a channel."""
 
     def __init__(self, index, roster, mailboxes, state, ungated, most, one_gpu, timeout):
@@ -265,7 +267,9 @@ class Channel:
         while (status := self._channel.advance(2, True)) == _WAITING:
             if self._gives_up(began, op, self._channel.missing):
                 return
+            self._waiting = op, self._channel.missing()
             yield
+        self._waiting = 0, []
         self._failed = self._words[1] = status == _FAILED
         if flags & Flag.AWAITED:
             self._answer = self._failed, self._channel.heard()
@@ -311,6 +315,9 @@ class Channel:
     def take_faults(self):
         faults, self._faults = self._faults, []
         return len(faults), faults[-3:][0] if faults else []
+
+    def waiting(self):
+        return self._waiting
 
     def stall(self):
         return self._stall
