@@ -6,11 +6,11 @@ import contextlib
 import ctypes
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from shmem import _host
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import Block
+from shmem._device.backends.finalizers import Owner
 from shmem._device.backends.gpu import Origin
 from shmem._heap import descriptors
 from shmem._util import machine
@@ -42,8 +42,8 @@ def offer(backend: Backend, kind: str, nbytes: int) -> Iterator[tuple[Block, Han
     if is_ipc(backend, kind):
         assert isinstance(backend, GpuBackend)
         block = backend.allocate(kind, nbytes, Origin.EXPORTABLE)
-        memory: Any = block.owner
-        yield block, memory.export()
+        assert isinstance(block.owner, Owner)
+        yield block, block.owner.objects[0].export()
         return
     # The file never has a name, so not even a killed job leaves it behind.
     descriptor = os.open(machine.SHARED_FOLDER, os.O_TMPFILE | os.O_RDWR, 0o600)
@@ -60,22 +60,12 @@ def attach(backend: Backend, kind: str, handle: Handle, nbytes: int) -> Block:
     if isinstance(handle, bytes):
         assert isinstance(backend, GpuBackend)
         memory = backend.native.Memory.open(backend.index, handle)
-        return Block(memory.address, memory.address, memory)
+        return Block(memory.address, memory.address, Owner(memory))
     descriptor = descriptors.redeem(handle)
     try:
         return _reachable(backend, kind, _host.SharedMemory(descriptor, nbytes), nbytes)
     finally:
         os.close(descriptor)
-
-
-class _Registered:
-    """Host memory that the GPU reaches. It must be unregistered before it is unmapped."""
-
-    def __init__(self, registration: Any, memory: _host.SharedMemory) -> None:
-        self._registration, self._memory = registration, memory
-
-    def __del__(self) -> None:
-        self._registration.release()
 
 
 def _fill(descriptor: int, nbytes: int) -> _host.SharedMemory:
@@ -97,5 +87,5 @@ def _reachable(backend: Backend, kind: str, memory: _host.SharedMemory, nbytes: 
     """The mapping as a block, registered with the GPU if there is one."""
     if kind == CONTROL or not isinstance(backend, GpuBackend):
         return Block(memory.address, memory.address, memory)
-    owner = _Registered(backend.native.Memory.register(backend.index, memory.address, nbytes), memory)
+    owner = Owner(backend.native.Memory.register(backend.index, memory.address, nbytes), memory)  # unmapped last
     return Block(backend.native.locate(backend.index, memory.address)[1], memory.address, owner)

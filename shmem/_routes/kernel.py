@@ -13,6 +13,7 @@ from shmem._comm.deadlines import LEAVER_GRACE, ROLL_CALL
 from shmem._comm.world import Members
 from shmem._device.backends import GpuBackend
 from shmem._device.backends.base import RawStream
+from shmem._device.backends.finalizers import Owner
 from shmem._heap import segments
 from shmem._heap.segments import Segment
 from shmem._protocol.report import explain_envelopes, investigate
@@ -86,6 +87,7 @@ class KernelRoute:
             {team.deadlines.members[rank] for rank in team.direct} <= set(sharers),
             team.deadlines.timeout,
         )
+        self._owner = Owner(self.channel)  # which has pinned memory
         self.launcher = backend.native.Launcher(self.channel)
         backend.fault_checks.append(self.raise_faults)
         backend.idle_checks.append(self.is_idle)

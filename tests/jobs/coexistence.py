@@ -1,6 +1,7 @@
 """shmem beside the user's own MPI and threads. Arguments: the route, then the scenarios."""
 
 import concurrent.futures
+import gc
 import multiprocessing
 import os
 import sys
@@ -72,6 +73,24 @@ def large_send_across_a_call():
             call()
             request.Wait()
     strided.Free()
+
+
+def garbage_is_collected_during_a_call():
+    """Freeing GPU memory would block rank 0 until its kernel ends, and so keep it from the meeting."""
+    with shmem.init() as old:
+        garbage = [old.zeros(1, kind="pinned"), old.zeros(1)]
+        garbage.append(garbage)
+    with shmem.init(timeout=10) as world:
+        world.barrier()
+        is_ahead = RANK == 0 and world.kernels_can_wait
+        if is_ahead:
+            world.sync()
+        del garbage, old
+        gc.collect()
+        harness.meet()
+        if not is_ahead:
+            world.sync()
+        exchange(world)
 
 
 def pending_collective():

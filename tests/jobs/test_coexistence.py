@@ -10,6 +10,7 @@ from jobs.launch import ROUTES, Job, each_scenario, side_by_side
 from support import job_environment, launcher
 
 TRAFFIC = ["wildcard_receives", "unreceived_messages", "large_send_across_a_call", "pending_collective"]
+TRAFFIC += ["garbage_is_collected_during_a_call"]
 THREADED = [
     Job(3, "coexistence.py", route, *TRAFFIC, "requests_complete", "two_threads_on_two_teams") for route in ROUTES
 ]

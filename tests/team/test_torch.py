@@ -311,6 +311,7 @@ def test_torch_bad_arguments_raise_on_every_rank(world, case):
         with pytest.raises(kind if culprit or bad is huge else shmem.MismatchError, match=words if culprit else None):
             function(bad if culprit else x)
             world.device.synchronize()
+            world.barrier()  # where a rank that is no neighbour hears of it
         torch.testing.assert_close(function(x), expected)
 
 
@@ -325,6 +326,7 @@ def test_torch_nothing_is_cast_or_broadcast(world):
             for bad, words in [(x.double(), "torch.float64, but torch.float32"), (x[:1], r"must end in \(2, 4\)")]:
                 with pytest.raises((TypeError, ValueError), match=words if culprit else "rank 0"):
                     call(bad if culprit else x)
+                    world.device.synchronize()
                     world.barrier()  # where a rank that is no neighbour hears of it
         with pytest.raises(ValueError, match="must end in"):
             torch.func.vmap(lambda row: shmem.torch.forward(plan, row))(x)

@@ -13,6 +13,7 @@ import numpy as np
 
 from shmem._device.backends import hazards, runtime
 from shmem._device.backends.base import Atomic, Backend, Block, HasStream, Properties, RawEvent, RawStream
+from shmem._device.backends.finalizers import Owner
 from shmem._util import dlpack, machine, progress
 from shmem._util.arrays import Array, Buffer, Move, brief, host_view, span
 from shmem.errors import ClosedError, OutOfMemoryError
@@ -51,6 +52,8 @@ class GpuBackend(Backend):
         self.high, self.low, self.side = (self.new_stream(priority, True) for priority in (high, low, high))
         self.stream_types = (HasStream, self.cupy.cuda.Stream, self.cupy.cuda.ExternalStream)
         self._spare_answers = [self._new_answer()]
+        Owner.watch(self)
+        self.fault_checks.append(Owner.catch_up)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         return self.cupy.cuda.Device(self.index)  # type: ignore[no-any-return]
@@ -122,6 +125,7 @@ class GpuBackend(Backend):
         # The runtime's own wait neither polls MPI nor lets Ctrl-C through, so ours goes first.
         progress.wait(lambda: self.reap() and all(idle() for idle in list(self.idle_checks)))
         self.native.synchronize(self.index)
+        Owner.catch_up(even_if_busy=True)
 
     def free_caches(self) -> None:
         with self.current():
@@ -147,10 +151,11 @@ class GpuBackend(Backend):
         try:
             memory = self.native.Memory.allocate(self.index, origin, max(nbytes, 1))
         except OutOfMemoryError:
+            Owner.catch_up(even_if_busy=True)
             with self.current():
                 self.cupy.get_default_memory_pool().free_all_blocks()
             memory = self.native.Memory.allocate(self.index, origin, max(nbytes, 1))
-        return Block(memory.address, memory.address, memory)
+        return Block(memory.address, memory.address, Owner(memory))
 
     def pinned_temporary(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         """From CuPy's pool: allocating pinned memory is slow, and freeing it waits for the device."""
