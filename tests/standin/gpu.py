@@ -233,9 +233,9 @@ class Memory:
 
 
 class Channel:
-    _waiting = 0, []
-
     """Keeps the state that native/kernels/kernels.h gives a channel."""
+
+    _waiting = 0, []
 
     def __init__(self, index, roster, mailboxes, state, ungated, most, one_gpu, timeout):
         behind = _host.adapters.geometry(roster).mailbox_bytes
