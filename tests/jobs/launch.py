@@ -17,6 +17,11 @@ ON_STANDIN = [sys.executable, ROOT / "tests" / "standin", "hip"]
 COMPLAINTS = ["Traceback", "Exception ignored", "shmem:", "leaked", "not matched"]  # Python's, ours and MPI's
 
 
+def script_environment():
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))  # for `support`
+    return job_environment(PYTHONPATH=path)
+
+
 class Job:
     def __init__(self, ranks, script, *arguments, limit=300, wrapper=()):
         """`wrapper` is a command that runs the launcher."""
@@ -25,14 +30,12 @@ class Job:
     def __str__(self):
         return "-".join(self.arguments)
 
-    def run(self):
+    def run(self, environment=None):
+        environment = environment or script_environment()
         ranks = [launcher(), "-n", str(self.ranks), sys.executable, Path(__file__).with_name(self.script)]
         command = [*self.wrapper, *ranks, *self.arguments]
-        path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))  # for `support`
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        process = subprocess.Popen(
-            command, env=job_environment(PYTHONPATH=path), text=True, start_new_session=True, **pipes
-        )
+        process = subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes)
         return Outcome(*finish_job(process, self.limit), time.monotonic())
 
 
@@ -69,8 +72,9 @@ def side_by_side(request, width):
     tests = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
     jobs = dict.fromkeys(test.callspec.params["job"] for test in tests if "job" in test.callspec.params)
     width = 1 if width == 1 else int(os.environ.get("SUITE_JOBS", width))
+    environment = script_environment()  # not in the threads: pytest changes os.environ at each test
     with concurrent.futures.ThreadPoolExecutor(width) as pool:
-        futures = {job: pool.submit(job.run) for job in jobs}
+        futures = {job: pool.submit(job.run, environment) for job in jobs}
         yield lambda job: futures[job].result()
         pool.shutdown(cancel_futures=True)
 
