@@ -26,7 +26,7 @@ import support  # noqa: E402
 
 PLAIN = {"plain": [], "plain:jobs": ["jobs"], "plain:others": ["not jobs"]}  # the markers of runs without mpirun
 GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd")
-COMMANDS = "shmem/bench/*,shmem/check/*,shmem/info/*,shmem/demo.py,shmem/_simulation/*"  # run only in child jobs
+COMMANDS = "shmem/bench/*,shmem/check/*,shmem/info/*,shmem/demo.py"  # run only in child jobs
 NO_TESTS = 5  # pytest's exit status
 OUTCOMES = {"passed": "passed", "failed": "failed", "error": "failed", "skipped": "skipped", "xfailed": "skipped"}
 

@@ -21,8 +21,8 @@ if importlib.util.find_spec("shmem._host") is None:
     )
 
 from shmem import fft, system
-from shmem._util import ranges as _ranges
-from shmem._util.arrays import Array
+from shmem._device import ranges as _ranges
+from shmem._device.arrays import Array
 from shmem.calls import Request
 from shmem.device import Device
 from shmem.errors import (
@@ -35,11 +35,10 @@ from shmem.errors import (
     WaitTimeoutError,
 )
 from shmem.halo import Halo
-from shmem.layout import Layout
+from shmem.layout import Layout, Transpose
 from shmem.mapping import Mapping
 from shmem.streams import Event, Stream
 from shmem.team import Team, init, is_initialized
-from shmem.transpose import Transpose
 
 __version__ = "0.1.0"
 __all__ = [

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from shmem._engine import small
+from shmem._arguments import brief, nested_shape
+from shmem._collectives import with_verdict
+from shmem._device import dlpack
+from shmem._device.arrays import Buffer, check_alike, check_apart, check_same_dtype
 from shmem._engine.call import Call, Counts
 from shmem._engine.program import Program, describe, spans
 from shmem._protocol.schedule import Box, Schedule
 from shmem._protocol.signature import Op, Signature, dtype_code
-from shmem._util import dlpack
-from shmem._util.arrays import Buffer, brief, check_alike, check_apart, check_same_dtype, nested_shape
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 
 
 def alltoall(call: Call, dst: object, src: object, _: object = None) -> Steps[None]:
@@ -35,8 +36,8 @@ def alltoall(call: Call, dst: object, src: object, _: object = None) -> Steps[No
     def build() -> Program:
         program, block = Program(state, Signature(Op.ALLTOALL, dtype_code(to.dtype), to.size)), to.nbytes // size
         result, given = spans(to, source)
-        if small.suits(state, block, size):
-            small.alltoall(program, result, result if in_place else given, block)
+        if with_verdict.suits(state, block, size):
+            with_verdict.alltoall(program, result, result if in_place else given, block)
             return program
         peers = [peer for peer in range(size) if peer != state.rank or not in_place]
         sends, receives = ([Box(peer, block, side.shape, peer * block) for peer in peers] for side in (source, to))

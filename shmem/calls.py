@@ -1,5 +1,5 @@
 """Calls that are in progress."""
 
-from shmem._engine.requests import Request
+from shmem._engine.request import Request
 
 __all__ = ["Request"]

@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from shmem import _settings
+from shmem._arguments import as_int
 from shmem._device import backends, memory
+from shmem._device.arrays import Array
 from shmem._device.backends import Backend, runtime
 from shmem._device.backends.base import RawStream
-from shmem._util import settings
-from shmem._util.arrays import Array, as_int
 from shmem.errors import OutOfMemoryError, UnsupportedError
 from shmem.mapping import Mapping
 from shmem.streams import Event, Stream
@@ -70,7 +71,7 @@ class Device:
     """
 
     def __init__(self, backend: str | None = None, index: int = 0) -> None:
-        wanted = settings.choose_backend(backend)
+        wanted = _settings.choose_backend(backend)
         name, count, reason = backends.examine(wanted)
         if reason and wanted != "auto":
             raise UnsupportedError(f"backend {wanted!r} is not available: {reason}")

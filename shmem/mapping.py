@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from shmem import _host
+from shmem import _host, _settings
 from shmem._device import memory
+from shmem._device.arrays import Array, Buffer, check_writable
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import Properties
-from shmem._util import settings
-from shmem._util.arrays import Array, Buffer, check_writable
 from shmem.errors import ClosedError, DeviceError
 
 
@@ -57,7 +56,7 @@ class Mapping:
             raise TypeError(f"map takes a NumPy array, not {type(host_array).__name__}")
         self._backend = backend
         self._host: Buffer | None = backend.buffer(host_array, "host_array")
-        asked = bool(settings.switch("SHMEM_ZERO_COPY") if zero_copy is None else zero_copy)
+        asked = bool(_settings.switch("SHMEM_ZERO_COPY") if zero_copy is None else zero_copy)
         reason = obstacle(backend.properties)
         if reason is None and not host_array.flags.writeable:
             reason = "the array is read-only"

@@ -7,10 +7,10 @@ import threading
 import time
 from typing import Any
 
+from shmem._arguments import brief
 from shmem._device.backends import Backend
 from shmem._device.backends.base import HasStream, RawStream
-from shmem._util import progress
-from shmem._util.arrays import brief
+from shmem._waiting import progress
 
 _BLOCKING_NAP = 2e-4  # seconds
 

@@ -8,25 +8,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from shmem._arguments import as_shape, brief, nested_shape
 from shmem._device import memory
+from shmem._device.arrays import Array, dtype_label, exposed_behind, is_stand_in, original_dtype
 from shmem._device.operands import Operands
-from shmem._engine.calls import Call
+from shmem._engine.entry import Call
 from shmem._engine.state import TeamState
 from shmem._heap.allocator import Heap, Shapes
 from shmem._heap.views import find, locate
 from shmem._protocol.signature import dtype_name
 from shmem._protocol.verdict import require_same
-from shmem._util.arrays import (
-    Array,
-    as_shape,
-    brief,
-    dtype_label,
-    exposed_behind,
-    is_stand_in,
-    nested_shape,
-    original_dtype,
-)
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 
 NO_FILL = object()
 ZEROS = object()

@@ -24,13 +24,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from shmem import _settings
 from shmem._comm import mpi
 from shmem._comm.topology import Topology
-from shmem._device import backends
-from shmem._engine import calls
+from shmem._device import backends, machine
+from shmem._engine import entry
 from shmem._protocol.recovery import TOTAL
 from shmem._protocol.signature import fingerprint
-from shmem._util import machine, settings
 from shmem.team import Team, _state_of
 
 if TYPE_CHECKING:
@@ -245,7 +245,7 @@ def gpu_awareness(backend: str) -> tuple[bool, str]:
     ValueError
         If `backend` is neither.
     """
-    return mpi.gpu_awareness(settings.choice("backend", backend, ("hip", "cuda")))
+    return mpi.gpu_awareness(_settings.choice("backend", backend, ("hip", "cuda")))
 
 
 def gpu_module() -> str | None:
@@ -316,7 +316,7 @@ def derivative_of(team: Team, call: int, *, forward: bool = False) -> Iterator[N
     ...     world.alltoall(x, x)
     """
     state = _state_of(team)
-    cache = calls.cache_of(state)
+    cache = entry.cache_of(state)
     owner = cache.owner  # a framework's own thread makes these calls for the program's, which is to hear of errors
     state.queue.drain()
     state.set_tag(fingerprint(call, forward) or 1)
@@ -330,4 +330,4 @@ def derivative_of(team: Team, call: int, *, forward: bool = False) -> Iterator[N
 
 def variables() -> dict[str, str]:
     """Return those of shmem's environment variables that are set, with their values."""
-    return {name: os.environ[name] for name in settings.VARIABLES if name in os.environ}
+    return {name: os.environ[name] for name in _settings.VARIABLES if name in os.environ}

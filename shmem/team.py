@@ -6,19 +6,23 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from shmem import alltoall, collectives, onesided, symmetric
+from shmem import alltoall, symmetric
+from shmem._arguments import as_rank
+from shmem._collectives import operations as collectives
+from shmem._device.arrays import Array
 from shmem._device.backends.base import Atomic
 from shmem._device.operands import Operands, has_two_current_streams
-from shmem._engine import calls, migration, requests
+from shmem._engine import entry, request
 from shmem._engine.call import Counts
-from shmem._engine.requests import Request
+from shmem._engine.request import Request
 from shmem._engine.state import TeamState
 from shmem._lifecycle import closing, splits, startup
 from shmem._lifecycle.closing import TeamResources
+from shmem._onesided import operations as onesided
 from shmem._protocol.signature import Op
-from shmem._util.arrays import Array, as_rank
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 from shmem.device import Device
+from shmem.particles import _migration
 
 if TYPE_CHECKING:
     from shmem._comm.mpi import MPI
@@ -114,7 +118,7 @@ class Team:
     def __init__(self, resources: TeamResources, parent: Team | None) -> None:
         self._resources, self._state = resources, resources.state
         self._parent = parent  # a team is not dropped while one split from it lives
-        self._run, self._unflushed = calls.cache_of(resources.state).run, resources.state.world.dirty
+        self._run, self._unflushed = entry.cache_of(resources.state).run, resources.state.world.dirty
         self._on_gpu = resources.state.backend.cupy is not None
         self._direct = onesided.direct_calls(resources.state)
         self.rank: int = resources.state.rank
@@ -128,11 +132,11 @@ class Team:
         return f"<shmem.Team: rank {self.rank} of {self.size} on {self.device.backend}{state}>"
 
     def _call(self, op: Op, stream: object, prepare: Callable[..., Steps[T]], *arguments: object) -> T:
-        return calls.run(self._state, op, stream, lambda call: prepare(call, *arguments))
+        return entry.run(self._state, op, stream, lambda call: prepare(call, *arguments))
 
     def _alone(self, operation: str, stream: object, action: Callable[[Operands], T]) -> T:
         """A call that other ranks take no part in."""
-        return calls.alone(self._state, operation, stream, action)
+        return entry.alone(self._state, operation, stream, action)
 
     def _rank(self, rank: object) -> int:
         return as_rank(rank, self.size)
@@ -294,7 +298,7 @@ class Team:
 
     def _allocate(self, name: str, allocate: Callable[..., Steps[Array]], *arguments: object) -> Array:
         heap = self._resources.heap
-        return calls.run(self._state, Op.ALLOCATE, None, lambda call: allocate(call, heap, *arguments), name)
+        return entry.run(self._state, Op.ALLOCATE, None, lambda call: allocate(call, heap, *arguments), name)
 
     def empty(self, shape: Any, dtype: Any = float, *, kind: str = "device", ragged: bool = False) -> Array:
         """Allocate a symmetric array: one on every rank, which the other ranks can address. Collective.
@@ -619,7 +623,7 @@ class Team:
         -------
         Request
         """
-        return requests.start(self._state, Op.ALLTOALL, dst, src, None, stream, alltoall.alltoall)
+        return request.start(self._state, Op.ALLTOALL, dst, src, None, stream, alltoall.alltoall)
 
     def ialltoallv(
         self,
@@ -647,7 +651,7 @@ class Team:
             Its `wait` returns the receive counts.
         """
         numbers = send_counts, recv_counts, send_offsets, recv_offsets
-        return requests.start(self._state, Op.ALLTOALLV, dst, src, numbers, stream, alltoall.alltoallv)
+        return request.start(self._state, Op.ALLTOALLV, dst, src, numbers, stream, alltoall.alltoallv)
 
     def migrate(self, ranks: Array, *arrays: Array, stream: Any = None) -> tuple[Array, ...]:
         """Send row i of each array to `ranks[i]`, as when particles change owner. Collective.
@@ -685,7 +689,7 @@ class Team:
         >>> x.shape == (world.size, 3), ids.tolist() == list(range(world.size))
         (True, True)
         """
-        return self._call(Op.MIGRATE, stream, migration.migrate, ranks, arrays)
+        return self._call(Op.MIGRATE, stream, _migration.migrate, ranks, arrays)
 
     def broadcast(self, a: Array, root: int, stream: Any = None) -> None:
         """Give every rank's array the values of the root's. Collective.
@@ -765,7 +769,7 @@ class Team:
         -------
         Request
         """
-        return requests.start(self._state, Op.ALLREDUCE, dst, src, op, stream, collectives.allreduce)
+        return request.start(self._state, Op.ALLREDUCE, dst, src, op, stream, collectives.allreduce)
 
     def reduce_scatter(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> None:
         """Give rank i the reduction of all ranks' block i of `src`. Collective.

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import shmem
+from shmem import _settings
 from shmem._device import backends
-from shmem._util import settings
 
 TIMEOUT = float(os.environ.get("SUITE_WAIT_LIMIT", 120))  # for shmem's own waits
 TEST_LIMIT = 2.5 * TIMEOUT  # seconds, after which a test is taken to hang
@@ -73,7 +73,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup(item):
     faulthandler.dump_traceback_later(TEST_LIMIT, exit=True, file=_stderr)
-    if item.get_closest_marker("gpu") and backends.examine(settings.choose_backend(None))[0] == "host":
+    if item.get_closest_marker("gpu") and backends.examine(_settings.choose_backend(None))[0] == "host":
         pytest.skip("needs a GPU")
 
 
@@ -93,7 +93,7 @@ def pytest_runtest_makereport(item, call):
     failed = np.zeros(_comm.size, np.int8)
     request = _comm.Iallgather(np.array([report.failed], np.int8), failed)
     deadline = time.monotonic() + PATIENCE
-    shmem._util.progress.wait(lambda: request.Test() or (report.failed and time.monotonic() > deadline))
+    shmem._waiting.progress.wait(lambda: request.Test() or (report.failed and time.monotonic() > deadline))
     if request:
         print("The other ranks are stuck in that test, so the job is aborted.", file=_stderr, flush=True)
         time.sleep(0.2)

@@ -16,9 +16,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shmem._util.arrays import Buffer, host_view
-from shmem.fft import _executor, _runtime
-from shmem.fft._local_gpu import GpuLibrary
+from shmem._device.arrays import Buffer, host_view
+from shmem.fft import _executor
+from shmem.fft._local import runtime
+from shmem.fft._local.gpu import GpuLibrary
 
 PRELUDE = """
 #define __device__
@@ -54,7 +55,7 @@ def compiled_kernels():
     text = PRELUDE
     for real, *parts in VARIANTS:
         space = f"{real}{parts[0]}{parts[1]}"
-        source = _runtime.source_text(np.dtype(real), *parts).replace('extern "C"', "")
+        source = runtime.source_text(np.dtype(real), *parts).replace('extern "C"', "")
         text += f"namespace {space} {{\n{source}}}\n#undef REAL\n#undef SOURCE_PARTS\n#undef RESULT_PARTS\n"
         for name in kernel_names(*parts):
             text += f'extern "C" void {name}_{space}(int m, int n, int x, int y, const Word* words) '
@@ -148,10 +149,10 @@ def emulate_gpu(monkeypatch, team, quirks, small_bytes=0):
         pytest.skip("needs a C++ compiler")
 
     def make_library(state, norm, recipe):
-        runtime = EmulatedRuntime(quirks) if on_host else _runtime.Runtime(state.backend)
-        if not on_host and quirks != _runtime.Quirks():
-            runtime.quirks = quirks
-        library = GpuLibrary(runtime, norm, recipe.pruned)
+        made = EmulatedRuntime(quirks) if on_host else runtime.Runtime(state.backend)
+        if not on_host and quirks != runtime.Quirks():
+            made.quirks = quirks
+        library = GpuLibrary(made, norm, recipe.pruned)
         library.small_bytes = small_bytes or 1
         return library
 
@@ -159,6 +160,6 @@ def emulate_gpu(monkeypatch, team, quirks, small_bytes=0):
         setting = plain(state, recipe)
         return setting._replace(pushes=False, queues=setting.pushes) if on_host else setting
 
-    monkeypatch.setattr("shmem.fft._kernels._MAX_BLOCKS", 7)
+    monkeypatch.setattr("shmem.fft._local.vendor.gather._MAX_BLOCKS", 7)
     monkeypatch.setattr(_executor, "make_library", make_library)
     monkeypatch.setattr(_executor, "setting_of", setting_of)

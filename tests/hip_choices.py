@@ -7,20 +7,20 @@ import types
 
 import pytest
 
-from shmem.fft import _runtime
+from shmem.fft._local import runtime
 
 
 @pytest.fixture(scope="session", autouse=True)
 def hip_choices():
-    start, shared_bytes, made = _runtime.Runtime.__init__, _runtime.shared_bytes, []
+    start, shared_bytes, made = runtime.Runtime.__init__, runtime.shared_bytes, []
 
-    def start_as_hip(runtime, backend):
-        start(runtime, backend)
-        runtime.vendor, runtime.quirks = "hip", _runtime.ROCM_QUIRKS
+    def start_as_hip(self, backend):
+        start(self, backend)
+        self.vendor, self.quirks = "hip", runtime.ROCM_QUIRKS
         made.append(backend.name)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_runtime.Runtime, "__init__", start_as_hip)
-        patch.setattr(_runtime, "shared_bytes", lambda backend: shared_bytes(types.SimpleNamespace(name="hip")))
+        patch.setattr(runtime.Runtime, "__init__", start_as_hip)
+        patch.setattr(runtime, "shared_bytes", lambda backend: shared_bytes(types.SimpleNamespace(name="hip")))
         yield
     assert made, "no plan was made on a GPU"

@@ -14,7 +14,7 @@ from unit.test_fft_generator import spread
 import shmem
 from shmem.check import arrays, coherence, operations
 from shmem.check.trial import Limits, Trial
-from shmem.fft._generator import source
+from shmem.fft._local.generated import source
 
 kernels: dict[str, dict[str, Any]] = {}
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from shmem import _host
 from shmem._comm import mpi
-from shmem._util import clock
+from shmem._waiting import clock
 
 PATIENCE = 10
 """Seconds past the time limit, for a blocking call's own work, such as registering memory."""

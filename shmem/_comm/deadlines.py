@@ -8,8 +8,8 @@ import numpy as np
 
 from shmem._comm import abort, mpi, standoffs
 from shmem._comm.notices import News, Notices
-from shmem._util import clock
-from shmem._util.progress import Steps
+from shmem._waiting import clock
+from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError, WaitTimeoutError, name_ranks, summary
 
 Missing = Callable[[], Sequence[int]]

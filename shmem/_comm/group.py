@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from shmem._comm import mpi
 from shmem._comm.deadlines import Deadlines
-from shmem._util import progress
-from shmem._util.progress import Steps
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps
 
 T = TypeVar("T")
 

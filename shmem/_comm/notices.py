@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmem._comm import mpi
-from shmem._util import clock, progress
+from shmem._waiting import clock, progress
 
 SMALL_TEAM = 32
 """Up to this size, a rank's neighbours are all the others."""

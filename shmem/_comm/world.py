@@ -16,8 +16,8 @@ from shmem._comm.group import Group
 from shmem._comm.notices import Notices
 from shmem._comm.topology import Topology
 from shmem._device.backends import Backend
-from shmem._util.progress import Queue
-from shmem._util.settings import Settings
+from shmem._settings import Settings
+from shmem._waiting.progress import Queue
 
 
 @dataclass(eq=False)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from shmem import _settings
+from shmem._arguments import as_int, as_shape, brief
+from shmem._device.arrays import FLAT, Array, as_dtype, check_alike, dtype_label
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import KINDS
 from shmem._device.backends.host import fill_host, host_array
 from shmem._device.operands import Operands
-from shmem._util import settings
-from shmem._util.arrays import FLAT, Array, as_dtype, as_int, as_shape, brief, check_alike, dtype_label
 from shmem.errors import OutOfMemoryError
 
 _ADDRESSABLE = 1 << 62  # bytes
@@ -20,7 +21,7 @@ _ADDRESSABLE = 1 << 62  # bytes
 
 def describe(backend: Backend, shape: object, dtype: Any, kind: object) -> tuple[tuple[int, ...], np.dtype[Any], str]:
     """The checked arguments of an allocation."""
-    dtype, kind = as_dtype(dtype), settings.choice("kind", kind, KINDS)
+    dtype, kind = as_dtype(dtype), _settings.choice("kind", kind, KINDS)
     shape, dtype = as_shape(shape) + dtype.shape, np.empty(0, dtype.base).dtype
     if math.prod(min(n, _ADDRESSABLE) for n in shape) * max(dtype.itemsize, 1) >= _ADDRESSABLE:
         raise OutOfMemoryError(f"no machine holds an array of shape {brief(shape)}")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from shmem._device import dlpack, frameworks
+from shmem._device.arrays import Buffer
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import RawEvent, RawStream
-from shmem._util import dlpack, frameworks
-from shmem._util.arrays import Buffer
 from shmem.errors import UnsupportedError
 
 

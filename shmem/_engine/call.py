@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from shmem._device.arrays import Buffer
 from shmem._device.backends.base import RawEvent, RawStream
 from shmem._device.operands import Operands
 from shmem._engine import exchange as exchanges
@@ -20,9 +21,8 @@ from shmem._protocol.schedule import Box, Schedule
 from shmem._protocol.signature import BLOCKING, Flag, Op, Signature
 from shmem._routes.base import NOWHERE, Context, Place
 from shmem._routes.host import HostPart
-from shmem._util import progress
-from shmem._util.arrays import Buffer
-from shmem._util.progress import Steps, Task
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps, Task
 from shmem.errors import Error, UnsupportedError, agreed, is_agreed, uncounted
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from shmem._protocol.schedule import Box, Schedule
 from shmem._protocol.signature import Flag
 from shmem._protocol.verdict import Ballot
 from shmem._routes.base import NOWHERE, Context, DirectPart, Part, Place, Route
-from shmem._util import progress
-from shmem._util.progress import Steps
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps
 
 
 class Exchange:

@@ -8,7 +8,7 @@ from shmem._comm.deadlines import kept
 from shmem._comm.notices import News
 from shmem._engine.state import TeamState
 from shmem._protocol.report import Cause, Refusal
-from shmem._util.progress import Task
+from shmem._waiting.progress import Task
 from shmem.errors import ClosedError, DeviceError, Error, InternalError, OutOfMemoryError, is_agreed, summary
 
 

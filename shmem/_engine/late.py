@@ -9,8 +9,8 @@ import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from shmem._util import progress
-from shmem._util.progress import Task
+from shmem._waiting import progress
+from shmem._waiting.progress import Task
 from shmem.errors import Error
 
 if TYPE_CHECKING:

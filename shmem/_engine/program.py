@@ -10,6 +10,7 @@ import numpy as np
 
 from shmem import _host
 from shmem._comm import mpi
+from shmem._device.arrays import FLAT, Buffer, host_view
 from shmem._device.backends import GpuBackend
 from shmem._device.backends.base import RawStream
 from shmem._device.operands import Operands
@@ -19,9 +20,8 @@ from shmem._protocol.report import Account
 from shmem._protocol.schedule import Reduction, Schedule
 from shmem._protocol.signature import LABELS, Flag, Signature
 from shmem._routes.base import Context, Place
-from shmem._util import progress
-from shmem._util.arrays import FLAT, Buffer, host_view
-from shmem._util.progress import Steps
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps
 
 DST, SRC = 0, 1
 """The numbers of the call's two arrays. Temporaries and staging buffers follow."""

@@ -27,8 +27,8 @@ from shmem._routes.host import HostRoute
 from shmem._routes.kernel import KernelRoute
 from shmem._routes.local import LocalRoute
 from shmem._routes.messages import MessageRoute
-from shmem._util import progress
-from shmem._util.progress import Queue, Steps, Task
+from shmem._waiting import progress
+from shmem._waiting.progress import Queue, Steps, Task
 
 if TYPE_CHECKING:
     from shmem import _gpu

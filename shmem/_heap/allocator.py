@@ -15,7 +15,7 @@ from shmem._heap import forks, ragged, segments, sharing, windows
 from shmem._heap.gaps import Gaps
 from shmem._heap.segments import Segment
 from shmem._heap.windows import Window
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 from shmem.errors import OutOfMemoryError, is_agreed
 
 _SMALLEST_ARENA = 1 << 20

@@ -13,7 +13,7 @@ import threading
 import weakref
 
 from shmem import _host
-from shmem._util import machine
+from shmem._device import machine
 
 
 class Claim:

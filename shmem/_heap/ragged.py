@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from shmem._util.arrays import Buffer, c_strides
+from shmem._device.arrays import Buffer, c_strides
 
 Shape = tuple[int, ...]
 

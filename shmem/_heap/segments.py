@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from shmem import _host
 from shmem._comm.group import Group
 from shmem._comm.world import World
+from shmem._device import machine
+from shmem._device.arrays import FLAT
 from shmem._device.backends import GpuBackend
 from shmem._device.backends.base import Block
 from shmem._device.backends.host import host_block
 from shmem._heap import sharing
-from shmem._util import machine
-from shmem._util.arrays import FLAT
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 from shmem.errors import DeviceError, Error, OutOfMemoryError, agreed, contrast
 
 

@@ -8,12 +8,12 @@ import os
 from collections.abc import Iterator
 
 from shmem import _host
+from shmem._device import machine
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import Block
 from shmem._device.backends.finalizers import Owner
 from shmem._device.backends.gpu import Origin
 from shmem._heap import descriptors
-from shmem._util import machine
 
 Handle = descriptors.Ticket | bytes
 """For a file of shared host memory, or an IPC handle for device memory."""

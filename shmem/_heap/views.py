@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shmem._comm.world import Members
+from shmem._device.arrays import Array, Buffer, owner_of
 from shmem._device.backends.base import Block
 from shmem._heap import ragged, sharing
 from shmem._heap.allocator import Allocation, Lease
-from shmem._util.arrays import Array, Buffer, owner_of
 
 
 @dataclass(slots=True)

@@ -19,11 +19,12 @@ from shmem import _host
 from shmem._comm import mpi
 from shmem._comm.deadlines import Deadlines, Missing
 from shmem._comm.group import Group
+from shmem._device import machine
+from shmem._device.arrays import Array, Buffer
 from shmem._device.backends.base import Atomic, Block
 from shmem._heap.pieces import pieces
-from shmem._util import machine, progress
-from shmem._util.arrays import Array, Buffer
-from shmem._util.progress import Steps
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps
 from shmem.errors import contrast
 
 # MPICH has 2,048 context ids for windows and communicators together. This many leave enough for 500 teams

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from shmem._util import machine
+from shmem._device import machine
 
 
 class Options(NamedTuple):

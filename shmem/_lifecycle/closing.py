@@ -15,16 +15,16 @@ from shmem._comm import mpi, standoffs
 from shmem._comm.deadlines import kept
 from shmem._comm.group import Group
 from shmem._comm.notices import News
-from shmem._engine import calls
-from shmem._engine.calls import Call
+from shmem._engine import entry
+from shmem._engine.entry import Call
 from shmem._engine.state import TeamState
 from shmem._heap import windows
 from shmem._heap.allocator import Heap
 from shmem._lifecycle import exit_status
 from shmem._protocol.signature import Op
 from shmem._routes.kernel import KernelRoute
-from shmem._util import progress
-from shmem._util.progress import Steps
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps
 from shmem.device import Device
 from shmem.errors import Error, MismatchError, UnsupportedError, WaitTimeoutError, agreed, is_agreed
 
@@ -303,7 +303,7 @@ def _close_alone_or_together(resources: TeamResources, errors: list[Exception]) 
             abandon(resources, cause)
         else:
             errors += filter(None, [state.late.raised_now()])
-            calls.run(state, Op.CLOSE, None, lambda call: _close_together(call, resources))
+            entry.run(state, Op.CLOSE, None, lambda call: _close_together(call, resources))
     except WaitTimeoutError:
         if not deadlines.gave_up_early:
             raise

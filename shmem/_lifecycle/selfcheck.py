@@ -14,13 +14,13 @@ import numpy as np
 from shmem import _host
 from shmem._comm.group import Group
 from shmem._comm.topology import Topology
+from shmem._device.arrays import FLAT, Buffer
 from shmem._device.backends import GpuBackend
 from shmem._device.backends.base import Atomic, Block
 from shmem._heap.sharing import IPC_GRAIN
 from shmem._protocol.signature import Op, Signature
-from shmem._util import progress
-from shmem._util.arrays import FLAT, Buffer
-from shmem._util.progress import Steps
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps
 from shmem.errors import DeviceError
 
 TIME_LIMIT = 5.0  # seconds

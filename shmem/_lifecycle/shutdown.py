@@ -19,7 +19,7 @@ from shmem._comm import abort, mpi, notices
 from shmem._comm.deadlines import awaited, kept, unfinished
 from shmem._comm.notices import News
 from shmem._lifecycle import closing, exit_status
-from shmem._util import clock, progress
+from shmem._waiting import clock, progress
 from shmem.errors import UnsupportedError
 
 # How many seconds a rank waits for the other ranks:

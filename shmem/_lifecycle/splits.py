@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shmem._arguments import as_int
 from shmem._comm.deadlines import Deadlines
 from shmem._comm.group import Group
-from shmem._engine.calls import Call
+from shmem._engine.entry import Call
 from shmem._engine.state import TeamState
 from shmem._lifecycle import closing
 from shmem._lifecycle.closing import TeamResources
-from shmem._util.arrays import as_int
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 from shmem.errors import Error, MismatchError, UnsupportedError, agreed, contrast, is_agreed, name_ranks
 
 _Teams = Steps[list[TeamResources | None]]

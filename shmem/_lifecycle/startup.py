@@ -9,20 +9,21 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from shmem import _settings
 from shmem._comm import mpi, standoffs
 from shmem._comm.deadlines import Deadlines, unfinished
 from shmem._comm.group import Group, InFlight
 from shmem._comm.notices import Notices
 from shmem._comm.world import World
-from shmem._device import backends, float_atomics
+from shmem._device import backends, float_atomics, ranges
 from shmem._device.backends import Backend, runtime
 from shmem._engine.state import TeamState
 from shmem._lifecycle import closest, closing, shutdown, splits
 from shmem._lifecycle.closing import TeamResources
 from shmem._lifecycle.survey import survey
-from shmem._util import clock, progress, ranges, settings
-from shmem._util.progress import Steps
-from shmem._util.settings import Settings
+from shmem._settings import Settings
+from shmem._waiting import clock, progress
+from shmem._waiting.progress import Steps
 from shmem.device import Device
 from shmem.errors import Error, MismatchError, UnsupportedError, WaitTimeoutError, agreed, contrast, is_agreed
 
@@ -47,7 +48,7 @@ def open_world(
 
     chosen: Settings | Exception
     try:
-        chosen = settings.read(backend, transport, timeout, device)
+        chosen = _settings.read(backend, transport, timeout, device)
     except Exception as error:  # a warning too, where those are errors
         chosen = error
     return progress.run(_open(comm, chosen))
@@ -74,7 +75,7 @@ def _meet(comm: mpi.MPI.Intracomm, timeout: float) -> Steps[mpi.MPI.Intracomm]:
 
 
 def _open(comm: mpi.MPI.Intracomm, chosen: Settings | Exception) -> Steps[TeamResources]:
-    timeout = chosen.timeout if isinstance(chosen, Settings) else settings.DEFAULT_TIMEOUT
+    timeout = chosen.timeout if isinstance(chosen, Settings) else _settings.DEFAULT_TIMEOUT
     notices = Notices((yield from _meet(comm, timeout)))
     deadlines = Deadlines(0, comm.rank, range(comm.size), timeout, notices)
     group = Group((yield from Group(notices.comm, deadlines).duplicate("init")), deadlines)
@@ -192,8 +193,8 @@ def _open_backend(group: Group, chosen: Settings, node: _Node) -> Steps[Backend]
         name, count = "host", 1
 
     index = device if isinstance(device, int) else node.ranks.index(group.rank) % count
-    if name != "host" and (yield from group.anyone("init", device == settings.CLOSEST)):
-        index = yield from _closest_device(group, node, name, None if device == settings.CLOSEST else index)
+    if name != "host" and (yield from group.anyone("init", device == _settings.CLOSEST)):
+        index = yield from _closest_device(group, node, name, None if device == _settings.CLOSEST else index)
 
     def attempt() -> Backend:
         if passed_over:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from shmem._comm import mpi
 from shmem._comm.group import Group
 from shmem._comm.topology import Place, Topology, cliques_of, find_leaders
+from shmem._device import machine
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import Block
 from shmem._heap import sharing
 from shmem._lifecycle import selfcheck
-from shmem._util import machine
-from shmem._util.progress import Steps
-from shmem._util.settings import Settings
+from shmem._settings import Settings
+from shmem._waiting.progress import Steps
 from shmem.errors import Error, UnsupportedError, agreed, name_ranks
 
 _SLURM_HINT = (

@@ -24,8 +24,8 @@ from shmem._comm import mpi, standoffs
 from shmem._comm.deadlines import Deadlines, awaited
 from shmem._comm.world import Members
 from shmem._protocol.signature import AMONG_NEIGHBOURS, BLOCKING, REQUEST, Op, fingerprint
-from shmem._util import clock
-from shmem._util.progress import Steps
+from shmem._waiting import clock
+from shmem._waiting.progress import Steps
 from shmem.errors import MismatchError, agreed
 
 Counts = NDArray[np.int64]

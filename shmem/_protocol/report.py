@@ -23,7 +23,7 @@ from shmem._protocol.signature import (
     dtype_of_code,
     name_of_code,
 )
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 from shmem.errors import Error, MismatchError, OutOfMemoryError, agreed, contrast, name_ranks
 
 _PAIRS_SHOWN = 4

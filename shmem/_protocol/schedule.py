@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmem import _host
+from shmem._device.arrays import FLAT
 from shmem._protocol.signature import REDUCTIONS, dtype_code
-from shmem._util.arrays import FLAT
 
 ANY_MPI_ROUTE = "messages"
 """For `Schedule.via`: each peer's own MPI route, and the team's usual one for direct peers."""

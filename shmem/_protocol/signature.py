@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmem._util.arrays import dtype_label, is_stand_in
+from shmem._device.arrays import dtype_label, is_stand_in
 
 REDUCTIONS = {name: number for number, name in enumerate(("sum", "prod", "min", "max", "and", "or", "xor"))}
 _HASHED = 1 << 63

@@ -18,8 +18,8 @@ from shmem._protocol import report
 from shmem._protocol.report import Account
 from shmem._protocol.schedule import Schedule, bytes_by_peer
 from shmem._protocol.signature import Flag, Signature, fingerprint
-from shmem._util import progress
-from shmem._util.progress import Steps
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps
 from shmem.errors import Error, MismatchError, agreed, contrast
 
 DATA_TAG = 0

@@ -11,7 +11,7 @@ from shmem._device.backends.base import RawStream
 from shmem._heap.segments import Segment
 from shmem._protocol.report import Account
 from shmem._protocol.schedule import Reduction, Schedule
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 
 Place = tuple[int, int]
 """Where an array begins: for the backend's copies, and for MPI."""

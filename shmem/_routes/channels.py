@@ -8,10 +8,10 @@ import numpy as np
 
 from shmem import _host
 from shmem._comm.world import Members
+from shmem._device.arrays import FLAT, Buffer
 from shmem._protocol.schedule import Box, Schedule, by_peer
 from shmem._protocol.signature import Flag
 from shmem._routes import tiles
-from shmem._util.arrays import FLAT, Buffer
 
 DEVICE_SCRATCH = 32 << 20  # bytes per rank and team
 

@@ -17,8 +17,8 @@ from shmem._protocol.signature import Flag
 from shmem._routes import channels
 from shmem._routes.base import Context, Place
 from shmem._routes.channels import clamp
-from shmem._util import progress
-from shmem._util.progress import Steps
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps
 from shmem.errors import InternalError
 
 DONE, WAITING, FAILED = range(3)  # as in native/common/exchange.h

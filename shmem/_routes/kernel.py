@@ -21,8 +21,8 @@ from shmem._protocol.schedule import Reduction, Schedule
 from shmem._protocol.signature import Flag, Op
 from shmem._routes import channels
 from shmem._routes.base import Context, Place
-from shmem._util import clock, progress
-from shmem._util.progress import Steps
+from shmem._waiting import clock, progress
+from shmem._waiting.progress import Steps
 from shmem.errors import Error, InternalError
 
 if TYPE_CHECKING:

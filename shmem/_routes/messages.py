@@ -14,14 +14,14 @@ from typing import NamedTuple
 from shmem._comm import mpi
 from shmem._comm.deadlines import unfinished
 from shmem._comm.world import Members
+from shmem._device.arrays import FLAT, Move
 from shmem._device.backends.base import Block
 from shmem._protocol.schedule import Schedule, bytes_by_peer
 from shmem._protocol.verdict import DATA_TAG
 from shmem._routes.base import Context, Place
 from shmem._routes.batches import Batch, Message, make_batches
-from shmem._util import progress
-from shmem._util.arrays import FLAT, Move
-from shmem._util.progress import Steps
+from shmem._waiting import progress
+from shmem._waiting.progress import Steps
 
 SLOTS = 4  # batches in flight, and windows: 32 sends and 32 receives at most, like MPICH's own all-to-all
 SMALL_BLOCK, SMALL_TOTAL = 32 << 10, 256 << 10  # bytes for one peer and for all, up to which host memory is faster

@@ -22,7 +22,7 @@ _NOTE = (
 
 def simulate(ranks: int) -> list[Row]:
     """Play the last of that many ranks, a power of two from 16, and return a row for each case."""
-    command = [sys.executable, "-m", "shmem._simulation", str(ranks)]
+    command = [sys.executable, "-m", "shmem.bench._simulation", str(ranks)]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
     rows = []
     for result in map(json.loads, lines):

@@ -12,27 +12,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmem._engine import calls
-from shmem._engine.calls import Call
+from shmem._device import ranges
+from shmem._device.arrays import Array, Buffer
+from shmem._engine import entry
+from shmem._engine.entry import Call
 from shmem._engine.state import TeamState
 from shmem._protocol.signature import Op, Signature, dtype_code, fingerprint
-from shmem._util import ranges
-from shmem._util.arrays import Array, Buffer
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 from shmem.errors import OutOfMemoryError, UnsupportedError
-from shmem.fft import _operands, _stages
-from shmem.fft._design import Design
-from shmem.fft._generator.generator import Generator
-from shmem.fft._local_gpu import GpuLibrary
-from shmem.fft._passes import Library
-from shmem.fft._problem import Form, Problem
-from shmem.fft._program import Program, Watcher
-from shmem.fft._runtime import Runtime
-from shmem.fft._stages import Cut, Stage
-from shmem.fft._steps import Recipe, Setting
-from shmem.fft._views import Memory
+from shmem.fft import _operands
+from shmem.fft._local.generated.generator import Generator
+from shmem.fft._local.gpu import GpuLibrary
+from shmem.fft._local.runtime import Runtime
+from shmem.fft._lowering import Program, Watcher
+from shmem.fft._planning import stages
+from shmem.fft._planning.design import Design
+from shmem.fft._planning.passes import Library
+from shmem.fft._planning.problem import Form, Problem
+from shmem.fft._planning.stages import Cut, Stage
+from shmem.fft._planning.steps import Recipe, Setting
+from shmem.fft._planning.views import Memory
 from shmem.fft._workspace import Workspace
-from shmem.layout import Layout
+from shmem.layout._layout import Layout
 from shmem.team import Team, _state_of
 
 _KEPT_ROUTINES = 24
@@ -46,7 +47,7 @@ def make_library(state: TeamState, norm: str, recipe: Recipe) -> Library:
         runtime = Runtime(state.backend)
         generator = recipe.kernels and Generator(runtime, norm, recipe.kernels, state.direct)
         return GpuLibrary(runtime, norm, recipe.pruned, generator)
-    from shmem.fft._local_host import HostLibrary  # SciPy is slow to load, and a GPU program does not need it
+    from shmem.fft._local.host import HostLibrary  # SciPy is slow to load, and a GPU program does not need it
 
     return HostLibrary(norm)
 
@@ -87,7 +88,7 @@ class Executor:
 
     def __init__(self, team: Team, problem: Problem, recipe: Recipe, output: Cut | None) -> None:
         self.problem, self._state, self._output_cut = problem, _state_of(team), output
-        self.path = _stages.stages(problem, recipe.grid, output)
+        self.path = stages.stages(problem, recipe.grid, output)
         self.input = _layout(team, recipe.grid, problem.shape)
         self.output = _layout(team, self.path[-1].cut if output is None else output, problem.spectrum.shape)
         physical, spectral = (self.input, problem.dtype), (self.output, problem.spectrum.dtype)
@@ -102,7 +103,7 @@ class Executor:
 
     def _follow(self, recipe: Recipe, op: Op) -> None:
         """Collective: starts afresh with that recipe."""
-        output = "" if self._output_cut is None else f", output {_stages.name_cut(self._output_cut)}"
+        output = "" if self._output_cut is None else f", output {stages.name_cut(self._output_cut)}"
         self.recipe, self.name, self._token = recipe, f"Plan({self.problem}, {recipe}{output})", next(_tokens)
         self._routines.clear()
 
@@ -111,7 +112,7 @@ class Executor:
                 self.library = make_library(self._state, self.problem.norm, recipe)
             return self._arrange(call, (Op.FORWARD, Op.BACKWARD), ())
 
-        self._adopt(op, calls.run(self._state, op, None, arrange))
+        self._adopt(op, entry.run(self._state, op, None, arrange))
 
     def release(self, op: Op) -> None:
         """Collective."""
@@ -122,8 +123,8 @@ class Executor:
 
     def stages(self, op: Op) -> Sequence[Stage]:
         if op == Op.CONVOLVE:
-            return _stages.convolution(self.path)
-        return self.path if op == Op.FORWARD else _stages.backward(self.path)
+            return stages.convolution(self.path)
+        return self.path if op == Op.FORWARD else stages.backward(self.path)
 
     def describe(self) -> list[str]:
         """A line for each stage of `forward`."""
@@ -144,15 +145,15 @@ class Executor:
         if call.captured:
             raise UnsupportedError("graph capture needs one earlier call with these leading axes, outside the capture")
         ends = (self.path[0].cut, self.path[0].before), (self.path[-1].cut, self.path[-1].after)
-        nbytes, total = max(_stages.largest(*end).nbytes for end in ends), call.backend.memory_info()[1]
+        nbytes, total = max(stages.largest(*end).nbytes for end in ends), call.backend.memory_info()[1]
         if nbytes * math.prod(batch) > total:
             raise OutOfMemoryError(f"a rank's block has {nbytes * math.prod(batch)} bytes, and its device only {total}")
         routines, setting = {}, setting_of(self._state, self.recipe)
         with call.backend.current():
             fault = self.library.fault([stage for op in ops for stage in self.stages(op)], self._state.rank)
         for op in ops if fault is None else ():
-            stages = self.stages(op)
-            designs = {flag: Design(stages, batch, flag, self.recipe, self.library, setting) for flag in (False, True)}
+            path = self.stages(op)
+            designs = {flag: Design(path, batch, flag, self.recipe, self.library, setting) for flag in (False, True)}
             routines[op, batch] = _Routine(*self._signature(op, batch), designs)
             self._program(call, routines[op, batch], in_place=False)
 
@@ -190,10 +191,10 @@ class Executor:
 
     def run(self, op: Op, stream: Any, prepare: Callable[[Call], Steps[Any]]) -> Array:
         """`prepare` leads to our method of that name. The first call with new leading axes makes its program."""
-        result = calls.run(self._state, op, stream, prepare)
+        result = entry.run(self._state, op, stream, prepare)
         while type(result) is _Arrangement:
             self._adopt(op, result)
-            result = calls.run(self._state, op, stream, prepare)
+            result = entry.run(self._state, op, stream, prepare)
         return result
 
     def repeat(self, op: Op, u: Any, out: Any, stream: Any) -> bool:
@@ -208,7 +209,7 @@ class Executor:
         if _operands.in_place_extent(self._state, u, source, out, target) == "part":  # the cache would not refuse it
             return False
         token = self._token if source != target else (self._token, source)  # only some memory may be overwritten
-        calls.cache_of(self._state).run(op, out, u, token, stream, self._prepare_repeat)
+        entry.cache_of(self._state).run(op, out, u, token, stream, self._prepare_repeat)
         return True
 
     def _prepare_repeat(self, call: Call, out: object, u: object, token: object) -> Steps[Array]:
@@ -296,5 +297,5 @@ def _needs(routines: dict[tuple[Op, Batch], _Routine]) -> int:
 
 def _layout(team: Team, cut: Cut, shape: tuple[int, ...]) -> Layout:
     layout = Layout.__new__(Layout)
-    layout._adopt(team, _stages.blocks_of(cut, shape))
+    layout._adopt(team, stages.blocks_of(cut, shape))
     return layout

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from shmem._engine.calls import Call
+from shmem._device.arrays import Array, Buffer, owner_of
+from shmem._engine.entry import Call
 from shmem._engine.state import TeamState
 from shmem._heap.allocator import Allocation, Lease
 from shmem._heap.views import declare_carved
-from shmem._util.arrays import Array, Buffer, owner_of
-from shmem._util.blocks import Decomposition, extents
-from shmem.fft._problem import Form, real_dtype
-from shmem.layout import Layout, agree_on_batch
+from shmem.fft._planning.problem import Form, real_dtype
+from shmem.layout._blocks import Decomposition, extents
+from shmem.layout._layout import Layout, agree_on_batch
 from shmem.team import _state_of
 
 

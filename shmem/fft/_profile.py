@@ -8,17 +8,17 @@ import time
 
 import numpy as np
 
-from shmem._engine import calls
-from shmem._engine.calls import Call
+from shmem._device.arrays import Array
+from shmem._engine import entry
+from shmem._engine.entry import Call
 from shmem._protocol.signature import Op
-from shmem._util.arrays import Array
-from shmem._util.blocks import common, extents
-from shmem._util.progress import Steps
-from shmem.fft import _stages
+from shmem._waiting.progress import Steps
 from shmem.fft._executor import Executor
-from shmem.fft._passes import Local
-from shmem.fft._stages import Stage
-from shmem.fft._steps import Step
+from shmem.fft._planning import stages
+from shmem.fft._planning.passes import Local
+from shmem.fft._planning.stages import Stage
+from shmem.fft._planning.steps import Step
+from shmem.layout._blocks import common, extents
 from shmem.team import Team, _state_of
 
 _ROUNDS = 5
@@ -37,7 +37,7 @@ def profile(team: Team, executor: Executor) -> str:
             arrays.append(call.backend.xp.empty(executor.output.shape, problem.spectrum.dtype))
         return call.agree()
 
-    calls.run(state, Op.PROFILE, None, allocate)
+    entry.run(state, Op.PROFILE, None, allocate)
     u, spectrum = arrays
     labels: list[tuple[str, str]] = []
     figures: list[int] = []
@@ -47,7 +47,7 @@ def profile(team: Team, executor: Executor) -> str:
         for number, stage in enumerate(path):
             rows = [(True, stage.describe(), _block_bytes(team, stage), 0)] * bool(stage.operations)
             if number + 1 < len(path) and team.size > 1:
-                text = f"transpose from {_stages.name_cut(stage.cut)} to {_stages.name_cut(path[number + 1].cut)}"
+                text = f"transpose from {stages.name_cut(stage.cut)} to {stages.name_cut(path[number + 1].cut)}"
                 rows.append((False, text, *_traffic(team, stage, path[number + 1], executor.recipe.via)))
             for is_local, text, nbytes, routes in rows:
                 labels.append((direction, text))
@@ -57,7 +57,7 @@ def profile(team: Team, executor: Executor) -> str:
         yield from call.agree()
         return (yield from state.gather_ints(call.op.label, figures))
 
-    times, nbytes, routes = calls.run(state, Op.PROFILE, None, collect).reshape(team.size, -1, 3).transpose(2, 1, 0)
+    times, nbytes, routes = entry.run(state, Op.PROFILE, None, collect).reshape(team.size, -1, 3).transpose(2, 1, 0)
     table = [_HEADINGS]
     for row, label in enumerate(labels):
         used = "+".join(name for bit, name in enumerate(_ROUTES) if (routes[row] >> bit & 1).any()) or "local"
@@ -85,13 +85,13 @@ def _time_steps(team: Team, executor: Executor, op: Op, u: Array, out: Array) ->
         times[row] += time.perf_counter_ns() - latest
         latest = time.perf_counter_ns()
 
-    calls.run(state, op, None, lambda call: executor.prepare(call, op, u, out, watch=watch))
+    entry.run(state, op, None, lambda call: executor.prepare(call, op, u, out, watch=watch))
     return times
 
 
 def _block_bytes(team: Team, stage: Stage) -> int:
     return max(
-        math.prod(extents(_stages.blocks_of(stage.cut, form.shape).block_of(team.rank))) * form.dtype.itemsize
+        math.prod(extents(stages.blocks_of(stage.cut, form.shape).block_of(team.rank))) * form.dtype.itemsize
         for form in (stage.before, stage.after)
     )
 
@@ -99,8 +99,8 @@ def _block_bytes(team: Team, stage: Stage) -> int:
 def _traffic(team: Team, stage: Stage, following: Stage, via: str | None) -> tuple[int, int]:
     """The bytes that this rank sends to others, and a bit for each route that they take."""
     shape, dtype = stage.after
-    mine, nbytes, routes = _stages.blocks_of(stage.cut, shape).block_of(team.rank), 0, 0
-    for peer, block in _stages.blocks_of(following.cut, shape).overlapping(mine):
+    mine, nbytes, routes = stages.blocks_of(stage.cut, shape).block_of(team.rank), 0, 0
+    for peer, block in stages.blocks_of(following.cut, shape).overlapping(mine):
         if peer != team.rank:
             nbytes += math.prod(extents(common(mine, block))) * dtype.itemsize
             routes |= 1 << _ROUTES.index(via or team.route(peer))

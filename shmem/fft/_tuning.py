@@ -10,20 +10,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shmem._comm import mpi
-from shmem._engine import calls
-from shmem._engine.calls import Call
+from shmem._device.arrays import Array
+from shmem._engine import entry
+from shmem._engine.entry import Call
 from shmem._engine.state import TeamState
 from shmem._protocol.signature import Op
-from shmem._util.arrays import Array
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 from shmem.errors import OutOfMemoryError
-from shmem.fft import _runtime, _stages
 from shmem.fft._executor import Executor
-from shmem.fft._generator.generator import Choices
-from shmem.fft._generator.source import Line, usual_values
-from shmem.fft._problem import Form, Problem
-from shmem.fft._stages import Cut
-from shmem.fft._steps import Recipe
+from shmem.fft._local import runtime
+from shmem.fft._local.generated.generator import Choices
+from shmem.fft._local.generated.source import Line, usual_values
+from shmem.fft._planning import stages
+from shmem.fft._planning.problem import Form, Problem
+from shmem.fft._planning.stages import Cut
+from shmem.fft._planning.steps import Recipe
 from shmem.fft._workspace import Workspace
 from shmem.system import progress_bar
 from shmem.team import Team, _state_of
@@ -64,7 +65,7 @@ def default_kernels(state: TeamState, problem: Problem, setting: str) -> Steps[C
     is_small = math.prod(problem.shape) < _GENERATED_ELEMENTS
     if not state.backend.cupy or setting == "library" or (setting == "auto" and is_small):
         return None
-    (negative,) = yield from state.maximum(Op.PLAN.label, [-_runtime.shared_bytes(state.backend)])
+    (negative,) = yield from state.maximum(Op.PLAN.label, [-runtime.shared_bytes(state.backend)])
     return Choices(-negative)
 
 
@@ -84,9 +85,9 @@ def default_recipe(
 
 def can_prune(problem: Problem, grid: Cut) -> bool:
     """Whether the last three axes are truncated Fourier axes, of which only the first is split."""
-    path = _stages.stages(problem, grid)
+    path = stages.stages(problem, grid)
     truncated = [[t.axis for t in stage.transforms if t.is_fourier and t.truncates] for stage in path]
-    return len(problem.axes) == 3 and truncated == [[-1, -2], [-3]] and _stages.ranks_of(grid) > 1
+    return len(problem.axes) == 3 and truncated == [[-1, -2], [-3]] and stages.ranks_of(grid) > 1
 
 
 def maximum(state: TeamState, op: Op, *numbers: int) -> list[int]:
@@ -94,7 +95,7 @@ def maximum(state: TeamState, op: Op, *numbers: int) -> list[int]:
         yield from call.agree()
         return (yield from state.maximum(op.label, numbers))
 
-    return calls.run(state, op, None, steps)
+    return entry.run(state, op, None, steps)
 
 
 class Tuner:
@@ -108,9 +109,9 @@ class Tuner:
     ) -> None:
         self._kernels = kernels
         self._team, self._state, self._problem, self._output = team, _state_of(team), problem, output
-        self._grids: list[Cut] = [*_stages.grids(problem, team.size)[:_MAX_GRIDS]] if cut is None else [cut]
+        self._grids: list[Cut] = [*stages.grids(problem, team.size)[:_MAX_GRIDS]] if cut is None else [cut]
         # A program may work along any axis that the default keeps whole. Other grids are timed only for the report.
-        self._eligible = [grid for grid in self._grids if _stages.keeps_whole(problem, grid, self._grids[0], output)]
+        self._eligible = [grid for grid in self._grids if stages.keeps_whole(problem, grid, self._grids[0], output)]
         self._seconds: dict[Recipe, float] = {}
         self._arrays: list[Array] = []
         self.workspace = Workspace.of(team)
@@ -132,7 +133,7 @@ class Tuner:
             most = max(_megabytes(problem, state.size), 1)
             best = self._best_of([best._replace(chunks=chunks) for chunks in _CHUNKS if chunks <= most])
         uses_mpi = state.distant or best.via
-        if uses_mpi and best.chunks > 1 and len(_stages.stages(problem, best.grid, self._output)) > 2:
+        if uses_mpi and best.chunks > 1 and len(stages.stages(problem, best.grid, self._output)) > 2:
             best = self._best_of([best._replace(landings=2)])
         if state.backend.cupy and not best.kernels and can_prune(problem, best.grid):
             best = self._best_of([best._replace(pruned=not best.pruned)])
@@ -151,8 +152,8 @@ class Tuner:
             ]
         )
         best = self._best_of([best._replace(kernels=(best.kernels or usual)._replace(two_axes=False))])
-        stages = [stage for stage in _stages.stages(self._problem, best.grid, self._output) if stage.operations]
-        for stage in stages if len(stages) > 1 else ():
+        working = [stage for stage in stages.stages(self._problem, best.grid, self._output) if stage.operations]
+        for stage in working if len(working) > 1 else ():
             kernels = best.kernels or usual
             axes = (*kernels.library_axes, *(t.axis for t in stage.transforms))
             if len(axes) < len(self._problem.axes):
@@ -160,8 +161,8 @@ class Tuner:
         return self._best_of([default_recipe(self._state, self._problem, best.grid, None)])
 
     def _reserve(self) -> None:
-        paths = [_stages.stages(self._problem, grid, self._output) for grid in self._grids]
-        forms = [_stages.largest(s.cut, form) for path in paths for s in path for form in (s.before, s.after)]
+        paths = [stages.stages(self._problem, grid, self._output) for grid in self._grids]
+        forms = [stages.largest(s.cut, form) for path in paths for s in path for form in (s.before, s.after)]
         nbytes = max(form.nbytes for form in forms)
 
         def allocate(call: Call) -> Steps[tuple[int, int | None]]:
@@ -175,7 +176,7 @@ class Tuner:
 
             return steps()
 
-        _, grow_to = calls.run(self._state, Op.PLAN, None, allocate)
+        _, grow_to = entry.run(self._state, Op.PLAN, None, allocate)
         if grow_to is not None:
             self.workspace.resize(Op.PLAN, grow_to)
 
@@ -210,8 +211,8 @@ class Tuner:
         while len(times) < 2 or (len(times) <= _ROUNDS and sum(times) < _TRIAL_SECONDS):
             self._team.barrier()
             start = time.perf_counter_ns()
-            calls.run(state, Op.FORWARD, None, lambda call: executor.prepare(call, Op.FORWARD, u, spectrum))
-            calls.run(state, Op.BACKWARD, None, lambda call: executor.prepare(call, Op.BACKWARD, spectrum, u))
+            entry.run(state, Op.FORWARD, None, lambda call: executor.prepare(call, Op.FORWARD, u, spectrum))
+            entry.run(state, Op.BACKWARD, None, lambda call: executor.prepare(call, Op.BACKWARD, spectrum, u))
             state.backend.finish(state.backend.stream(None))
             times.append(maximum(state, Op.PLAN, time.perf_counter_ns() - start)[0] / 1e9)
         del self.workspace.needs[executor]

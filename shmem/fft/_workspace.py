@@ -8,11 +8,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from shmem._engine import calls
-from shmem._engine.calls import Call
+from shmem._device.arrays import Buffer
+from shmem._engine import entry
+from shmem._engine.entry import Call
 from shmem._protocol.signature import Op
-from shmem._util.arrays import Buffer
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 from shmem.errors import OutOfMemoryError, agreed
 from shmem.team import Team, _state_of
 
@@ -47,8 +47,8 @@ class Workspace:
         If this fails there is none, until the next call of a plan makes one.
         """
         team, backend = self._team, self._state.backend
-        calls.cache_of(self._state).clear()  # repeated calls have its address
-        if calls.run(self._state, op, None, self._anyone_has_one):
+        entry.cache_of(self._state).clear()  # repeated calls have its address
+        if entry.run(self._state, op, None, self._anyone_has_one):
             self.buffer, self.peers = self._nothing, None
             team.trim()
         if not nbytes:
@@ -76,7 +76,7 @@ class Workspace:
             mine = max(self.needs.values(), default=0), self.buffer.nbytes
             return (yield from self._state.maximum(op.label, mine))
 
-        needed, size = calls.run(self._state, op, None, measure)
+        needed, size = entry.run(self._state, op, None, measure)
         if size > needed * _SLACK:
             with contextlib.suppress(OutOfMemoryError):  # a close has nobody to tell
                 self.resize(op, needed)

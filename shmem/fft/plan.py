@@ -10,21 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from shmem._engine import calls
-from shmem._engine.calls import Call
+from shmem import _settings
+from shmem._arguments import as_ints
+from shmem._device.arrays import Array
+from shmem._engine import entry
+from shmem._engine.entry import Call
 from shmem._protocol.signature import Op
 from shmem._protocol.verdict import same_everywhere
-from shmem._util import settings
-from shmem._util.arrays import Array, as_ints
-from shmem._util.blocks import TableDecomposition
-from shmem._util.progress import Steps
+from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError
-from shmem.fft import _operands, _profile, _stages, _tuning
+from shmem.fft import _operands, _profile, _tuning
 from shmem.fft._executor import Executor
-from shmem.fft._generator.generator import Choices
-from shmem.fft._problem import Problem, as_problem, real_dtype
-from shmem.fft._stages import Cut
-from shmem.layout import Layout, as_grid
+from shmem.fft._local.generated.generator import Choices
+from shmem.fft._planning import stages
+from shmem.fft._planning.problem import Problem, as_problem, real_dtype
+from shmem.fft._planning.stages import Cut
+from shmem.layout._blocks import TableDecomposition
+from shmem.layout._layout import Layout, as_grid
 from shmem.team import Team, _state_of
 
 _Checked = tuple[Problem, Cut | None, Cut | None, Choices | None]
@@ -136,9 +138,9 @@ class Plan:
             problem = as_problem(shape, dtype, axes, norm, modes, kinds)
             first = _as_cut(grid, "grid", team, problem.shape)
             last = _as_cut(output_grid, "output_grid", team, problem.spectrum.shape)
-            cut = "grid open" if tune and not first else _stages.name_cut(first or _stages.grids(problem, team.size)[0])
-            output = f", output {_stages.name_cut(last)}" if last else ""
-            setting = settings.fft_kernels()
+            cut = "grid open" if tune and not first else stages.name_cut(first or stages.grids(problem, team.size)[0])
+            output = f", output {stages.name_cut(last)}" if last else ""
+            setting = _settings.fft_kernels()
             text = f"made Plan({problem}, {cut}{output}, tune {bool(tune)})"
             text += f" with SHMEM_FFT_KERNELS={setting}" * (setting != "auto")
 
@@ -150,12 +152,12 @@ class Plan:
             return steps()
 
         def make() -> Executor:
-            problem, first, last, kernels = calls.run(self._state, Op.PLAN, None, check)
+            problem, first, last, kernels = entry.run(self._state, Op.PLAN, None, check)
             self._output_cut, self._chose_grid = last, first is None
             self._tuned: _tuning.Outcome | None = None
             if not tune:
                 recipe = _tuning.default_recipe(
-                    self._state, problem, first or _stages.grids(problem, team.size)[0], kernels
+                    self._state, problem, first or stages.grids(problem, team.size)[0], kernels
                 )
                 return Executor(team, problem, recipe, last)
             tuner = _tuning.Tuner(team, problem, first, last, kernels)
@@ -164,7 +166,7 @@ class Plan:
             tuner.workspace.shrink(Op.PLAN)
             return tuned
 
-        executor = calls.guarded(self._state, Op.PLAN, make)
+        executor = entry.guarded(self._state, Op.PLAN, make)
         self._executor, self._problem, self._name = executor, executor.problem, executor.name
         self.input: Layout = grid if isinstance(grid, Layout) else executor.input
         self.output: Layout = output_grid if isinstance(output_grid, Layout) else executor.output
@@ -213,9 +215,9 @@ class Plan:
                 )
         problem, output = self._problem, self._output_cut
         if self._chose_grid and self.input.grid:
-            own = _stages.bytes_moved(_stages.stages(problem, self.input.grid, output))
-            for grid in _stages.thrifty_grids(problem, self.team.size, output)[:1]:
-                if (less := _stages.bytes_moved(_stages.stages(problem, grid, output))) < own:
+            own = stages.bytes_moved(stages.stages(problem, self.input.grid, output))
+            for grid in stages.thrifty_grids(problem, self.team.size, output)[:1]:
+                if (less := stages.bytes_moved(stages.stages(problem, grid, output))) < own:
                     lines.append(
                         f"  grid={grid} splits an untransformed axis: a rank would send {less} bytes, not {own}"
                     )
@@ -237,7 +239,7 @@ class Plan:
         OutOfMemoryError
             On all ranks, if any has no room for the arrays.
         """
-        return calls.guarded(self._state, Op.PROFILE, lambda: _profile.profile(self.team, self._open()))
+        return entry.guarded(self._state, Op.PROFILE, lambda: _profile.profile(self.team, self._open()))
 
     def wavenumbers(self, dtype: Any = "int64") -> tuple[Array, ...]:
         """Return the wavenumbers of this rank's output. Not collective.
@@ -365,7 +367,7 @@ class Plan:
         """
         self._open()
         ends = [(self.input, self.input_dtype), (self.output, self.output_dtype)]
-        return calls.guarded(self._state, Op.ALLOCATE, lambda: _operands.empty_in_place(ends, batch))
+        return entry.guarded(self._state, Op.ALLOCATE, lambda: _operands.empty_in_place(ends, batch))
 
     def forward(self, u: Array, out: Array | None = None, stream: Any = None) -> Array:
         """Transform from the `input` layout to the `output` layout. Collective.
@@ -461,10 +463,10 @@ class Plan:
 
         executor = self._executor
         if executor is None:
-            return calls.run(self._state, op, stream, prepare)  # which tells the other ranks
+            return entry.run(self._state, op, stream, prepare)  # which tells the other ranks
         if op != Op.CONVOLVE and executor.repeat(op, u, out, stream):
             return out
-        return calls.guarded(self._state, op, lambda: executor.run(op, stream, prepare))
+        return entry.guarded(self._state, op, lambda: executor.run(op, stream, prepare))
 
     def _open(self) -> Executor:
         if self._executor is None:
@@ -478,7 +480,7 @@ class Plan:
         """Release the workspace, as far as no other plan of the team needs it. Collective and idempotent."""
         executor, self._executor = self._executor, None
         if executor is not None and self._state.usable:
-            calls.guarded(self._state, Op.CLOSE_PLAN, lambda: executor.release(Op.CLOSE_PLAN))
+            entry.guarded(self._state, Op.CLOSE_PLAN, lambda: executor.release(Op.CLOSE_PLAN))
 
     def __enter__(self) -> Plan:
         return self

@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, run_job
 
 import shmem
-from shmem._util import settings
+from shmem import _settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = ["reference", "fft", "layouts", "simulation", "system"]
@@ -69,7 +69,7 @@ def test_relative_links_resolve(page):
 def test_the_reference_names_the_whole_interface():
     pages = "".join(prose(page) for page in PAGES if page.stem in REFERENCE)
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", pages))))
-    names = {*shmem.__all__, *shmem.fft.__all__, *shmem.system.__all__, *settings.VARIABLES}
+    names = {*shmem.__all__, *shmem.fft.__all__, *shmem.system.__all__, *_settings.VARIABLES}
     for value in [shmem.fft.Plan, *(getattr(shmem, name) for name in shmem.__all__)]:
         for base in value.__mro__ if inspect.isclass(value) else ():
             names |= {name for name in vars(base) if base.__module__.startswith("shmem") and not name.startswith("_")}

@@ -9,7 +9,7 @@ from support import run_job
 RECORD = """
 import json, sys, types
 import shmem
-from shmem._util import ranges
+from shmem._device import ranges
 
 methods = lambda: [dict(vars(owner)) for owner in ranges.classes]
 before, stack, found = methods(), [], []

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 import shmem
-from shmem._comm import abort, files
-from shmem._engine import streaming
+from shmem._comm import abort
+from shmem.layout._files import descriptors, streaming
 
 SHAPE, PATH = (8, 64), Path(sys.argv[2])
-WATCHED = {"layout.py", "storage.py", "streaming.py", "files.py", "paths.py"}
+WATCHED = {"layout.py", "storage.py", "streaming.py", "descriptors.py", "paths.py"}
 streaming.PIECE_BYTES = 512
 
 
@@ -23,9 +23,9 @@ def save(world, value):
 
 
 def after_a_write_on_the_last_rank(world, action):
-    write = files.File.write
+    write = descriptors.File.write
     if world.rank == world.size - 1:
-        files.File.write = lambda *arguments: (write(*arguments), action())
+        descriptors.File.write = lambda *arguments: (write(*arguments), action())
     save(world, 2)
 
 

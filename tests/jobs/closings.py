@@ -14,7 +14,7 @@ from support import delay
 import shmem
 from shmem._comm import deadlines, notices, standoffs
 from shmem._lifecycle import closing
-from shmem._util import progress
+from shmem._waiting import progress
 
 standoffs.GRACE, standoffs.ANNOUNCE_AFTER = 0.6, 0.3
 

@@ -12,7 +12,7 @@ import harness
 from harness import RANK, meet, say
 
 import shmem
-from shmem._util import progress
+from shmem._waiting import progress
 
 
 def mapped_files():

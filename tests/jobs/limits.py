@@ -9,9 +9,9 @@ import numpy as np
 from harness import RANK, SIZE, exchange, raises
 
 import shmem
+from shmem._device import machine
 from shmem._heap import sharing
 from shmem._lifecycle import closing, startup
-from shmem._util import machine
 
 
 def live_teams():

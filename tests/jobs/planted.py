@@ -31,7 +31,7 @@ def transformed(world):
     whole, usual = np.random.default_rng(0).random((8, 6, 4)) + 0j, _tuning.default_recipe
     with (
         mock.patch.object(_tuning, "default_recipe", lambda *a: usual(*a)._replace(via="staged", chunks=2)),
-        mock.patch("shmem.fft._design._SMALLEST_MESSAGE", 1),
+        mock.patch("shmem.fft._planning.design._SMALLEST_MESSAGE", 1),
         shmem.fft.Plan(world, whole.shape, whole.dtype) as plan,
     ):
         found = plan.forward(world.device.xp.asarray(whole[plan.input.slices]))

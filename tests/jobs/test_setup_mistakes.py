@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, job_environment, launcher, run_job
 
-from shmem._util import settings
+from shmem import _settings
 
 INIT = "import shmem; shmem.init(backend='host').close(); print('opened')"
 
@@ -255,7 +255,7 @@ def test_cray_is_gpu_aware_only_with_both(on_cray, enabled, gtl, aware):
 
 @pytest.fixture
 def environment(monkeypatch):
-    for name in settings.VARIABLES:
+    for name in _settings.VARIABLES:
         monkeypatch.delenv(name, raising=False)
     return monkeypatch
 
@@ -264,16 +264,16 @@ def test_letter_case_and_spaces_do_not_matter(environment):
     for name, value in {"BACKEND": " Host ", "TRANSPORT": "STA GED", "TIMEOUT": " Inf", "GPU_AWARE_MPI": "No "}.items():
         environment.setenv(f"SHMEM_{name}", value)
     environment.setenv("SHMEM_PRETEND_NODES", " ")
-    assert settings.read(None, None, None) == settings.Settings("host", "staged", float("inf"), False, 1)
-    assert settings.read("HIP", " Mpi", 2) == settings.Settings("hip", "mpi", 2.0, False, 1)
+    assert _settings.read(None, None, None) == _settings.Settings("host", "staged", float("inf"), False, 1)
+    assert _settings.read("HIP", " Mpi", 2) == _settings.Settings("hip", "mpi", 2.0, False, 1)
 
 
 def test_the_device_comes_from_the_argument_or_the_variable(environment):
-    assert settings.read(None, None, None).device is None
+    assert _settings.read(None, None, None).device is None
     environment.setenv("SHMEM_DEVICE", "3")
-    assert [settings.read(None, None, None, device).device for device in (None, 0, "Closest")] == [3, 0, "closest"]
+    assert [_settings.read(None, None, None, device).device for device in (None, 0, "Closest")] == [3, 0, "closest"]
     environment.setenv("SHMEM_DEVICE", "closest")
-    assert settings.read(None, None, None).device == "closest"
+    assert _settings.read(None, None, None).device == "closest"
 
 
 @pytest.mark.parametrize(
@@ -294,7 +294,7 @@ def test_the_device_comes_from_the_argument_or_the_variable(environment):
 def test_a_bad_value(environment, name, value, remedy):
     environment.setenv(name, value)
     with pytest.raises(ValueError, match=f"^{name}='{value}' ") as raised:
-        settings.read(None, None, None)
+        _settings.read(None, None, None)
     assert remedy in str(raised.value)
 
 
@@ -310,7 +310,7 @@ def test_a_bad_value(environment, name, value, remedy):
 def test_a_misspelt_name(environment, name, meant):
     environment.setenv(name, "1")
     with pytest.warns(UserWarning, match=f"{name} is not a setting of shmem and is ignored. Did you mean {meant}"):
-        settings.read(None, None, None)
+        _settings.read(None, None, None)
 
 
 def test_the_variables_of_openshmem_are_left_alone(environment):
@@ -318,7 +318,7 @@ def test_the_variables_of_openshmem_are_left_alone(environment):
         environment.setenv(f"SHMEM_{name}", "1")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        settings.read(None, None, None)
+        _settings.read(None, None, None)
     assert [str(warning.message) for warning in caught] == []
 
 

@@ -51,7 +51,7 @@ class LeftError(Exception):
 
 
 class Rank(Team):
-    """A team, with what `shmem._engine.calls` does around each call."""
+    """A team, with what `shmem._engine.entry` does around each call."""
 
     def __init__(self, member, job):
         super().__init__(member, job.neighbours(member.rank))

@@ -10,7 +10,8 @@ import pytest
 from support import assert_same, delay, need_ranks, pattern, poisoned, scatter_strides, upload
 
 import shmem
-from shmem._engine import algorithms, calls, small, state
+from shmem._collectives import algorithms, with_verdict
+from shmem._engine import entry, state
 from shmem._engine.exchange import Exchange
 from shmem._engine.program import Program
 from shmem._protocol.schedule import Box, Schedule
@@ -27,7 +28,7 @@ def sized(request, world):
             patch.setattr(algorithms, "FEW_RANKS", 1)
             patch.setattr(algorithms, "FEW_LEADERS", 1)
             patch.setattr(algorithms, "SCATTERED_BROADCAST", 1 << 16)
-            patch.setattr(small, "RADIX", 2)
+            patch.setattr(with_verdict, "RADIX", 2)
         yield team
 
 
@@ -123,7 +124,7 @@ def test_several_boxes_to_a_peer(team, columns, symmetric):
     def prepare(call):
         return call.exchange(exchange, Signature(Op.TRANSPOSE), call.take(dst, "dst"), call.take(src, "src"))
 
-    calls.run(state, Op.TRANSPOSE, None, prepare)
+    entry.run(state, Op.TRANSPOSE, None, prepare)
     expected = np.full(shape, -1)
     for peer in range(team.size):
         expected[peer, ::-2, :, 1:] = pattern(shape, "i8", peer)[team.rank, ::2, :, 1:]
@@ -225,7 +226,7 @@ def fails_on_rank_0(world, error):
             error()
         return call.agree()
 
-    calls.run(world._state, Op.GATHER, None, prepare)
+    entry.run(world._state, Op.GATHER, None, prepare)
 
 
 def test_a_fault_of_ours_is_called_a_bug(world):

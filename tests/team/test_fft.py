@@ -8,8 +8,8 @@ from support import assert_same, delay, need_ranks, pattern, poisoned, random_gr
 
 import shmem
 from shmem.fft import Plan, _tuning
-from shmem.fft._program import Program
-from shmem.fft._steps import Recipe
+from shmem.fft._lowering import Program
+from shmem.fft._planning.steps import Recipe
 from shmem.fft._workspace import Workspace
 
 

@@ -8,10 +8,11 @@ from fft_reference import assert_close, block, check, check_convolve, forward, n
 from support import assert_same, poisoned, random_grid
 
 import shmem
-from shmem.fft import Plan, _executor, _local_gpu, _tuning
-from shmem.fft._generator import generator, source
-from shmem.fft._problem import KINDS
-from shmem.fft._steps import Transfer
+from shmem.fft import Plan, _executor, _tuning
+from shmem.fft._local import gpu
+from shmem.fft._local.generated import generator, source
+from shmem.fft._planning.problem import KINDS
+from shmem.fft._planning.steps import Transfer
 
 pytestmark = pytest.mark.gpu
 
@@ -51,7 +52,7 @@ def vary(monkeypatch, chunks=None, small_bytes=1, **choices):
 
     monkeypatch.setattr(_tuning, "default_recipe", recipe)
     monkeypatch.setattr(_executor, "make_library", make_library)
-    monkeypatch.setattr("shmem.fft._design._SMALLEST_MESSAGE", 1)
+    monkeypatch.setattr("shmem.fft._planning.design._SMALLEST_MESSAGE", 1)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,7 @@ def test_a_faulty_kernel_on_one_rank_sends_all_to_the_library(world, monkeypatch
 
     monkeypatch.setattr(source, "generate", generate)
     monkeypatch.setattr(generator, "_compiled", generator._compiled.__wrapped__)
-    monkeypatch.setattr(_local_gpu, "_sound", set())
+    monkeypatch.setattr(gpu, "_sound", set())
     with pytest.warns(RuntimeWarning, match="another rank" if world.rank else cause):
         plan = Plan(world, (20, 18, 35), "c8")
         check_convolve(plan)

@@ -8,7 +8,7 @@ import scipy.fft
 from support import pattern
 
 from shmem.fft import Plan
-from shmem.fft._generator.tiling import MAX_LENGTH, is_smooth
+from shmem.fft._local.generated.tiling import MAX_LENGTH, is_smooth
 
 pytestmark = pytest.mark.gpu
 

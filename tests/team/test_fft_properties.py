@@ -10,9 +10,9 @@ from support import random_grid
 
 import shmem
 from shmem.fft import Plan, _executor, _tuning
-from shmem.fft._problem import KINDS
-from shmem.fft._runtime import ROCM_QUIRKS, Quirks
-from shmem.fft._steps import Recipe
+from shmem.fft._local.runtime import ROCM_QUIRKS, Quirks
+from shmem.fft._planning.problem import KINDS
+from shmem.fft._planning.steps import Recipe
 
 CASES = int(os.environ.get("FFT_CASES", 16))
 
@@ -81,7 +81,7 @@ def vary_the_steps(monkeypatch, rng):
 
     monkeypatch.setattr(_tuning, "default_recipe", recipe)
     monkeypatch.setattr(_executor, "make_library", make_library)
-    monkeypatch.setattr("shmem.fft._design._SMALLEST_MESSAGE", 1)
+    monkeypatch.setattr("shmem.fft._planning.design._SMALLEST_MESSAGE", 1)
 
 
 @pytest.mark.parametrize("seed", range(CASES))
@@ -91,8 +91,8 @@ def test_random_plans(world, monkeypatch, library, seed):
     if library in ("cufft", "rocfft"):
         emulate_gpu(monkeypatch, world, Quirks() if library == "cufft" else ROCM_QUIRKS)
     if library == "untiled":  # no two axes fit the cache together
-        monkeypatch.setattr("shmem.fft._local_host._WHOLE_BYTES", 64)
-        monkeypatch.setattr("shmem.fft._local_host._TILE_BYTES", 4096)
+        monkeypatch.setattr("shmem.fft._local.host._WHOLE_BYTES", 64)
+        monkeypatch.setattr("shmem.fft._local.host._TILE_BYTES", 4096)
     if library != "default":
         vary_the_steps(monkeypatch, rng)
     batch = [(), (), (), (3,), (2, 1), (1,), (2, 2), (0,)][rng.integers(8)]

@@ -13,10 +13,10 @@ from support import assert_same, is_poison, need_ranks, poisoned, scatter_stride
 
 import shmem
 from shmem.fft import Plan, _tuning
-from shmem.fft._problem import KINDS
-from shmem.fft._program import Program
-from shmem.fft._runtime import Quirks
-from shmem.fft._steps import Recipe
+from shmem.fft._local.runtime import Quirks
+from shmem.fft._lowering import Program
+from shmem.fft._planning.problem import KINDS
+from shmem.fft._planning.steps import Recipe
 
 
 @pytest.mark.parametrize("modes", [(8, 6, 4), (7, 5, 9)])
@@ -73,7 +73,7 @@ def test_padded_arrays_larger_than_tiles_and_chunks(world, dtype, kinds):
 def test_blocks_on_both_sides_of_every_chunk_size(world, monkeypatch, dtype):
     """With four chunks, the lengths from 3 to 9 leave some empty, some short and some full."""
     monkeypatch.setattr(_tuning, "default_recipe", lambda _, __, grid, ___: Recipe(grid, 4))
-    monkeypatch.setattr("shmem.fft._design._SMALLEST_MESSAGE", 1)
+    monkeypatch.setattr("shmem.fft._planning.design._SMALLEST_MESSAGE", 1)
     for planes in (3, 4, 5, 7, 8, 9):
         with Plan(world, (planes * world.size - 1, planes * world.size + 1, 33), dtype) as plan:
             check(plan, rounds=1)

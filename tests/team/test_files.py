@@ -22,9 +22,7 @@ from layouts import uneven
 from support import assert_same, is_poison, need_ranks, pattern, poisoned, random_grid, scatter_strides, upload
 
 import shmem
-from shmem._comm import files
-from shmem._engine import streaming
-from shmem._util import paths
+from shmem.layout._files import descriptors, paths, streaming
 
 F_OFD_SETLK = 37  # not every build of Python has the name
 PADDED = np.dtype([("id", "<i2"), ("x", "<f8", (2,)), ("tag", "S3")], align=True)
@@ -169,8 +167,10 @@ def test_no_array_or_descriptor_outlives_the_call(world, folder, small_pieces):
 
 
 def test_short_runs_become_large_accesses(world, folder, monkeypatch):
-    layout, sizes, write = shmem.Layout(world, (4096, 16), (1, 0)), [], files.File.write
-    monkeypatch.setattr(files.File, "write", lambda file, at, data: (sizes.append(data.size), write(file, at, data)))
+    layout, sizes, write = shmem.Layout(world, (4096, 16), (1, 0)), [], descriptors.File.write
+    monkeypatch.setattr(
+        descriptors.File, "write", lambda file, at, data: (sizes.append(data.size), write(file, at, data))
+    )
     monkeypatch.setattr(streaming, "PIECE_BYTES", 1 << 16)
     layout.save(folder / "a.npy", layout.zeros("f8"))
     assert world.comm.allreduce(sizes) == [1 << 16] * 8
@@ -313,7 +313,7 @@ def file_size_limit(nbytes):
 
 @pytest.mark.parametrize("fault", ["write", "fsync", "rename"])
 def test_a_failed_save_leaves_the_old_file(world, folder, small_pieces, monkeypatch, fault):
-    (layout, whole, a), path, write = field(world), folder / "a.npy", files.File.write
+    (layout, whole, a), path, write = field(world), folder / "a.npy", descriptors.File.write
     layout.save(path, a)
 
     def write_half(file, offset, data):
@@ -325,7 +325,7 @@ def test_a_failed_save_leaves_the_old_file(world, folder, small_pieces, monkeypa
 
     with monkeypatch.context() as patch:
         if world.rank == 0:
-            faults = {"write": (files.File, "write", write_half), "fsync": (os, "fsync", refuse)}
+            faults = {"write": (descriptors.File, "write", write_half), "fsync": (os, "fsync", refuse)}
             patch.setattr(*faults.get(fault, (Path, "replace", refuse)))
         with pytest.raises(OSError, match=r"a\.npy") as caught:
             layout.save(path, a + 1)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shmem._comm import group as groups
-from shmem._util.progress import run
+from shmem._waiting.progress import run
 from shmem.team import _state_of
 
 

@@ -108,7 +108,7 @@ def test_a_failed_request_s_result_is_not_passed_on(things, call, kept):
     request = world.iallreduce(things.total, things.ones, odd_op(world))
     if "another team" in call:  # which does not wait for this team's requests
         while not world.device._backend.alarm.rings():
-            shmem._util.progress.poll()
+            shmem._waiting.progress.poll()
             world.device._backend.reap()
     request = request if kept else None
     with pytest.raises(shmem.MismatchError, match=MISMATCH):
@@ -149,7 +149,7 @@ def test_a_good_request_leaves_a_later_one_s_error_to_that(things):
     world, result = things.world, things.world.device.xp.zeros_like(things.ones)
     good, bad = world.iallreduce(result, things.ones), world.iallreduce(things.total, things.ones, odd_op(world))
     while not world.device._backend.alarm.rings():
-        shmem._util.progress.poll()
+        shmem._waiting.progress.poll()
         world.device._backend.reap()
     good.wait()
     with pytest.raises(shmem.MismatchError, match=MISMATCH):
@@ -186,7 +186,7 @@ def test_another_thread_s_wait_does_not_take_the_error_away(things):
         owner = pool.submit(own_the_team)
         with pytest.raises(shmem.MismatchError, match=MISMATCH):
             for _ in range(60_000):
-                shmem._util.progress.poll()
+                shmem._waiting.progress.poll()
                 world.device.synchronize()
                 time.sleep(0.001)
         seen.set()

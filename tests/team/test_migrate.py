@@ -5,7 +5,7 @@ import pytest
 from support import assert_same, delay, need_ranks, pattern, scatter_strides, upload
 
 import shmem
-from shmem._engine import migration
+from shmem.particles import _migration
 
 KINDS = [("f8", (3,)), ("i8", ()), ("u1", (5,)), ("c8", (2, 2)), ("?", ()), ("f4", (0,)), ("i2", (3, 1)), ("f4", ())]
 
@@ -146,7 +146,7 @@ def test_ranks_that_disagree(world, others):
 
 @pytest.mark.parametrize("failing", [0, 1], ids=["receiving", "packing"])
 def test_a_rank_without_room_tells_the_others(world, monkeypatch, failing):
-    rows = migration._HostRows if world.device.backend == "host" else migration._DeviceRows
+    rows = _migration._HostRows if world.device.backend == "host" else _migration._DeviceRows
     empty, attempts = rows.empty, iter(range(2))
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         if world.rank == 0:

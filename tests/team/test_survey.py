@@ -8,11 +8,12 @@ import pytest
 from support import need_ranks
 
 import shmem
+from shmem._device import machine
 from shmem._device.backends import GpuBackend
 from shmem._heap import sharing
 from shmem._lifecycle import selfcheck, survey
-from shmem._util import machine, progress
-from shmem._util.settings import Settings
+from shmem._settings import Settings
+from shmem._waiting import progress
 from shmem.team import _state_of
 
 

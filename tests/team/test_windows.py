@@ -118,7 +118,7 @@ def test_ctrl_c_on_any_line_frees_no_buffer_and_forgets_no_put(far, operation):
 
     def run(steps):
         with contextlib.closing(steps):
-            shmem._util.progress.run(steps)
+            shmem._waiting.progress.run(steps)
 
     for count in itertools.count():
         local = far._state.backend.buffer(np.ones(32, "u8"), "local")

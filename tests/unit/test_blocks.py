@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from shmem._util import owners
-from shmem._util.blocks import GridDecomposition, TableDecomposition, balanced_factors
+from shmem.layout import _owners
+from shmem.layout._blocks import GridDecomposition, TableDecomposition, balanced_factors
 
 
 def bisected(shape, count, rng):
@@ -26,7 +26,7 @@ def assert_owners(blocks, count):
     for rank in range(count):
         painted[tuple(slice(r.start + 1, r.stop + 1) for r in blocks.block_of(rank))] = rank
     cells = np.moveaxis(np.indices(painted.shape), 0, -1) - 1
-    np.testing.assert_array_equal(owners.owners_of(blocks, np)(cells), painted)
+    np.testing.assert_array_equal(_owners.owners_of(blocks, np)(cells), painted)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +49,8 @@ def test_owners_in_a_grid(shape, grid):
 @pytest.mark.parametrize("shape", [(90,), (31, 45), (20, 17, 25), (4, 0)])
 @pytest.mark.parametrize(("bins", "table"), [(1 << 20, 1 << 20), (12, 20)])
 def test_owners_in_a_table(monkeypatch, shape, bins, table):
-    monkeypatch.setattr(owners, "_MOST_BINS", bins)
-    monkeypatch.setattr(owners, "_LONGEST_TABLE", table)
+    monkeypatch.setattr(_owners, "_MOST_BINS", bins)
+    monkeypatch.setattr(_owners, "_LONGEST_TABLE", table)
     assert_owners(bisected(shape, 60, np.random.default_rng(0)), 60)
 
 

@@ -7,7 +7,7 @@ from support import ROOT
 
 PACKAGE = ROOT / "shmem"
 COMMANDS = ["demo", "check", "info", "bench", "torch", "testing"]
-ARRAYS = ["fft", "halo", "transpose", "layout"]
+ARRAYS = ["fft", "halo", "layout"]
 
 
 def imported(tree):
@@ -59,6 +59,7 @@ def test_the_package_has_no_breach():
     breaches = []
     for path in PACKAGE.rglob("*.py"):
         part, tree = path.relative_to(PACKAGE).parts[0].removesuffix(".py"), ast.parse(path.read_text())
+        part = "_comm" if "_simulation" in path.parts else part  # it stands in for MPI
         for rule in (private_imports, foreign_libraries, insides_of_teams):
             breaches += [f"{path.relative_to(ROOT)}: {name}" for name in rule(part, tree)]
     assert not breaches

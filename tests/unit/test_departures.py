@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shmem._engine.departures import DeviceDepartures, HostDepartures
+from shmem.particles._departures import DeviceDepartures, HostDepartures
 
 
 @pytest.mark.parametrize(("size", "dtype"), [(2, "i1"), (255, "u1"), (256, "i2"), (5000, "u8"), (70_000, "i4")])

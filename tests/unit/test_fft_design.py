@@ -8,16 +8,16 @@ from fft_emulation import EmulatedRuntime
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shmem._util.blocks import TableDecomposition
-from shmem.fft import _stages
-from shmem.fft._design import Design
-from shmem.fft._generator.generator import Choices, Generator
-from shmem.fft._local_gpu import GpuLibrary
-from shmem.fft._local_host import HostLibrary
-from shmem.fft._passes import Local
-from shmem.fft._problem import as_problem
-from shmem.fft._runtime import ROCM_QUIRKS, Quirks
-from shmem.fft._steps import Recipe, Setting, Transfer
+from shmem.fft._local.generated.generator import Choices, Generator
+from shmem.fft._local.gpu import GpuLibrary
+from shmem.fft._local.host import HostLibrary
+from shmem.fft._local.runtime import ROCM_QUIRKS, Quirks
+from shmem.fft._planning import stages
+from shmem.fft._planning.design import Design
+from shmem.fft._planning.passes import Local
+from shmem.fft._planning.problem import as_problem
+from shmem.fft._planning.steps import Recipe, Setting, Transfer
+from shmem.layout._blocks import TableDecomposition
 
 
 def problem(shape, dtype="c8", axes=None, modes=None, kinds=None):
@@ -36,7 +36,7 @@ def problem(shape, dtype="c8", axes=None, modes=None, kinds=None):
     ],
 )
 def test_default_grids(case, size, expected):
-    assert [stage.cut for stage in _stages.stages(case, _stages.grids(case, size)[0])] == expected
+    assert [stage.cut for stage in stages.stages(case, stages.grids(case, size)[0])] == expected
 
 
 @given(st.data())
@@ -44,14 +44,14 @@ def test_every_axis_is_transformed_once_while_it_is_whole(data):
     ndim = data.draw(st.integers(2, 5))
     shape, grid = (tuple(data.draw(st.lists(st.integers(1, n), min_size=ndim, max_size=ndim))) for n in (9, 3))
     axes = tuple(data.draw(st.lists(st.integers(0, ndim - 1), min_size=1, unique=True)))
-    stages = _stages.stages(problem(shape, data.draw(st.sampled_from(["f4", "c8"])), axes), grid)
-    assert sorted(t.axis + ndim for stage in stages for t in stage.transforms) == sorted(axes)
-    for stage in stages:
+    path = stages.stages(problem(shape, data.draw(st.sampled_from(["f4", "c8"])), axes), grid)
+    assert sorted(t.axis + ndim for stage in path for t in stage.transforms) == sorted(axes)
+    for stage in path:
         assert math.prod(stage.cut) == math.prod(grid)
         assert all(stage.cut[t.axis] == 1 for t in stage.transforms)
         assert len(axes) == 1 or all(stage.cut[a] == grid[a] for a in range(ndim) if a not in axes)
-    assert all(stage.transforms for stage in stages[1 : 2 if len(axes) == 1 else None])
-    assert all(stages[-1].cut[a] == 1 for a in range(ndim) if a not in axes and grid[a] == 1)
+    assert all(stage.transforms for stage in path[1 : 2 if len(axes) == 1 else None])
+    assert all(path[-1].cut[a] == 1 for a in range(ndim) if a not in axes and grid[a] == 1)
 
 
 @given(st.data())
@@ -60,14 +60,14 @@ def test_no_grid_that_a_plan_chooses_splits_an_untransformed_axis(data):
     axes = data.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True))
     kinds = [data.draw(st.sampled_from(["fft", "dct2"])) for _ in axes]
     case = problem(shape, data.draw(st.sampled_from(["f4", "c8"])), axes, kinds=kinds)
-    for grid in _stages.grids(case, data.draw(st.sampled_from([2, 3, 12, 97, 256, 6000]))):
-        ends = grid, _stages.stages(case, grid)[-1].cut
+    for grid in stages.grids(case, data.draw(st.sampled_from([2, 3, 12, 97, 256, 6000]))):
+        ends = grid, stages.stages(case, grid)[-1].cut
         assert all(cut[axis] == 1 for cut in ends for axis in range(len(shape)) if axis not in axes)
 
 
 def test_blocks_of_ones_own_along_the_only_transformed_axis_take_two_transposes():
     table = TableDecomposition((8, 6), np.array([[0, 0], [1, 0]]), np.array([[1, 6], [8, 6]]))
-    assert [stage.cut for stage in _stages.stages(problem((8, 6), "f4", (0,)), table)[1:]] == [(1, 2), (2, 1)]
+    assert [stage.cut for stage in stages.stages(problem((8, 6), "f4", (0,)), table)[1:]] == [(1, 2), (2, 1)]
 
 
 @pytest.mark.parametrize(
@@ -75,13 +75,13 @@ def test_blocks_of_ones_own_along_the_only_transformed_axis_take_two_transposes(
     [((4, 1, 1), (2, 2, 1), False), ((4, 4, 1), (8, 2, 1), True), ((4, 4, 1), (1, 16, 1), False)],
 )
 def test_the_grids_that_tuning_may_take(usual, grid, expected):
-    assert _stages.keeps_whole(problem((16, 32, 8), "f4"), grid, usual, None) == expected
+    assert stages.keeps_whole(problem((16, 32, 8), "f4"), grid, usual, None) == expected
 
 
 @given(st.lists(st.integers(1, 12), min_size=2, max_size=4), st.integers(1, 40), st.sampled_from(["f4", "c8"]))
 def test_a_padded_plan_has_the_layouts_of_an_unpadded_one(modes, size, dtype):
     cases = problem(modes, dtype), problem([3 * m // 2 for m in modes], dtype, modes=modes)
-    plain, padded = (_stages.stages(case, _stages.grids(case, size)[0])[-1] for case in cases)
+    plain, padded = (stages.stages(case, stages.grids(case, size)[0])[-1] for case in cases)
     assert (plain.cut, plain.after) == (padded.cut, padded.after)
 
 
@@ -94,9 +94,9 @@ def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=Fals
     made = HostLibrary("backward") if on_host else GpuLibrary(runtime, "backward", False, generator)
     cliques = np.arange(size) // (4 if uses_mpi else size) if generator else None
     setting = Setting(rank, math.prod(grid), uses_mpi, on_host and not uses_mpi, not on_host and not uses_mpi, cliques)
-    recipe, path = Recipe(grid, chunks if uses_mpi else 64 if on_host else 1), _stages.stages(case, grid)
-    paths = path, _stages.backward(path), _stages.convolution(path)
-    return [Design(stages, batch, in_place, recipe, made, setting) for stages in paths]
+    recipe, path = Recipe(grid, chunks if uses_mpi else 64 if on_host else 1), stages.stages(case, grid)
+    paths = path, stages.backward(path), stages.convolution(path)
+    return [Design(each, batch, in_place, recipe, made, setting) for each in paths]
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -110,8 +110,8 @@ def test_the_workspace_is_little_more_than_a_block(dtype, grid, library, uses_mp
     cases = [(None, None), ((512, 512, 128), None), (None, ("dct2", "fft", "fft")), (None, ("fft", "fft", "dst1"))]
     for modes, kinds in cases:
         case = problem((768, 768, 192), dtype, modes=modes, kinds=kinds)
-        path = _stages.stages(case, grid)
-        block = max(_stages.largest(s.cut, form).nbytes for s in path for form in (s.before, s.after))
+        path = stages.stages(case, grid)
+        block = max(stages.largest(s.cut, form).nbytes for s in path for form in (s.before, s.after))
         limit = 1.15 if modes and grid[1] > 1 else 1.1  # the small output has less room for a pencil's middle stage
         for chunks in (1, 2, 4) if uses_mpi else (4,):
             for design in designs(case, grid, library, uses_mpi, in_place=in_place, chunks=chunks):

@@ -8,9 +8,9 @@ import pytest
 from amd_compiler import compile_for
 from machine_code import Listing, unfinished_accesses, unfinished_invalidations, unfinished_write_backs
 
-from shmem.fft._generator import source, tiling
-from shmem.fft._generator.source import Line, Target
-from shmem.fft._problem import Transform
+from shmem.fft._local.generated import source, tiling
+from shmem.fft._local.generated.source import Line, Target
+from shmem.fft._planning.problem import Transform
 
 AMD, H100, TURING = Target("hip", 64 << 10), Target("cuda", 227 << 10), Target("cuda", 64 << 10)
 LENGTHS = [n for n in range(2, 4097) if tiling.is_smooth(n)]

@@ -8,7 +8,7 @@ import pytest
 from shmem._comm import mpi, notices
 from shmem._comm.deadlines import Deadlines
 from shmem._comm.notices import News
-from shmem._util import clock, progress
+from shmem._waiting import clock, progress
 
 
 class Comm:

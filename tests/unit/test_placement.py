@@ -9,8 +9,8 @@ import pytest
 
 from shmem._comm import mpi, open_mpi
 from shmem._comm.topology import cliques_of, find_leaders
+from shmem._device import machine
 from shmem._lifecycle import closest
-from shmem._util import machine
 
 # Frontier's user guide: the PCI bus and the NUMA domain of GPUs 0 to 7. CUDA spells addresses in capitals.
 BUSES = [f"0000:{bus}:00.0" for bus in ("C1", "C6", "C9", "CE", "D1", "D6", "D9", "DE")]

@@ -2,7 +2,7 @@
 
 import threading
 
-from shmem._util import progress
+from shmem._waiting import progress
 from shmem.errors import MismatchError
 
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shmem._device.arrays import Buffer
 from shmem._heap import ragged
-from shmem._util.arrays import Buffer
 
 
 def numbered(shape):

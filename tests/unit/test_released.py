@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, run_job
 
-from shmem._util import settings
+from shmem import _settings
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 DESCRIBE = "import interface, json, sys; json.dump(interface.describe(), open(sys.argv[1], 'w'))"
@@ -18,7 +18,7 @@ def today(tmp_path_factory):
     path = tmp_path_factory.mktemp("interface") / "today.json"
     status, output = run_job(None, "-c", f"import sys; sys.path.append({str(ROOT / 'tests')!r}); {DESCRIBE}", path)
     assert status == 0, output
-    values = {"variables": settings.VARIABLES, "backends": settings.BACKENDS, "transports": settings.TRANSPORTS}
+    values = {"variables": _settings.VARIABLES, "backends": _settings.BACKENDS, "transports": _settings.TRANSPORTS}
     return json.loads(path.read_text()) | {"settings": values}
 
 

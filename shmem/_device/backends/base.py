@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from shmem import _host
-from shmem._util import progress
-from shmem._util.arrays import Array, Buffer, Move, take_in
-from shmem._util.progress import Task
+from shmem._device.arrays import Array, Buffer, Move, take_in
+from shmem._waiting import progress
+from shmem._waiting.progress import Task
 from shmem.errors import ClosedError
 
 KINDS = ("device", "pinned", "managed")

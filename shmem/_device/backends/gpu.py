@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shmem._arguments import brief
+from shmem._device import dlpack, frameworks, machine
+from shmem._device.arrays import Array, Buffer, Move, host_view, span
 from shmem._device.backends import hazards, runtime
 from shmem._device.backends.base import Atomic, Backend, Block, HasStream, Properties, RawEvent, RawStream
 from shmem._device.backends.finalizers import Owner
-from shmem._util import dlpack, frameworks, machine, progress
-from shmem._util.arrays import Array, Buffer, Move, brief, host_view, span
+from shmem._waiting import progress
 from shmem.errors import ClosedError, OutOfMemoryError
 
 if TYPE_CHECKING:

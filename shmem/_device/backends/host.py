@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from shmem import _host
+from shmem._arguments import brief
+from shmem._device import machine
+from shmem._device.arrays import Array, Buffer, Move, exposed_behind, host_view
 from shmem._device.backends.base import ALIGNMENT, Backend, Block, HasStream, Properties, RawEvent, RawStream
-from shmem._util import machine
-from shmem._util.arrays import Array, Buffer, Move, brief, exposed_behind, host_view
 from shmem.errors import ClosedError, OutOfMemoryError
 
 

@@ -1,0 +1,1 @@
+"""Sync, broadcast, allgather and the reductions."""

@@ -1,0 +1,1 @@
+"""Puts, gets, signals and atomics."""

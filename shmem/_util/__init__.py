@@ -1,1 +1,0 @@
-"""Helpers that know neither MPI nor a device."""

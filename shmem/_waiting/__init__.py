@@ -1,0 +1,1 @@
+"""The wait loop, its clock, and the queues through which requests advance."""

@@ -1,0 +1,1 @@
+"""What transforms a block: SciPy, the vendor's library, or generated kernels."""

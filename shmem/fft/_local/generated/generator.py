@@ -1,0 +1,117 @@
+"""Which transforms get a generated kernel, and the device memory and modules that those share."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmem._device.arrays import Buffer
+from shmem.fft._local.generated import source
+from shmem.fft._local.generated.launches import GeneratedPass, Loaded
+from shmem.fft._local.generated.source import Kernel, Kind, Line, Target
+from shmem.fft._local.runtime import Runtime
+from shmem.fft._planning.problem import Transform
+from shmem.fft._planning.stages import Multiply, Operation
+
+_LEAST_LAG = 3  # planes
+_RING_BYTES = 17 << 20  # beyond which the misses of an H100's cache cost more than a longer lag saves
+_PLANE_BYTES = 9 << 19  # the largest of which enough stay in the cache
+
+
+class Choices(NamedTuple):
+    """The same on all ranks."""
+
+    shared_bytes: int
+    """The most that a block can have on every rank."""
+    values: int = 0
+    """As in `Target`."""
+    two_axes: bool = True
+    """Whether the last two axes may share a kernel."""
+    library_axes: tuple[int, ...] = ()
+    """Negative. These are left to the FFT library."""
+
+    def __str__(self) -> str:
+        text = "generated kernels" + f" of {self.values} values a thread" * bool(self.values)
+        text += ", each for one axis" * (not self.two_axes)
+        return text + f", except for axes {self.library_axes}" * bool(self.library_axes)
+
+
+class Generator:
+    """`direct` are the ranks in `Memory.peers`."""
+
+    def __init__(self, runtime: Runtime, norm: str, choices: Choices, direct: Sequence[int]) -> None:
+        self._runtime, self._norm, self._choices = runtime, norm, choices
+        self._target = Target(runtime.vendor, choices.shared_bytes, choices.values)
+        self.place, self.upload = list(direct).index, runtime.upload
+        self._loaded: dict[Kernel, Loaded] = {}
+        self._ring: Buffer | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self._ring.nbytes if self._ring else 0
+
+    def take(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> tuple[GeneratedPass, int] | None:
+        """A pass for the first of these operations, and how many it takes."""
+        lines: list[Line | None] = []
+        for operation in operations[:3]:
+            is_ours = isinstance(operation, Transform) and operation.axis not in self._choices.library_axes
+            lines.append(Line(operation, dtype, self._norm) if isinstance(operation, Transform) and is_ours else None)
+            dtype = operation.result_dtype(dtype) if isinstance(operation, Transform) else dtype
+        first, second, third = [*lines, None, None][:3]
+        if first is None:
+            return None
+        candidates: list[tuple[Kind, tuple[Line, ...], int]] = []
+        if third and isinstance(operations[1], Multiply):
+            candidates.append(("convolution", (first, third), 3))
+        if second and not any(isinstance(o, Multiply) for o in operations[2:3]) and self._is_plane(first, second):
+            candidates.append(("two_axes", (first, second), 2))
+        for kind, chosen, count in [*candidates, ("one_axis", (first,), 1)]:
+            if kernel := source.design(kind, chosen, self._target):
+                return GeneratedPass(self, kernel), count
+        return None
+
+    def _is_plane(self, first: Line, second: Line) -> bool:
+        one, two = first.transform, second.transform
+        elements = (one.length if one.inverse else one.compact) * (two.compact if two.inverse else two.length)
+        fits = elements * second.dtype.itemsize <= _PLANE_BYTES
+        return self._choices.two_axes and {one.axis, two.axis} == {-1, -2} and second.dtype.kind == "c" and fits
+
+    def loaded(self, kernel: Kernel) -> Loaded:
+        if kernel not in self._loaded:
+            function, constants = _compiled(self._runtime.load, self._runtime.index, kernel)
+            self._loaded[kernel] = Loaded(function, self.upload(constants))
+        return self._loaded[kernel]
+
+    def ring(self, nbytes: int) -> Buffer:
+        """Launches run one after another, so they can share it. An outgrown one stays with its users."""
+        if self._ring is None or self._ring.nbytes < nbytes:
+            self._ring = self._runtime.allocate(nbytes)
+        return self._ring
+
+    def lag(self, kernel: Kernel, tiles: int, plane_bytes: int) -> int:
+        """The planes whose tiles run at once, and half as many again if the ring still stays in the cache."""
+        running = max(round(self._runtime.multiprocessors * max(kernel.resident, 1) / tiles), _LEAST_LAG)
+        return max(min(running * 3 // 2, round(_RING_BYTES / 2 / plane_bytes)), running)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(load: Any, device: int, kernel: Kernel) -> tuple[Any, Any]:
+    text, constants = source.generate(kernel)
+    with _one_on_this_node(text):
+        return load(text, source.ENTRY, kernel.shared_bytes), constants
+
+
+@contextlib.contextmanager
+def _one_on_this_node(text: str) -> Iterator[None]:
+    """The first process compiles. The others then find the kernel in CuPy's cache on disk."""
+    descriptor = os.open(f"/dev/shm/shmem-fft-{os.getuid()}.lock", os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600)
+    with open(descriptor, "wb") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX, 1, zlib.crc32(text.encode()))
+        yield

@@ -1,0 +1,189 @@
+"""Local transforms on a GPU: generated kernels, or the vendor's FFTs with a gather kernel for what lies between."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shmem.fft._local.generated import check
+from shmem.fft._local.generated.generator import Generator
+from shmem.fft._local.generated.launches import GeneratedPass
+from shmem.fft._local.generated.source import Kernel
+from shmem.fft._local.runtime import Batch, LibraryPlan, Runtime
+from shmem.fft._local.vendor import gather, tables
+from shmem.fft._local.vendor.fourier import Fourier
+from shmem.fft._local.vendor.gather import Gather
+from shmem.fft._planning.passes import Library, Pass, Where
+from shmem.fft._planning.problem import Transform, complex_dtype, real_dtype
+from shmem.fft._planning.stages import Operation, Stage
+from shmem.fft._planning.transposes import Part
+from shmem.fft._planning.views import Action, Memory, View
+
+_sound: set[tuple[int, Kernel]] = set()
+"""The kernels that have passed their check, with their device."""
+
+
+class GpuLibrary(Library):
+    """In the library the last two or three axes share a plan, which is fast but transforms dropped modes too.
+
+    With `pruned`, which needs three axes or more, the last axis is truncated first. That pass also turns the last
+    axis but one innermost, where its transform is up to three times as fast. The first axis's truncation turns it back.
+    """
+
+    small_bytes = 4 << 20
+    slice_bytes = 1 << 40
+
+    def __init__(self, runtime: Runtime, norm: str, pruned: bool, generator: Generator | None = None) -> None:
+        self.runtime, self._norm, self._pruned, self._generator = runtime, norm, pruned, generator
+        self._plans: weakref.WeakValueDictionary[Batch, LibraryPlan] = weakref.WeakValueDictionary()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(plan.nbytes for plan in self._plans.values()) + (self._generator.nbytes if self._generator else 0)
+
+    def fault(self, stages: Sequence[Stage], turn: int) -> str | None:
+        passes = [work for stage in stages for work in self.passes(stage.operations, stage.before.dtype)]
+        new = list(
+            {p.kernel: p for p in passes if isinstance(p, GeneratedPass) and self._key(p) not in _sound}.values()
+        )
+        if not self._generator or not new:
+            return None
+        for work in new[turn % len(new) :] + new[: turn % len(new)]:  # so that a node's ranks share the compiling
+            try:
+                self._generator.loaded(work.kernel)
+            except MemoryError:
+                raise
+            except Exception as error:  # CuPy's classes for the compiler's and the driver's errors have no other base
+                return f"the kernel for {work.kernel} cannot be loaded: {str(error)[:1000]}"
+        reference = GpuLibrary(self.runtime, self._norm, pruned=False)
+        for work in new:
+            if difference := check.difference(self.runtime, work, reference):
+                return f"the kernel for {work.kernel} {difference}"
+            _sound.add(self._key(work))
+        return None
+
+    def _key(self, work: GeneratedPass) -> tuple[int, Kernel]:
+        return self.runtime.index, work.kernel
+
+    def name(self, stage: Stage) -> str:
+        library = "hipFFT" if self.runtime.vendor == "hip" else "cuFFT"
+        passes = self.passes(stage.operations, stage.before.dtype)
+        names = [
+            library if isinstance(p, Fourier) else "generated" for p in passes if isinstance(p, Fourier | GeneratedPass)
+        ]
+        return " and ".join(dict.fromkeys(names)) or library
+
+    def missing_scale(self, transforms: Sequence[Transform]) -> float:
+        return math.prod(transform.scale(self._norm) for transform in transforms if transform.is_fourier)
+
+    def copy(self) -> Pass:
+        return Gather(self.runtime, tables.identity())
+
+    def clear(self, axis: int, indices: range) -> Pass:
+        return Gather(self.runtime, tables.zeros(indices), axis)
+
+    def push_scaled(self, parts: Sequence[Part], src: View, scale: float) -> Action:
+        return gather.push_scaled(self.runtime, parts, src, scale)
+
+    def passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:
+        """The library takes what lies between the generator's operations."""
+        now = dtype
+        for number, operation in enumerate(operations):
+            if self._generator and (taken := self._generator.take(operations[number:], now)):
+                work, count = taken
+                rest = self.passes(operations[number + count :], work.kernel.lines[-1].result_dtype)
+                return [*self._library_passes(operations[:number], dtype), work, *rest]
+            now = operation.result_dtype(now) if isinstance(operation, Transform) else now
+        return self._library_passes(operations, dtype)
+
+    def _library_passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:
+        passes: list[Pass] = []
+        for group in self._groups(operations):
+            first = group[0]
+            if not isinstance(first, Transform):
+                passes.append(_Product(self.runtime))
+            elif first.is_fourier:
+                transforms = [operation for operation in group if isinstance(operation, Transform)]
+                resizes = [self._resize(transform) for transform in transforms if transform.truncates]
+                passes += (
+                    [*resizes, *self._fourier(transforms)] if first.inverse else self._fourier(transforms) + resizes
+                )
+                if any(transform.kind == "rfft" for transform in transforms):
+                    dtype = real_dtype(dtype) if first.inverse else complex_dtype(dtype)
+            else:
+                passes += self._detour(first, dtype)
+        return passes
+
+    def _groups(self, operations: Sequence[Operation]) -> list[list[Operation]]:
+        """Joins the transforms of the last two or three axes, which come in order of their axes or in reverse."""
+        groups: list[list[Operation]] = [[operation] for operation in operations]
+        for number in range(len(groups)):
+            innermost = operations[number]
+            if not isinstance(innermost, Transform) or innermost.axis != -1:
+                continue
+            inner, step = innermost, -1 if innermost.inverse else 1
+            for other in range(number + step, number + 3 * step, step):
+                outer = operations[other] if 0 <= other < len(operations) else None
+                if not isinstance(outer, Transform) or not self._can_join(outer, inner):
+                    break
+                groups[number] += groups[other]
+                groups[other], inner = [], outer
+        return [group for group in groups if group]
+
+    def _can_join(self, outer: Transform, inner: Transform) -> bool:
+        return (
+            (outer.axis, outer.kind, outer.inverse) == (inner.axis - 1, "fft", inner.inverse)
+            and (inner.kind == "fft" or (inner.kind == "rfft" and not self.runtime.quirks.real_plans_in_one_axis))
+            and not self._pruned
+            and min(outer.length, inner.length) > 1
+        )
+
+    def _fourier(self, transforms: Sequence[Transform]) -> list[Pass]:
+        if all(transform.kind == "fft" and transform.length == 1 for transform in transforms):
+            return []
+        work = Fourier(transforms, self.runtime.quirks, self._plan_for, partial(gather.make_hermitian, self.runtime))
+        if self._pruned and work.axes in ((-3,), (-2,)):
+            work.order = (-3, -1)
+        return [work]
+
+    def _plan_for(self, batch: Batch) -> LibraryPlan:
+        return self._plans.get(batch) or self._plans.setdefault(batch, self.runtime.plan(batch))
+
+    def _resize(self, transform: Transform) -> Pass:
+        table = tables.resize(transform)
+        work = Gather(self.runtime, table, transform.axis, len(table.to))
+        work.resizes = transform
+        return work
+
+    def _detour(self, transform: Transform, dtype: np.dtype[Any]) -> list[Pass]:
+        before, fourier, after = tables.detour(transform, self._norm, real=dtype.kind == "f")
+        middle = dtype if fourier.kind == "rfft" and not fourier.inverse else complex_dtype(dtype)
+        return [
+            Gather(self.runtime, before, transform.axis, len(before.to), middle),
+            *self._fourier([fourier]),
+            Gather(self.runtime, after, transform.axis, len(after.to), dtype),
+        ]
+
+
+class _Product(Pass):
+    in_place = True
+    order = ()
+
+    def __init__(self, runtime: Runtime, scale: float = 1.0) -> None:
+        self._runtime, self._scale = runtime, scale
+
+    def scaled(self, factor: float) -> Pass:
+        return _Product(self._runtime, self._scale * factor)
+
+    def compile(self, dst: View, src: View, where: Where) -> Action:
+        runtime = self._runtime
+
+        def run(memory: Memory) -> None:
+            runtime.multiply(runtime.array(dst, memory), runtime.array(src, memory), memory.factor[where], self._scale)
+
+        return run

@@ -1,0 +1,259 @@
+"""Local transforms by SciPy, tile by tile, so that each tile is transformed while it is in the cache."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.fft
+import scipy.fftpack
+
+from shmem import _host
+from shmem._device.arrays import Array
+from shmem._device.backends.host import host_array
+from shmem.fft._planning.passes import Library, Pass, Where
+from shmem.fft._planning.problem import Form, Transform, complex_dtype, real_dtype
+from shmem.fft._planning.stages import Operation
+from shmem.fft._planning.views import Action, Memory, View
+
+_TILE_BYTES = 1 << 20
+_WHOLE_BYTES = 1280 << 10  # several axes are transformed together up to this size
+_STREAMING_BYTES = 8 << 20
+_LINES = 8  # side by side at least, for SciPy's vector code
+
+Part = tuple[Where, Where]
+"""A box of the compact spectrum, and its place in the wide one."""
+
+
+class HostLibrary(Library):
+    """Each transform applies its own share of the norm."""
+
+    small_bytes = 32 << 10
+    slice_bytes = 4 << 20
+
+    def __init__(self, norm: str) -> None:
+        self.norm = norm
+        self.tile = np.empty(0, np.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tile.nbytes
+
+    def padding(self, length: int, itemsize: int) -> int:
+        """Rows that lie a power of two apart all fall into the same cache sets."""
+        return 64 // itemsize if length * itemsize % 512 == 0 else 0
+
+    def copy(self) -> Pass:
+        return _Copy()
+
+    def passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:
+        """One pass for as many operations as fit the cache together."""
+        halves = any(isinstance(operation, Transform) and operation.kind == "rfft" for operation in operations)
+        itemsize = (complex_dtype(dtype) if halves else dtype).itemsize
+        groups: list[list[Operation]] = []
+        for operation in operations:
+            lengths = {t.axis: t.wide for t in (*(groups or [[]])[-1], operation) if isinstance(t, Transform)}
+            if not groups or (len(lengths) > 1 and math.prod(lengths.values()) * itemsize > _WHOLE_BYTES):
+                groups.append([])
+            groups[-1].append(operation)
+        return [_Tiled(self, group) for group in groups]
+
+
+class _Copy(Pass):
+    def compile(self, dst: View, src: View, where: Where) -> Action:
+        return lambda memory: np.copyto(dst.on_host(memory), src.on_host(memory))
+
+
+class _Tiled(Pass):
+    """Loads a tile, applies the operations in place, and stores it.
+
+    The tile holds the wide spectrum. Each operation visits only the parts of it that are kept at that point.
+    """
+
+    def __init__(self, library: HostLibrary, operations: Sequence[Operation]) -> None:
+        self._library, self._operations = library, operations
+        self._transforms = [operation for operation in operations if isinstance(operation, Transform)]
+        self._halved = next((t for t in self._transforms if t.kind == "rfft"), None)
+        self.axes = tuple({t.axis for t in self._transforms})
+        self.in_place = not self._halved and not any(t.truncates for t in self._transforms)
+        self.order = ()
+
+    def result(self, form: Form) -> Form:
+        return functools.reduce(lambda before, transform: transform.result(before), self._transforms, form)
+
+    def compile(self, dst: View, src: View, where: Where) -> Action:
+        library, ndim = self._library, len(src.shape)
+        axes = list(range(-ndim, 0))
+        if self._halved:  # real rows must be contiguous in the tile
+            axes.sort(key=self._halved.axis.__eq__)
+        dst, src = (_transposed(view, axes) for view in (dst, src))
+        operations = [
+            t._replace(axis=axes.index(t.axis) - ndim) if isinstance(t, Transform) else t for t in self._operations
+        ]
+        lengths = {t.axis % ndim: t.wide for t in operations if isinstance(t, Transform)}
+        shape = tuple(lengths.get(axis, length) for axis, length in enumerate(src.shape))
+        wide = Form(shape, complex_dtype(src.dtype) if self._halved else src.dtype)
+        transform = _TileTransform(operations, ndim, src.dtype, library.norm)
+
+        def factor_of(memory: Memory) -> Array:
+            return memory.factor[where].transpose(axes) if len(self._transforms) < len(operations) else None
+
+        fits = wide.nbytes <= _WHOLE_BYTES and dst.form == wide and dst.strides[-1] == wide.dtype.itemsize
+        if fits and not any(t.truncates for t in self._transforms):
+
+            def run_in_result(memory: Memory) -> None:
+                result = dst.on_host(memory)
+                transform(result, result if dst == src else src.on_host(memory), result, factor_of(memory), False)
+
+            return run_in_result
+
+        steps = _tile_shape(wide, list(lengths))
+        padded = (*steps[:-1], steps[-1] + library.padding(steps[-1], wide.dtype.itemsize))
+        nbytes = math.prod(padded) * wide.dtype.itemsize
+        if nbytes > library.tile.nbytes:
+            library.tile = host_array((nbytes,), library.tile.dtype)
+        streaming = dst.form.nbytes >= _STREAMING_BYTES and dst != src and dst.strides[-1] == dst.dtype.itemsize
+        tiles = list(_tiles(shape, steps, list(lengths)))
+
+        def run_in_tiles(memory: Memory) -> None:
+            result, source, factor = dst.on_host(memory), src.on_host(memory), factor_of(memory)
+            room = np.ndarray(padded, wide.dtype, library.tile)
+            for tile, used in tiles:
+                transform(result[tile], source[tile], room[used], None if factor is None else factor[tile], streaming)
+
+        return run_in_tiles
+
+
+class _TileTransform:
+    """The operations on one tile. The halved axis, if any, is the last."""
+
+    def __init__(self, operations: Sequence[Operation], ndim: int, dtype: np.dtype[Any], norm: str) -> None:
+        self._norm, self._real = norm, real_dtype(dtype)
+        transforms = [operation for operation in operations if isinstance(operation, Transform)]
+        self._halved = next((t for t in transforms if t.kind == "rfft"), None)
+        self._starts_packed = self._halved is not None and dtype.kind == "f"
+        firsts = {t.axis: t for t in reversed(transforms)}
+        compact = {axis: t for axis, t in firsts.items() if t.inverse and t.truncates}
+        self._loads = _parts(compact, ndim)
+        self._steps: list[tuple[Operation, list[Part]]] = []
+        for operation in operations:
+            if isinstance(operation, Transform) and operation.inverse:
+                compact.pop(operation.axis, None)
+            self._steps.append((operation, _parts(compact, ndim)))
+            if isinstance(operation, Transform) and operation.truncates and not operation.inverse:
+                compact[operation.axis] = operation
+        self._stores = _parts(compact, ndim)
+
+    def __call__(self, dst: Array, src: Array, work: Array, factor: Array, streaming: bool) -> None:
+        """`work` has the wide spectrum's shape, and may be `dst`, and `src` too."""
+        data = self._packed(work) if self._starts_packed else work
+        if data is not src:
+            for compact, wide in self._loads:
+                data[wide] = src[compact]
+        for operation, parts in self._steps:
+            if not isinstance(operation, Transform):
+                for compact, wide in parts:
+                    np.multiply(data[wide], factor[compact], out=data[wide])
+            elif operation.kind == "rfft":
+                for _, wide in parts:
+                    self._transform(operation, work[wide])
+                data = self._packed(work) if operation.inverse else work
+            else:
+                for _, wide in parts:
+                    self._transform(operation, data[wide])
+        if work is not dst:
+            for compact, wide in self._stores:
+                if streaming:
+                    _host.stream_array(dst[compact], data[wide])
+                else:
+                    dst[compact] = data[wide]
+
+    def _packed(self, work: Array) -> Array:
+        """Where the real rows lie.
+
+        scipy.fft's real transforms always allocate. fftpack's work in place, on r0 r1 i1 r2 i2 ..., which is the
+        complex row but for its first number if it starts one place in.
+        """
+        assert self._halved is not None
+        return work.view(self._real)[..., 1 : self._halved.length + 1]
+
+    def _transform(self, transform: Transform, data: Array) -> None:
+        axis, kind, _, _, inverse = transform
+        trailing = (slice(None),) * (-1 - axis)
+        if inverse and transform.truncates:
+            data[(..., slice(transform.dropped.start, transform.dropped.stop), *trailing)] = 0
+        if kind == "fft":
+            _in_place(scipy.fft.ifft if inverse else scipy.fft.fft, data, axis=axis, norm=self._norm)
+        elif kind == "rfft":
+            self._halve(transform, data)
+        else:
+            function = getattr(scipy.fft, "i" * inverse + kind[:3])
+            if data.dtype.kind == "f":
+                _in_place(function, data, type=int(kind[3]), axis=axis, norm=self._norm)
+            else:  # SciPy would make two passes, one for the real parts and one for the imaginary
+                _in_place(function, data[..., None].view(self._real), type=int(kind[3]), axis=axis - 1, norm=self._norm)
+        if not inverse and transform.nyquist is not None:
+            data[(..., transform.nyquist, *trailing)] = 0
+
+    def _halve(self, transform: Transform, data: Array) -> None:
+        row, packed, factor = data.view(self._real), self._packed(data), transform.scale(self._norm)
+        if transform.inverse:
+            row[..., 1] = row[..., 0]
+            _in_place(scipy.fftpack.irfft, packed)
+            factor *= transform.length  # irfft divides by it
+        else:
+            _in_place(scipy.fftpack.rfft, packed)
+            row[..., 0], row[..., 1], row[..., transform.length + 1 :] = row[..., 1], 0, 0
+        if abs(factor - 1) > 1e-15:  # last, or irfft's sums could overflow
+            result = packed if transform.inverse else row
+            result *= factor
+
+
+def _parts(compact: Mapping[int, Transform], ndim: int) -> list[Part]:
+    """The boxes that are kept while these axes are truncated."""
+    everything = [(slice(None), slice(None))]
+    runs = [
+        [(slice(a.start, a.stop), slice(b.start, b.stop)) for a, b in compact[axis].runs]
+        if axis in compact
+        else everything
+        for axis in range(-ndim, 0)
+    ]
+    return [(tuple(a for a, _ in box), tuple(b for _, b in box)) for box in itertools.product(*runs)]
+
+
+def _transposed(view: View, axes: Sequence[int]) -> View:
+    return view._replace(shape=tuple(view.shape[a] for a in axes), strides=tuple(view.strides[a] for a in axes))
+
+
+def _in_place(function: Callable[..., Array], array: Array, **options: Any) -> None:
+    result = function(array, overwrite_x=True, **options)
+    if not np.may_share_memory(result, array):  # overwrite_x permits, and does not promise
+        array[...] = result
+
+
+def _tile_shape(form: Form, axes: Sequence[int]) -> list[int]:
+    """Whole along the transformed axes; the room that is left goes to the innermost others."""
+    room = max(_TILE_BYTES // (form.dtype.itemsize * math.prod(form.shape[axis] for axis in axes)), 1)
+    room = max(room, _LINES) if len(axes) == 1 else room
+    steps = list(form.shape)
+    for axis in reversed(range(len(steps))):
+        if axis not in axes:
+            tiles = max(round(steps[axis] / room), 1)  # even ones: 129 is not cut into 128 and 1
+            steps[axis] = -(-steps[axis] // tiles) if room > 1 else 1
+            room = max(room // steps[axis], 1)
+    return steps
+
+
+def _tiles(shape: Sequence[int], steps: Sequence[int], axes: Sequence[int]) -> Iterator[tuple[Where, Where]]:
+    """Each tile's place in the array, and the part of the room that it fills."""
+    cuts = [
+        [(slice(None), slice(length))]
+        if axis in axes
+        else [(slice(at, at + step), slice(min(step, length - at))) for at in range(0, length, step)]
+        for axis, (length, step) in enumerate(zip(shape, steps, strict=True))
+    ]
+    return ((tuple(a for a, _ in tile), tuple(b for _, b in tile)) for tile in itertools.product(*cuts))

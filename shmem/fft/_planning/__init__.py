@@ -1,0 +1,1 @@
+"""From a problem to the steps of a call, in passes over plain data."""

@@ -1,0 +1,227 @@
+"""What a plan computes: its checked arguments, and the transform along each axis."""
+
+from __future__ import annotations
+
+import functools
+import math
+import reprlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmem import _settings
+from shmem._arguments import as_ints, as_items, as_shape
+from shmem.layout._layout import check_addressable
+
+DTYPES = ("float32", "float64", "complex64", "complex128")
+KINDS = ("fft", *(f"{family}{number}" for family in ("dct", "dst") for number in (1, 2, 3, 4)))
+
+
+class Form(NamedTuple):
+    """The shape and dtype of an array."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def with_length(self, axis: int, length: int) -> Form:
+        axis %= len(self.shape)
+        return Form((*self.shape[:axis], length, *self.shape[axis + 1 :]), self.dtype)
+
+
+def complex_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.promote_types(dtype, np.complex64)
+
+
+def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(dtype.char.lower())
+
+
+class Transform(NamedTuple):
+    """The transform along one axis, with its truncation.
+
+    The spectrum is *wide* while it has all the modes that the transform yields, and *compact* with only the kept ones.
+    """
+
+    axis: int
+    """Negative, so that it is the same with any leading axes."""
+    kind: str
+    """One of `KINDS`, or "rfft" for the halved axis."""
+    length: int
+    modes: int
+    inverse: bool = False
+
+    @property
+    def is_fourier(self) -> bool:
+        return self.kind in ("fft", "rfft")
+
+    @property
+    def truncates(self) -> bool:
+        return self.modes < self.length
+
+    @property
+    def wide(self) -> int:
+        return self.length // 2 + 1 if self.kind == "rfft" else self.length
+
+    @property
+    def compact(self) -> int:
+        return self.modes // 2 + 1 if self.kind == "rfft" else self.modes
+
+    @property
+    def nyquist(self) -> int | None:
+        """The index, in both forms, of the mode that has a place in the output but counts as dropped."""
+        return self.modes // 2 if self.is_fourier and self.truncates and self.modes % 2 == 0 else None
+
+    @property
+    def runs(self) -> list[tuple[range, range]]:
+        """The stretches of the compact spectrum, each with its place in the wide one."""
+        if self.kind != "fft" or not self.truncates:
+            return [(range(self.compact), range(self.compact))]
+        head, shift = self.modes // 2 + 1, self.length - self.modes
+        runs = [(range(head), range(head)), (range(head, self.modes), range(head + shift, self.length))]
+        return [run for run in runs if run[0]]
+
+    @property
+    def dropped(self) -> range:
+        """The indices of the wide spectrum that count as zero."""
+        if not self.is_fourier or not self.truncates:
+            return range(self.compact, self.wide)
+        return range((self.modes + 1) // 2, self.length - (self.modes - 1) // 2 if self.kind == "fft" else self.wide)
+
+    def scale(self, norm: str) -> float:
+        """The factor by which the norm multiplies the plain sums."""
+        size = self.length if self.is_fourier else 2 * (self.length + {"dct1": -1, "dst1": 1}.get(self.kind, 0))
+        if norm == "ortho":
+            return 1 / math.sqrt(size)
+        return 1 / size if self.inverse == (norm == "backward") else 1.0
+
+    def reversed(self) -> Transform:
+        return self._replace(inverse=not self.inverse)
+
+    def result_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        return (real_dtype if self.inverse else complex_dtype)(dtype) if self.kind == "rfft" else dtype
+
+    def result(self, form: Form) -> Form:
+        shape = list(form.shape)
+        shape[self.axis] = self.length if self.inverse else self.compact
+        return Form(tuple(shape), self.result_dtype(form.dtype))
+
+    def wavenumbers(self, indices: slice) -> NDArray[np.int64]:
+        k = np.arange(indices.start, indices.stop, dtype=np.int64)
+        if self.kind == "fft":
+            k[k >= (self.modes + 1) // 2] -= self.modes
+        return k
+
+    def weights(self, indices: slice, norm: str) -> NDArray[np.int64]:
+        """How often each of these modes stands in the full spectrum. One number if that is the same for all modes.
+
+        The full spectrum of a cosine or sine axis is that of the mirrored field. It has each mode twice, but for the
+        constant and the Nyquist mode. "ortho" has already scaled that into the coefficients.
+        """
+        if self.kind == "fft" or (norm == "ortho" and not self.is_fourier):
+            return np.array([1])
+        last = self.length - 1
+        single = {
+            "rfft": [0] if self.modes % 2 else [0, self.modes // 2],
+            "dct1": [0, last],
+            "dct2": [0],
+            "dst2": [last],
+        }.get(self.kind)
+        return np.where(np.isin(self.wavenumbers(indices), single), 1, 2) if single else np.array([2])
+
+
+@dataclass(frozen=True)
+class Problem:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    axes: tuple[int, ...]
+    norm: str
+    modes: tuple[int, ...]
+    kinds: tuple[str, ...]
+
+    @functools.cached_property
+    def halved(self) -> int | None:
+        periodic = [axis for axis, kind in zip(self.axes, self.kinds, strict=True) if kind == "fft"]
+        return periodic[-1] if periodic and self.dtype.kind == "f" else None
+
+    @functools.cached_property
+    def transforms(self) -> dict[int, Transform]:
+        """The forward transforms, by axis."""
+        return {
+            axis: Transform(axis - len(self.shape), "rfft" if axis == self.halved else kind, self.shape[axis], modes)
+            for axis, kind, modes in zip(self.axes, self.kinds, self.modes, strict=True)
+        }
+
+    @property
+    def field(self) -> Form:
+        return Form(self.shape, self.dtype)
+
+    @functools.cached_property
+    def spectrum(self) -> Form:
+        return functools.reduce(lambda form, transform: transform.result(form), self.transforms.values(), self.field)
+
+    @functools.cached_property
+    def unpadded(self) -> Problem:
+        """The problem of the size of the kept modes, which has the same spectrum."""
+        kept = dict(zip(self.axes, self.modes, strict=True))
+        shape = tuple(kept.get(axis, length) for axis, length in enumerate(self.shape))
+        return Problem(shape, self.dtype, self.axes, self.norm, self.modes, self.kinds)
+
+    def __str__(self) -> str:
+        modes = f", modes {self.modes}" * (self.unpadded.shape != self.shape)
+        kinds = f", kinds {self.kinds}" * (set(self.kinds) != {"fft"})
+        return f"{self.shape} of {self.dtype}, axes {self.axes}, norm {self.norm!r}{modes}{kinds}"
+
+
+def _short(numbers: tuple[int, ...]) -> str:
+    """For messages. Python refuses to print integers of thousands of digits."""
+    return reprlib.repr(tuple(n if abs(n) < 1 << 64 else math.inf if n > 0 else -math.inf for n in numbers[:7]))
+
+
+def as_problem(shape: object, dtype: Any, axes: object, norm: object, modes: object, kinds: Any) -> Problem:
+    """Checks the arguments of `Plan`."""
+    extents, element = as_shape(shape), np.dtype(dtype)
+    ndim = len(extents)
+    if ndim < 2 or min(extents) < 1:
+        raise ValueError(f"shape {_short(extents)} must have two or more axes, each of length 1 or more")
+    check_addressable(extents)
+    if element.name not in DTYPES or not element.isnative:
+        raise TypeError(f"dtype {element} must be one of {', '.join(DTYPES)}")
+    given = tuple(range(ndim)) if axes is None else as_ints(axes, "axes")
+    chosen = tuple(axis % ndim for axis in given if -ndim <= axis < ndim)
+    if not given or len(set(chosen)) != len(given):
+        raise ValueError(f"axes {_short(given)} must be one or more different axes from {-ndim} to {ndim - 1}")
+    norm = _settings.choice("norm", "backward" if norm is None else norm, ("backward", "ortho", "forward"))
+    lengths = tuple(extents[axis] for axis in chosen)
+    return Problem(extents, element, chosen, norm, _as_modes(modes, chosen, lengths), _as_kinds(kinds, chosen, lengths))
+
+
+def _as_modes(value: object, axes: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[int, ...]:
+    modes = lengths if value is None else as_ints(value, "modes")
+    if len(modes) != len(axes):
+        raise ValueError(f"modes {_short(modes)} must have one number for each of the axes {axes}")
+    for axis, kept, length in zip(axes, modes, lengths, strict=True):
+        if not 1 <= kept <= length:
+            raise ValueError(f"modes {_short(modes)} must keep from 1 to {length} modes of axis {axis}, its length")
+    return modes
+
+
+def _as_kinds(value: Any, axes: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[str, ...]:
+    if value is None:
+        return ("fft",) * len(axes)
+    if not np.iterable(value):
+        raise TypeError(f"kinds must be a sequence of names, one for each of the axes, not {reprlib.repr(value)}")
+    kinds = as_items(value, "kinds")
+    if len(kinds) != len(axes):
+        raise ValueError(f"kinds {reprlib.repr(value)} must have one name for each of the axes {axes}")
+    for axis, kind, length in zip(axes, kinds, lengths, strict=True):
+        if not isinstance(kind, str) or kind not in KINDS:
+            raise ValueError(f"kinds has {reprlib.repr(kind)} for axis {axis}, but must choose from {', '.join(KINDS)}")
+        if kind == "dct1" and length < 2:
+            raise ValueError(f"kinds has 'dct1' for axis {axis}, which needs a length of 2 or more")
+    return tuple(map(str, kinds))

@@ -1,0 +1,105 @@
+"""Where the elements of a transformed line lie, when a kernel's own loads or stores are the transpose."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmem.fft._planning.problem import Form
+from shmem.fft._planning.stages import Cut
+from shmem.fft._planning.transposes import Part
+from shmem.fft._planning.views import Order, View, dense_strides, memory_order
+
+
+class Piece(NamedTuple):
+    """A stretch of every line."""
+
+    indices: range
+    peer: int
+    offset: int
+    """Of its first element, in bytes."""
+    width: int
+    """The stride, in elements, of the axis just outside the lines' own."""
+
+
+class Routing(NamedTuple):
+    """An array that is cut along an axis into pieces, which lie in one order and differ only in that axis's length."""
+
+    axis: int
+    pieces: list[Piece]
+    strides: tuple[int, ...]
+    """In elements, of that axis and those inside it. The others have 0."""
+    outer: tuple[int, ...]
+    """The strides of those others, in a piece's width."""
+    origin: tuple[int, ...]
+    """The index of the first element in this rank's block."""
+    remote: bool
+    """The pieces lie in the peers' workspaces. Otherwise they lie in a send buffer."""
+
+
+def turned_axes(old: Cut, new: Cut) -> tuple[int, int] | None:
+    """The axis that a transpose splits and the one that it joins, if it does nothing else."""
+    if not (isinstance(old, tuple) and isinstance(new, tuple)):
+        return None
+    changed = sorted((a for a in range(-len(old), 0) if old[a] != new[a]), key=old.__getitem__)
+    if len(changed) != 2 or old[changed[0]] != 1 or new[changed[1]] != 1:
+        return None
+    return changed[0], changed[1]
+
+
+def stays_within(cliques: NDArray[np.int64], old: Cut, new: Cut, turned: tuple[int, int]) -> bool:
+    """Whether all ranks that exchange data in that transpose have the same entry in `cliques`."""
+    assert isinstance(old, tuple) and isinstance(new, tuple)
+    rows = [np.moveaxis(cliques.reshape(grid), turned, (-2, -1)).reshape(-1, old[turned[1]]) for grid in (old, new)]
+    return all((row == rows[0][:, :1]).all() for row in rows)
+
+
+def to_peers(parts: Sequence[Part], axis: int, form: Form, order: Order) -> Routing:
+    """For all of this rank's block, each part of which has a place in a peer's workspace."""
+    places = [part.remote for part in parts if part.remote]
+    offsets = [int(np.dot(corner, strides)) for corner, strides in places]
+    return _routing(parts, axis, form, order, offsets, [strides for _, strides in places], (0,) * len(form.shape), True)
+
+
+def to_send_buffer(parts: Sequence[Part], axis: int, buffer: View, order: Order, origin: tuple[int, ...]) -> Routing:
+    """For a chunk, whose parts are to lie one after another, each dense in that order."""
+    strides = [dense_strides(Form(part.shape, buffer.dtype), order) for part in parts]
+    return _routing(parts, axis, buffer.form, order, packed_offsets(parts, buffer), strides, origin, False)
+
+
+def packed_offsets(parts: Sequence[Part], buffer: View) -> list[int]:
+    sizes = (math.prod(part.shape) * buffer.dtype.itemsize for part in parts)
+    return list(itertools.accumulate(sizes, initial=buffer.offset))[:-1]
+
+
+def _routing(
+    parts: Sequence[Part],
+    axis: int,
+    form: Form,
+    order: Order,
+    offsets: Sequence[int],
+    strides: Sequence[tuple[int, ...]],
+    origin: tuple[int, ...],
+    remote: bool,
+) -> Routing:
+    ndim, itemsize = len(form.shape), form.dtype.itemsize
+    axes = memory_order(ndim, order)
+    outside = axes[: axes.index(axis % ndim)]
+    pieces = [
+        Piece(
+            range(part.corner[axis], part.corner[axis] + part.shape[axis]),
+            part.peer,
+            offset,
+            steps[outside[-1]] // itemsize if outside else 0,
+        )
+        for part, offset, steps in zip(parts, offsets, strides, strict=True)
+    ]
+    steps = strides[0] if strides else (1,) * ndim
+    inner = tuple(0 if a in outside else steps[a] // itemsize for a in range(ndim))
+    outer = tuple(steps[a] // steps[outside[-1]] if a in outside else 0 for a in range(ndim))
+    return Routing(axis, pieces, inner, outer, origin, remote)

@@ -1,0 +1,249 @@
+"""Which axes are transformed on which blocks. Pure arithmetic, the same for every backend and route."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shmem.fft._planning.problem import Form, Problem, Transform
+from shmem.layout._blocks import Decomposition, GridDecomposition, TableDecomposition, common, extents
+
+Grid = tuple[int, ...]
+Cut = Grid | TableDecomposition
+"""How an array is divided among the ranks."""
+
+
+class Multiply(NamedTuple):
+    """The product with the factor of `convolve`."""
+
+
+Operation = Transform | Multiply
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Local operations on one cut. A transpose leads to the next stage. Only the first and the last may have none."""
+
+    cut: Cut
+    operations: tuple[Operation, ...]
+    before: Form
+    after: Form
+
+    @property
+    def transforms(self) -> list[Transform]:
+        return [operation for operation in self.operations if isinstance(operation, Transform)]
+
+    def reversed(self) -> Stage:
+        return Stage(self.cut, tuple(t.reversed() for t in reversed(self.transforms)), self.after, self.before)
+
+    def describe(self) -> str:
+        ndim = len(self.before.shape)
+        return ", ".join(f"{'i' * t.inverse}{t.kind} on axis {t.axis + ndim}" for t in self.transforms)
+
+
+def blocks_of(cut: Cut, shape: Sequence[int]) -> Decomposition:
+    """The cut applied to a shape, which may differ from a table's own only along axes that the table leaves whole."""
+    if isinstance(cut, tuple):
+        return GridDecomposition(shape, cut)
+    if cut.shape == tuple(shape):
+        return cut
+    stops = np.where(cut.stops - cut.starts == cut.shape, shape, np.minimum(cut.stops, shape))
+    return TableDecomposition(shape, np.minimum(cut.starts, shape), stops)
+
+
+def largest(cut: Cut, form: Form) -> Form:
+    """The largest block."""
+    return _extreme(cut, form, 1)
+
+
+def smallest(cut: Cut, form: Form) -> Form:
+    """The smallest block."""
+    return _extreme(cut, form, -1)
+
+
+def _extreme(cut: Cut, form: Form, sign: int) -> Form:
+    blocks = blocks_of(cut, form.shape)
+    if isinstance(blocks, TableDecomposition):
+        rank = int(np.argmax(sign * (blocks.stops - blocks.starts).prod(axis=1)))
+    else:
+        rank = 0 if sign > 0 else ranks_of(cut) - 1
+    return Form(extents(blocks.block_of(rank)), form.dtype)
+
+
+def longest(cut: Cut, shape: Sequence[int]) -> tuple[int, ...]:
+    """For each axis, the greatest length of any block."""
+    blocks = blocks_of(cut, shape)
+    if isinstance(blocks, TableDecomposition):
+        return tuple((blocks.stops - blocks.starts).max(axis=0).tolist())
+    return extents(blocks.block_of(0))
+
+
+def ranks_of(cut: Cut) -> int:
+    return math.prod(cut) if isinstance(cut, tuple) else len(cut.starts)
+
+
+def name_cut(cut: Cut) -> str:
+    return f"grid {cut}" if isinstance(cut, tuple) else str(cut)
+
+
+def _whole_axes(cut: Cut) -> set[int]:
+    if isinstance(cut, tuple):
+        return {axis for axis, parts in enumerate(cut) if parts == 1}
+    lengths = cut.stops - cut.starts
+    return set(np.flatnonzero((lengths[lengths.all(axis=1)] == cut.shape).all(axis=0)).tolist())
+
+
+def _grid(ndim: int, parts: dict[int, int]) -> Grid:
+    return tuple(parts.get(axis, 1) for axis in range(ndim))
+
+
+def _divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _spread(shape: Sequence[int], axes: Sequence[int], size: int) -> list[Grid]:
+    """Grids over the first two of these axes, the best first: slabs while the ranks fit the first, then pencils."""
+    slab = _grid(len(shape), {axes[0]: size})
+    if len(axes) < 2:
+        return [slab]
+
+    def cost(p: int) -> tuple[int, int, int]:
+        q = size // p
+        return math.ceil(shape[axes[0]] / p) * math.ceil(shape[axes[1]] / q), abs(p - q), q
+
+    pencils = [_grid(len(shape), {axes[0]: p, axes[1]: size // p}) for p in sorted(_divisors(size), key=cost)]
+    return list(dict.fromkeys([slab, *pencils] if size <= shape[axes[0]] else pencils))
+
+
+def grids(problem: Problem, size: int) -> list[Grid]:
+    """The input grids that split only transformed axes, the default first.
+
+    The kept modes decide, so that a padded plan and an unpadded one have the same output layout.
+    """
+    free = sorted(axis for axis in problem.axes if axis != problem.halved) or list(problem.axes)
+    return _spread(problem.unpadded.shape, free if len(problem.axes) >= 3 else free[:1], size)
+
+
+def keeps_whole(problem: Problem, cut: Cut, usual: Cut, output: Cut | None) -> bool:
+    """Whether the input and the output of `cut` have every axis whole that those of `usual` have."""
+    path, usual_path = stages(problem, cut, output), stages(problem, usual, output)
+    return all(_whole_axes(usual_path[end].cut) <= _whole_axes(path[end].cut) for end in (0, -1))
+
+
+def thrifty_grids(problem: Problem, size: int, output: Cut | None) -> list[Grid]:
+    """The input grids that move fewer bytes than the default by splitting an untransformed axis, the best first."""
+    found = []
+    for axis, length in enumerate(problem.shape):
+        if axis not in problem.axes:
+            parts = max(p for p in _divisors(size) if math.ceil(length / p) * p <= 1.25 * length)
+            rest = grids(problem, size // parts)[0]
+            found.append((*rest[:axis], parts, *rest[axis + 1 :]))
+    moved = {grid: bytes_moved(stages(problem, grid, output)) for grid in (grids(problem, size)[0], *found)}
+    default = next(iter(moved.values()))
+    return sorted((grid for grid in moved if moved[grid] < default), key=moved.__getitem__)
+
+
+def bytes_moved(path: Sequence[Stage]) -> int:
+    """What the first rank sends to others in all transposes."""
+    total = 0
+    for stage, following in itertools.pairwise(path):
+        old, new = (blocks_of(cut, stage.after.shape).block_of(0) for cut in (stage.cut, following.cut))
+        total += (math.prod(extents(old)) - math.prod(extents(common(old, new)))) * stage.after.dtype.itemsize
+    return total
+
+
+def stages(problem: Problem, cut: Cut, output: Cut | None = None) -> list[Stage]:
+    """Forward: transform the axes that are whole, hand one split axis's ranks to another axis, and repeat.
+
+    Unless `output` is given, an untransformed axis that is whole in the input is whole in the output.
+    """
+    halved, form, left = problem.halved, problem.field, sorted(problem.axes)
+    untouched = _whole_axes(cut) - set(problem.axes)
+    path: list[Stage] = []
+    while True:
+        whole = _whole_axes(cut)
+        # The halved axis comes before all other Fourier axes, while the data is real.
+        axes = [axis for axis in left if axis in whole] if halved in whole or halved not in left else []
+        transforms = _in_order([problem.transforms[axis] for axis in axes])
+        path.append(Stage(cut, transforms, form, _after(transforms, form)))
+        form, left = path[-1].after, [axis for axis in left if axis not in axes]
+        if not left:
+            break
+        cut = output if output is not None and _whole_axes(output) >= set(left) else _next_grid(problem, cut, left)
+    if ranks_of(cut) == 1:
+        return _halves(path[0]) if _needs_room(path[0]) else path
+    if output is None and not untouched <= _whole_axes(cut):  # a single transformed axis has lent its ranks
+        output = path[0].cut if isinstance(path[0].cut, tuple) else grids(problem, ranks_of(cut))[0]
+    if output is not None and name_cut(_fitted(cut, form)) != name_cut(output):
+        path.append(Stage(output, (), form, form))
+    return path
+
+
+def _fitted(cut: Cut, form: Form) -> Cut:
+    blocks = blocks_of(cut, form.shape)
+    return blocks if isinstance(blocks, TableDecomposition) else cut
+
+
+def _after(transforms: Sequence[Transform], form: Form) -> Form:
+    return functools.reduce(lambda before, transform: transform.result(before), transforms, form)
+
+
+def _in_order(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
+    """The halved axis, then the others from the innermost out.
+
+    Cosine and sine axes go before a halved axis that is not the last: on a GPU their reordering can then put that axis
+    where the FFT library wants it.
+    """
+    strided = any(t.kind == "rfft" and t.axis != -1 for t in transforms)
+    return tuple(sorted(transforms, key=lambda t: (t.is_fourier or not strided, t.kind != "rfft", -t.axis)))
+
+
+def _needs_room(stage: Stage) -> bool:
+    plain = all(t.kind == "fft" and not t.truncates for t in stage.transforms)
+    return len(stage.operations) == len(stage.before.shape) and not plain
+
+
+def _halves(stage: Stage) -> list[Stage]:
+    """A stage along all axes as two. Each has an axis left to be sliced along, so its temporaries are small."""
+    *first, last = stage.transforms
+    middle = _after(first, stage.before)
+    return [Stage(stage.cut, tuple(first), stage.before, middle), Stage(stage.cut, (last,), middle, stage.after)]
+
+
+def _next_grid(problem: Problem, cut: Cut, left: Sequence[int]) -> Grid:
+    plain = problem.unpadded
+    done = [axis for axis in problem.axes if axis not in left]
+    shape = plain.spectrum.shape if done else plain.shape
+    if not isinstance(cut, tuple) and len(problem.axes) == 1:
+        cut = grids(problem, ranks_of(cut))[0]
+    if not isinstance(cut, tuple):
+        return _spread(shape, sorted(done), ranks_of(cut))[0] if done else grids(problem, ranks_of(cut))[0]
+
+    freed = problem.halved if problem.halved is not None and problem.halved in left else left[-1]
+    takers = done or [axis for axis in left if axis != freed] or [a for a in range(len(cut)) if a != freed]
+
+    def merit(axis: int) -> tuple[float, bool, int, int]:
+        """Leaves no rank empty; then keeps the exchange within a row of the grid, or saves transposing back."""
+        is_cheap = cut[axis] == 1 if axis in problem.axes else cut[axis] > 1
+        return min(shape[axis] / (cut[axis] * cut[freed]), 1), is_cheap, -abs(axis - freed), -axis
+
+    taker = max(takers, key=merit)
+    return _grid(len(cut), dict(enumerate(cut)) | {freed: 1, taker: cut[taker] * cut[freed]})
+
+
+def backward(path: Sequence[Stage]) -> list[Stage]:
+    return [stage.reversed() for stage in reversed(path)]
+
+
+def convolution(path: Sequence[Stage]) -> list[Stage]:
+    """Forward, the product and backward. The spectrum exists only within the middle stage."""
+    last, (first, *rest) = path[-1], backward(path)
+    middle = Stage(last.cut, (*last.operations, Multiply(), *first.operations), last.before, first.after)
+    return [*path[:-1], middle, *rest]

@@ -1,0 +1,117 @@
+"""Arrays by their place in the memory of a call, so that steps can be planned before the arrays exist."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmem._device.arrays import Array, Buffer
+from shmem.fft._planning.problem import Form
+
+INPUT, OUTPUT, WORKSPACE, PEERS = range(4)
+"""The areas of memory that a call has. The last stands for the peers' workspaces, which only a `Routing` reaches."""
+
+Order = tuple[int, ...]
+"""The axes that lie outermost in memory. The others follow in C order."""
+
+
+@dataclass(slots=True)
+class Memory:
+    """The arrays of one call."""
+
+    addresses: Sequence[int]
+    """Of the areas, which are contiguous."""
+    areas: Sequence[Buffer] = ()
+    """A repeated call on a GPU has only their addresses."""
+    peers: int = 0
+    """The address of a table with that of each direct rank's workspace."""
+    verdict: int = 0
+    """The address of two words, of which one is set if the call must not go on. 0 if the host would know."""
+    factor: Array = None
+    """That of `convolve`, broadcast to this rank's spectrum."""
+
+    @classmethod
+    def of(cls, areas: Sequence[Buffer], peers: int = 0) -> Memory:
+        return cls((*(area.address for area in areas), 0), areas, peers)
+
+
+Action = Callable[[Memory], None]
+"""Local work, which runs on the current stream."""
+
+
+class View(NamedTuple):
+    """An array in one of the areas. The offset and the strides are in bytes."""
+
+    area: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def form(self) -> Form:
+        return Form(self.shape, self.dtype)
+
+    @property
+    def end(self) -> int:
+        """The offset just past the last element."""
+        if 0 in self.shape:
+            return self.offset
+        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return self.offset + reach + self.dtype.itemsize
+
+    def part(self, axis: int, indices: range) -> View:
+        """Like a slice, it ends where the array does."""
+        kept = range(self.shape[axis])[indices.start : indices.stop]
+        shape = list(self.shape)
+        shape[axis] = len(kept)
+        return self._replace(offset=self.offset + kept.start * self.strides[axis] * bool(kept), shape=tuple(shape))
+
+    def overlaps(self, other: View) -> bool:
+        return self.area == other.area and max(self.offset, other.offset) < min(self.end, other.end)
+
+    def lies_like(self, other: View) -> bool:
+        """Whether two views of one shape have the same strides, where those matter."""
+        return all(a == b for a, b, n in zip(self.strides, other.strides, self.shape, strict=True) if n > 1)
+
+    def on_host(self, memory: Memory) -> Array:
+        return np.ndarray(self.shape, self.dtype, memory.areas[self.area].array, self.offset, self.strides)
+
+
+def memory_order(ndim: int, order: Order) -> list[int]:
+    """All axes, the outermost first."""
+    first = [axis % ndim for axis in order]
+    return [*first, *(axis for axis in range(ndim) if axis not in first)]
+
+
+def dense_strides(form: Form, order: Order = (), padding: int = 0) -> tuple[int, ...]:
+    """`padding` is a number of unused elements after each row."""
+    ndim = len(form.shape)
+    strides, step = [0] * ndim, form.dtype.itemsize
+    for axis in reversed(memory_order(ndim, order)):
+        strides[axis], step, padding = step, step * (form.shape[axis] + padding), 0
+    return tuple(strides)
+
+
+def dense(area: int, offset: int, form: Form, order: Order = (), padding: int = 0) -> View:
+    return View(area, offset, form.shape, dense_strides(form, order, padding), form.dtype)
+
+
+def aligned(offset: int) -> int:
+    return -(-offset // 256) * 256
+
+
+def equal_parts(length: int, count: int) -> list[range]:
+    """At most `count` stretches that cover a length. None is longer than the first."""
+    step = max(math.ceil(length / count), 1)
+    return [range(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def axis_to_cut(shape: Sequence[int], taken: Sequence[int], count: int) -> int | None:
+    """The outermost axis that is not taken and yields that many parts, or else the longest."""
+    free = [axis for axis in range(-len(shape), 0) if axis not in taken]
+    return max(free, key=lambda axis: min(shape[axis], count), default=None)

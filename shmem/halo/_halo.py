@@ -1,0 +1,305 @@
+"""Ghost cells around the blocks of a layout."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shmem._arguments import as_ints, as_items, brief
+from shmem._device.arrays import Array, as_dtype, dtype_label
+from shmem._engine import entry, request
+from shmem._engine.entry import Call
+from shmem._engine.request import Request
+from shmem._protocol.signature import Op, dtype_name
+from shmem._protocol.verdict import same_everywhere
+from shmem._waiting.progress import Steps
+from shmem.errors import ClosedError
+from shmem.halo._geometry import Mirrors
+from shmem.halo._ghosts import Ghosts
+from shmem.layout._layout import Layout, allocate_batch, check_addressable
+from shmem.team import _state_of
+
+T = TypeVar("T")
+
+_UPDATE, _ACCUMULATE = int(Op.UPDATE), int(Op.ACCUMULATE)  # plain integers reach native code faster
+_tokens = itertools.count()  # tell halos apart in the team's call cache
+
+
+def _per_axis(values: tuple[T, ...], given: object, name: str, ndim: int) -> tuple[T, ...]:
+    if not np.iterable(given):
+        return values * ndim
+    if len(values) != ndim:
+        raise ValueError(f"{name} {brief(given)} must be one value, or one for each of the {ndim} axes")
+    return values
+
+
+def _as_width(given: object, ndim: int) -> tuple[int, ...]:
+    width = _per_axis(as_ints(given, "width"), given, "width", ndim)
+    if min(width) < 0:
+        raise ValueError(f"width {brief(given)} must not be negative")
+    return width
+
+
+def _as_periodic(given: Any, ndim: int) -> tuple[bool, ...]:
+    flags = as_items(given, "periodic")
+    if not all(isinstance(flag, int | np.integer | np.bool_) and flag in (0, 1) for flag in flags):
+        raise TypeError(f"periodic must be True or False, or one of them for each axis, not {brief(given)}")
+    return _per_axis(tuple(map(bool, flags)), given, "periodic", ndim)
+
+
+class Halo:
+    """Ghost cells around each rank's block of a layout, for stencils and particle deposits. Making one is collective.
+
+    Its calls are collective too, but wait only for neighbours: the ranks with which any of the team's halos exchanges
+    cells. So a faulty rank and its neighbours raise at once, and the others in a later call. To go on after that, all
+    ranks resume at one place with a blocking call of the whole team, such as `barrier`.
+
+    Parameters
+    ----------
+    layout : Layout
+        The blocks, which may be uneven or empty.
+    width : int or sequence of int
+        The ghost cells on each side, for all axes or for each. It may be 0, or exceed a block or the whole axis.
+    dtype : dtype
+        That of the arrays.
+    periodic : bool or sequence of bool, default True
+        Whether the array wraps around, for all axes or for each.
+
+    Attributes
+    ----------
+    layout : Layout
+    dtype : numpy.dtype
+    width, periodic : tuple
+        One value for each axis.
+    shape : tuple of int
+        The shape of this rank's block with its ghosts.
+    interior : tuple
+        `a[halo.interior]` is the layout's block, after any leading axes of `a`.
+
+    Raises
+    ------
+    TypeError, ValueError
+        On the rank whose argument is bad.
+    MismatchError
+        On the other ranks then, and on all if their arguments differ.
+
+    Examples
+    --------
+    >>> layout = shmem.Layout(world, (8,), (0,))
+    >>> with shmem.Halo(layout, 1, "int64") as halo:
+    ...     a = halo.zeros()
+    ...     a[halo.interior] = layout.indices()[0]
+    ...     halo.update(a)
+    >>> layout.gather(a[2:] - a[:-2]).tolist()
+    [-6, 2, 2, 2, 2, 2, 2, -6]
+    """
+
+    def __init__(
+        self, layout: Layout, width: int | Sequence[int], dtype: Any, *, periodic: bool | Sequence[bool] = True
+    ) -> None:
+        if not isinstance(layout, Layout):
+            raise TypeError(f"Halo takes a Layout, not {type(layout).__name__}")
+        self.layout, self._state = layout, _state_of(layout.team)
+        self._token: int | None = next(_tokens)
+        self._ghosts: Ghosts | None = entry.run(
+            self._state, Op.MAKE_HALO, None, lambda call: self._make(call, width, dtype, periodic)
+        )
+        cache = entry.cache_of(self._state)
+        self._run = cache.run
+        weakref.finalize(self._ghosts, cache.clear).atexit = False  # cached calls hold the buffers of `accumulate`
+        self._state.dependents.add(self)
+
+    def _make(self, call: Call, width: object, dtype: Any, periodic: object) -> Steps[Ghosts]:
+        layout, state, ndim = self.layout, self._state, len(self.layout.shape)
+        self.width, self.periodic, self.dtype = _as_width(width, ndim), _as_periodic(periodic, ndim), as_dtype(dtype)
+        if self.dtype.shape or not self.dtype.itemsize:
+            raise TypeError(f"no array has dtype {self.dtype}. For several values in a cell, use leading axes")
+        self.shape = tuple(n + 2 * w for n, w in zip(layout.shape, self.width, strict=True))
+        check_addressable([n or 1 for n in self.shape])
+        self.interior: tuple[Any, ...] = (
+            ...,
+            *(slice(w, w + n) for n, w in zip(layout.shape, self.width, strict=True)),
+        )
+        ghosts = Ghosts(state, Mirrors(layout._blocks, state.rank, self.width, self.periodic), self.dtype, repr(self))
+
+        def steps() -> Steps[Ghosts]:
+            yield from call.agree()
+            yield from same_everywhere(state, call.op.label, f"made {self}", "Every rank must make the same.")
+            yield from ghosts.join_neighbourhood(call.op.label)
+            return ghosts
+
+        return steps()
+
+    def __repr__(self) -> str:
+        return f"Halo({self.layout}, width={self.width}, dtype={dtype_name(self.dtype)}, periodic={self.periodic})"
+
+    def empty(self, *, batch: int | Sequence[int] = ()) -> Array:
+        """Allocate a symmetric array for this rank's block and its ghosts. Collective over the team.
+
+        Parameters
+        ----------
+        batch : int or sequence of int, optional
+            The lengths of leading axes, the same on every rank.
+
+        Returns
+        -------
+        array
+            An uninitialised `xp` array of shape `(*batch, *shape)`.
+
+        Raises
+        ------
+        MismatchError
+            If the ranks pass different arguments.
+        OutOfMemoryError
+            On every rank, if one has no room.
+        """
+        team = self.layout.team
+        return allocate_batch(team, team.empty, self.shape, self.dtype, batch)
+
+    def zeros(self, *, batch: int | Sequence[int] = ()) -> Array:
+        """Allocate a symmetric array of zeros for this rank's block and its ghosts. Collective over the team.
+
+        Parameters
+        ----------
+        batch : int or sequence of int, optional
+            As for `empty`, which also lists the errors.
+
+        Returns
+        -------
+        array
+            An `xp` array of shape `(*batch, *shape)`.
+        """
+        team = self.layout.team
+        return allocate_batch(team, team.zeros, self.shape, self.dtype, batch)
+
+    def update(self, a: Array, stream: Any = None) -> None:
+        """Fill the ghosts, edges and corners included, with the cells that they mirror. Collective.
+
+        `a` is then this rank's window on `numpy.pad(whole, width, "wrap")`. Ghosts beyond a non-periodic end stay as
+        they were.
+
+        Parameters
+        ----------
+        a : array
+            Of the halo's dtype and shape, after any leading axes, which must be the same on every rank. It may have
+            any strides. One from `empty` or `zeros` is fastest.
+        stream : Stream, optional
+            The call is ordered on it. By default the current stream.
+
+        Raises
+        ------
+        TypeError, ValueError, ClosedError
+            On the rank whose array is bad, or whose halo is closed. Nothing is cast.
+        MismatchError
+            On the other ranks then, and on all if they disagree. Some ghosts may have been filled. The team stays
+            usable.
+
+        Examples
+        --------
+        >>> layout = shmem.Layout(world, (6, 6), (0, 0))
+        >>> halo = shmem.Halo(layout, 2, "float32")
+        >>> velocity = halo.zeros(batch=2)
+        >>> velocity[halo.interior] = 1
+        >>> halo.update(velocity)
+        >>> bool((velocity == 1).all())
+        True
+        """
+        self._run(_UPDATE, a, None, self._token, stream, self._prepare)
+
+    def iupdate(self, a: Array, stream: Any = None) -> Request[None]:
+        """Start an `update` without waiting for any rank. Collective.
+
+        Parameters
+        ----------
+        a : array
+            As for `update`, which also lists the errors. Until the request is over, you may only read its interior.
+        stream : Stream, optional
+            The exchange begins after its earlier work, and runs on `device.high`.
+
+        Returns
+        -------
+        Request
+
+        Examples
+        --------
+        >>> halo = shmem.Halo(shmem.Layout(world, (8,), (0,)), 1, "float64")
+        >>> a = halo.zeros()
+        >>> a[halo.interior] = 3
+        >>> request = halo.iupdate(a)
+        >>> doubled = 2 * a[halo.interior]
+        >>> request.wait()
+        >>> float(a[0])
+        3.0
+        """
+        return request.start(self._state, Op.UPDATE, a, None, self._token, stream, self._prepare)
+
+    def accumulate(self, a: Array, stream: Any = None) -> None:
+        """Add each ghost to the cell that it mirrors: the adjoint of `update`. Collective.
+
+        Ghosts stay as they were, and those beyond a non-periodic end are added nowhere. The order of the sums is
+        fixed, so the same input gives the same bits.
+
+        Parameters
+        ----------
+        a, stream
+            As for `update`.
+
+        Raises
+        ------
+        TypeError, ValueError, ClosedError, MismatchError
+            As for `update`, and a `TypeError` if the dtype is not a number. After a `MismatchError`, the cells that
+            ghosts mirror are undefined.
+
+        Examples
+        --------
+        >>> layout = shmem.Layout(world, (8,), (0,))
+        >>> halo = shmem.Halo(layout, 1, "int64")
+        >>> a = halo.zeros()
+        >>> a[0] = world.rank == 0  # left of the first cell
+        >>> halo.accumulate(a)
+        >>> layout.gather(a[halo.interior]).tolist()
+        [0, 0, 0, 0, 0, 0, 0, 1]
+        """
+        self._run(_ACCUMULATE, a, None, self._token, stream, self._prepare)
+
+    def _prepare(self, call: Call, a: object, *_: object) -> Steps[None]:
+        if self._ghosts is None:
+            raise ClosedError("the halo has been closed")
+        given, ndim = call.take(a, "a", written=True), len(self.shape)
+        if given.dtype != self.dtype:
+            raise TypeError(f"a has dtype {dtype_label(given.dtype)}, but {self.dtype} is expected. Nothing is cast")
+        if given.array.shape[-ndim:] != self.shape:
+            raise ValueError(
+                f"a has shape {given.array.shape}, but it must end in {self.shape}: this rank's block of "
+                f"{self.layout.shape} with {self.width} ghosts on each side. halo.empty() makes such an array"
+            )
+        buffer = call.reach(given, written=True)
+        if call.op == Op.ACCUMULATE:
+            self._check_addable(buffer.array)
+        program = self._ghosts.program(call.op, buffer.array.shape[:-ndim], buffer.array.strides, call.captured)
+        return call.play(program, buffer, None)
+
+    def _check_addable(self, array: Array) -> None:
+        dtype = self.dtype
+        if dtype.kind not in "biufc":
+            raise TypeError(f"values of dtype {dtype_label(dtype)} cannot be added")
+        if self._state.backend.cupy and (dtype.char in "gG" or not dtype.isnative):
+            raise TypeError(f"a GPU cannot add values of dtype {dtype}")
+        if self._state.backend.cupy and isinstance(array, np.ndarray) and not array.flags.aligned:
+            raise ValueError("a is not aligned, so a GPU cannot add to it. Pass a copy")
+
+    def close(self) -> None:
+        """Free the halo's buffers. Idempotent, and waits for nobody. Arrays stay valid, and requests finish."""
+        self._ghosts = self._token = None
+
+    _discard = close
+
+    def __enter__(self) -> Halo:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Saving and loading distributed arrays as `.npy` files."""
