@@ -22,7 +22,7 @@ function(add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION shmem)
 endfunction()
 
-file(GLOB host_sources CONFIGURE_DEPENDS host/*.cpp python/host_*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS engine/*.cpp host/*.cpp python/host_*.cpp)
 add_module(_host ${host_sources})
 target_link_libraries(_host PRIVATE Python::NumPy Threads::Threads)
 if(SHMEM_SANITIZE)

@@ -5,11 +5,14 @@
 #include <cstring>
 
 #include "kernels/device_copy.h"
+#include "kernels/device_fold.h"
 
 namespace shmem {
 namespace {
 
 constexpr int64_t kMaxBlocks = 4096;
+// From this size on a copy engine beats a kernel across the bus. A single copy of any size starts sooner there too.
+constexpr int64_t kCopyEngineBytes = 1 << 16;
 
 // A region that carries its shape along.
 struct Area {
@@ -76,6 +79,23 @@ __global__ __launch_bounds__(kThreads) void fill_kernel(SHMEM_BY_VALUE Fill argu
   for (int64_t i = thread; i < words; i += threads)
     *reinterpret_cast<uint4*>(to.at(head + 16 * i)) = make_uint4(pattern, pattern, pattern, pattern);
   for (int64_t i = head + 16 * words + thread; i < mine.bytes; i += threads) *to.at(i) = char(mine.byte);
+}
+
+struct Folding {
+  static constexpr int kSources = 16;
+
+  Reduction reduction;
+  char* out;
+  int64_t bytes, count;
+  const char* sources[kSources];
+};
+
+__global__ __launch_bounds__(kThreads) void fold_kernel(SHMEM_BY_VALUE Folding argument) {
+  __shared__ Folding mine;
+  stage(mine, argument);
+  __syncthreads();
+  device_fold(mine.reduction, mine.out, mine.count, mine.bytes, int64_t(blockIdx.x) * kThreads + threadIdx.x,
+              int64_t(gridDim.x) * kThreads, [&](int j) { return mine.sources[j]; });
 }
 
 unsigned blocks_for(int64_t bytes) { return smaller(pieces(bytes, kTileBytes), kMaxBlocks); }
@@ -209,16 +229,35 @@ void copy(int device, const std::vector<Move>& moves, uintptr_t stream) {
   }
 }
 
-void transfer(int device, uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream) {
-  if (bytes == 0) return;
+void transfer(int device, const std::vector<Move>& moves, uintptr_t stream) {
   OnDevice on(device);
-  CHECK(hipMemcpyAsync(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes, hipMemcpyDefault,
-                       as_stream(stream)));
+  std::vector<Move> rest;
+  for (const Move& move : moves) {
+    if ((move.bytes < kCopyEngineBytes && moves.size() > 1) || !move.to.contiguous() || !move.from.contiguous())
+      rest.push_back(move);
+    else if (move.bytes)
+      CHECK(hipMemcpyAsync(move.to.flat(), move.from.flat(), move.bytes, hipMemcpyDefault, as_stream(stream)));
+  }
+  copy(device, rest, stream);
+}
+
+void fold(int device, Reduction reduction, char* out, const std::vector<const char*>& sources, int64_t bytes,
+          uintptr_t stream) {
+  OnDevice on(device);
+  Folding folding{reduction, out, bytes, 0, {}};
+  for (const char* const& source : sources) {
+    folding.sources[folding.count++] = source;
+    if (folding.count < Folding::kSources && &source != &sources.back()) continue;
+    launch(fold_kernel, dim3(smaller(pieces(bytes, 16 * kThreads), kMaxBlocks)), kThreads, stream, folding);
+    folding.sources[0] = out;
+    folding.count = 1;
+  }
 }
 
 void load_memory_kernels() {
   preload(copy_kernel);
   preload(fill_kernel);
+  preload(fold_kernel);
 }
 
 }  // namespace shmem

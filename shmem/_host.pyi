@@ -1,10 +1,12 @@
-"""The host module (native/python/host_module.cpp)."""
+"""The host module (native/python/host_*.cpp)."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _Region = tuple[int, Shape, int]
+_Places = Sequence[tuple[int, int]]
+_Maker = Callable[..., steps.Step]
 
 class Shape:
     """Strided memory as a byte sequence in C order. `ValueError` past the limit on dimensions."""
@@ -54,6 +56,7 @@ class Atlas:
     def add(
         self, start: int, nbytes: int, common: int, team: int, direct_atomics: bool, placement: Placement, /
     ) -> None: ...
+    def set_carved(self, start: int, /) -> None: ...
     def remove(self, start: int, /) -> None: ...
     def find(self, address: int, nbytes: int, /) -> int:
         """The start of the allocation that holds the range, or 0."""
@@ -74,15 +77,12 @@ class Channel:
         sequence: int = 0,
     ): ...
     def start(self, exchange: Exchange, /) -> None: ...
-    def advance(self, spins: int, yields: bool, /) -> int: ...
+    def advance(self) -> int: ...
     def revoke(self, op: int, flags: int, /) -> None: ...
     def restore(self) -> None: ...
     @property
     def revoked(self) -> bool: ...
     tag: int
-    def push(self, exchange: Exchange, /) -> None:
-        """Writes to the destinations of the latest handshake, with none of its own."""
-
     def set_neighbours(self, places: Sequence[int], /) -> None: ...
     def missing(self) -> list[int]: ...
     def heard(self) -> list[Heard]: ...
@@ -92,11 +92,6 @@ class Intake: ...
 class NumpyIntake(Intake):
     def __init__(self, encode_dtype: Callable[[Any], int], find_stream: Callable[[object], object], /): ...
 
-class Launcher: ...
-
-class HostLauncher(Launcher):
-    def __init__(self, channel: Channel, spins: int, yields: bool, /): ...
-
 class Alarm:
     """Tells quickly whether any team of a device has an error that no call has raised yet."""
 
@@ -105,24 +100,144 @@ class Alarm:
     def unwatch(self, word: int, /) -> None: ...
     def rings(self) -> bool: ...
 
-class CallCache:
-    """See native/python/call_cache.h."""
+class Communicator:
+    def __init__(self, functions: Sequence[int], comm: int, byte: int, /): ...
+
+class Verdicts:
+    """See native/engine/verdicts.h."""
+
+    tag: int
+    count: int
+    mid_call: bool
+    revoked: bool
+    def __init__(self, comm: Communicator, rounds: Sequence[tuple[list[int], list[int]]], capacity: int, /): ...
+    @property
+    def envelope_tag(self) -> int: ...
+    def inbox(self, number: int, /) -> int: ...
+    def tally(self) -> tuple[int, int, int, bool]:
+        """The flags of the latest verdict, and the rank, the operation and the lack of memory of its culprit."""
+
+    def withdraw(self, flags: int, culprit: int, op: int, is_out_of_memory: bool, /) -> None: ...
+    def set_neighbours(self, ranks: Sequence[int], /) -> None: ...
+    def greetings(self) -> list[tuple[int, ...]]: ...
+    def say_goodbye(self, op: int, flags: int, /) -> None: ...
+    def Test(self) -> bool:
+        """Whether all its messages are complete."""
+
+class Device:
+    """See native/engine/device.h."""
+
+    def hold(self, stream: int, owner: object, first: object, second: object = None, /) -> None: ...
+    def precede(self, stream: int, /) -> None: ...
+    def reap(self) -> bool: ...
+
+class QueuedChannel: ...
+
+class StreamMover(Mover):
+    def __init__(self, device: Device, /): ...
+
+class steps:
+    """A module with a function for each kind of step in native/engine. See native/python/host_engine.cpp."""
+
+    class Step: ...
+
+    copy: _Maker
+    fold: _Maker
+    add_boxes: _Maker
+    launch: _Maker
+    await_stream: _Maker
+    switch_stream: _Maker
+    callback: _Maker
+    begin: _Maker
+    finish: _Maker
+    together: _Maker
+    host_exchange: _Maker
+    push: _Maker
+    kernel_exchange: _Maker
+    vote: _Maker
+    greet: _Maker
+    messages: _Maker
+
+class Program:
+    def __init__(self, steps: Sequence[steps.Step], places: _Places, signature: Sequence[int], /): ...
+
+class Executor:
+    """See native/engine/executor.h."""
+
+    position: int
+    progress: int
+    running: bool
+    def __init__(
+        self,
+        device: Device | None,
+        verdicts: Verdicts | None,
+        comm: Communicator | None,
+        high: int,
+        side: int,
+        crowded: bool,
+        /,
+    ): ...
+    def start(
+        self,
+        program: Program,
+        places: _Places,
+        signature: Sequence[int],
+        flags: int,
+        stream: object,
+        captured: bool,
+        held: object,
+        /,
+    ) -> None: ...
+    def advance(self, patient: bool, /) -> int: ...
+    def advance_background(self) -> bool: ...
+    def go_to(self, step: int, /) -> None: ...
+    def replace(self, program: Program, /) -> None: ...
+    def stop(self) -> None: ...
+    def hold(self) -> None: ...
+    def missing(self) -> list[int]: ...
+    def addresses(self) -> list[int]: ...
+    def Test(self) -> bool:
+        """Whether MPI has finished with a run that was given up."""
+
+class ProgramCache:
+    """See native/engine/cache.h."""
+
+    def __init__(self, per_operation: int, per_object: int, /): ...
+    def find(self, owner: int, key: bytes, /) -> Any: ...
+    def add(self, owner: int, key: bytes, program: object, /) -> None: ...
+    def forget(self, owner: int, /) -> None: ...
+    def clear(self) -> None: ...
+
+class Entry:
+    """See native/python/entry.h."""
 
     open: bool
-    owner: int
-    launcher: Launcher | None
+    caller: int
     def __init__(
-        self, engine: object, requests: list[Any], intake: Intake, entries: int, alarm: Alarm, counts: Any, /
+        self,
+        engine: object,
+        requests: list[Any],
+        intake: Intake,
+        cache: ProgramCache,
+        executor: Executor,
+        atlas: Atlas,
+        alarm: Alarm,
+        counts: Any,
+        /,
     ): ...
     @property
     def busy(self) -> bool: ...
     def guard(self, kind: int, function: Callable[[], _T], outer: bool, /) -> _T: ...
     def run(
-        self, op: int, dst: object, src: object, argument: object, stream: object, prepare: Callable[..., Any], /
+        self, op: int, owner: int, dst: object, src: object, argument: object, stream: object, prepare: object, /
     ) -> Any: ...
-    def find(self, op: int, dst: object, src: object, argument: object, /) -> tuple[Any, int, int] | None: ...
-    def add(self, op: int, dst: object, src: object, argument: object, program: object, /) -> None: ...
-    def clear(self) -> None: ...
+    def repeat(self, op: int, owner: int, dst: object, src: object, stream: object, /) -> bool: ...
+    def find(
+        self, op: int, owner: int, dst: object, src: object, argument: object, /
+    ) -> tuple[Any, int, int] | None: ...
+    def remember(
+        self, op: int, owner: int, dst: object, src: object, argument: object, program: object, held: object, /
+    ) -> None: ...
 
 class OneSided:
     open: bool
@@ -148,7 +263,6 @@ def fence() -> None: ...
 def sched_yield() -> int:
     """Gives up the core and the GIL. `os.sched_yield` keeps the GIL on older Pythons."""
 
-def fold(dtype: int, reduction: int, out: int, sources: Sequence[int], nbytes: int, /) -> None: ...
 def can_reduce(dtype: int, reduction: int, /) -> bool: ...
 def exit_after(seconds: float, status: int, message: str, from_finalisation: bool = False) -> None:
     """Ends the process, if it is still there by then. See native/host/process_exit.h."""

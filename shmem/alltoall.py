@@ -36,7 +36,7 @@ def alltoall(call: Call, dst: object, src: object, _: object = None) -> Steps[No
     def build() -> Program:
         program, block = Program(state, Signature(Op.ALLTOALL, dtype_code(to.dtype), to.size)), to.nbytes // size
         result, given = spans(to, source)
-        if with_verdict.suits(state, block, size):
+        if with_verdict.suits(state, block, per_rank=True):
             with_verdict.alltoall(program, result, result if in_place else given, block)
             return program
         peers = [peer for peer in range(size) if peer != state.rank or not in_place]

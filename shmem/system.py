@@ -316,8 +316,8 @@ def derivative_of(team: Team, call: int, *, forward: bool = False) -> Iterator[N
     ...     world.alltoall(x, x)
     """
     state = _state_of(team)
-    cache = entry.cache_of(state)
-    owner = cache.owner  # a framework's own thread makes these calls for the program's, which is to hear of errors
+    native = entry.entry_of(state)
+    caller = native.caller  # a framework's own thread makes these calls for the program's, which is to hear of errors
     state.queue.drain()
     state.set_tag(fingerprint(call, forward) or 1)
     try:
@@ -325,7 +325,7 @@ def derivative_of(team: Team, call: int, *, forward: bool = False) -> Iterator[N
         state.queue.drain()
     finally:
         state.set_tag(0)
-        cache.owner = owner
+        native.caller = caller
 
 
 def variables() -> dict[str, str]:

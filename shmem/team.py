@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Plain integers, which reach native code faster.
+# Plain integers, which reach native code faster. A collective is also the owner of its programs.
 _SYNC, _ALLTOALL, _ALLTOALLV, _BROADCAST = map(int, (Op.SYNC, Op.ALLTOALL, Op.ALLTOALLV, Op.BROADCAST))
 _ALLGATHER, _ALLREDUCE, _REDUCE_SCATTER = map(int, (Op.ALLGATHER, Op.ALLREDUCE, Op.REDUCE_SCATTER))
 _LOAD, _ADD, _SWAP, _COMPARE_SWAP = map(int, (Atomic.LOAD, Atomic.ADD, Atomic.SWAP, Atomic.COMPARE_SWAP))
@@ -118,7 +118,7 @@ class Team:
     def __init__(self, resources: TeamResources, parent: Team | None) -> None:
         self._resources, self._state = resources, resources.state
         self._parent = parent  # a team is not dropped while one split from it lives
-        self._run, self._unflushed = entry.cache_of(resources.state).run, resources.state.world.dirty
+        self._run, self._unflushed = entry.entry_of(resources.state).run, resources.state.world.dirty
         self._on_gpu = resources.state.backend.cupy is not None
         self._direct = onesided.direct_calls(resources.state)
         self.rank: int = resources.state.rank
@@ -550,7 +550,7 @@ class Team:
         >>> world.device.to_host(dst[:, 0]).tolist() == list(range(world.size))
         True
         """
-        self._run(_ALLTOALL, dst, src, None, stream, alltoall.alltoall)
+        self._run(_ALLTOALL, _ALLTOALL, dst, src, None, stream, alltoall.alltoall)
 
     def alltoallv(
         self,
@@ -590,7 +590,7 @@ class Team:
         (2, 1.5)
         """
         numbers = send_counts, recv_counts, send_offsets, recv_offsets
-        return self._run(_ALLTOALLV, dst, src, numbers, stream, alltoall.alltoallv)  # type: ignore[no-any-return]
+        return self._run(_ALLTOALLV, _ALLTOALLV, dst, src, numbers, stream, alltoall.alltoallv)  # type: ignore[no-any-return]
 
     def receive_counts(self, send_counts: Any, stream: Any = None) -> Counts:
         """Learn how many elements each rank will send here. Collective, and the host waits for it.
@@ -623,7 +623,7 @@ class Team:
         -------
         Request
         """
-        return request.start(self._state, Op.ALLTOALL, dst, src, None, stream, alltoall.alltoall)
+        return request.start(self._state, Op.ALLTOALL, Op.ALLTOALL, dst, src, None, stream, alltoall.alltoall)
 
     def ialltoallv(
         self,
@@ -651,7 +651,7 @@ class Team:
             Its `wait` returns the receive counts.
         """
         numbers = send_counts, recv_counts, send_offsets, recv_offsets
-        return request.start(self._state, Op.ALLTOALLV, dst, src, numbers, stream, alltoall.alltoallv)
+        return request.start(self._state, Op.ALLTOALLV, Op.ALLTOALLV, dst, src, numbers, stream, alltoall.alltoallv)
 
     def migrate(self, ranks: Array, *arrays: Array, stream: Any = None) -> tuple[Array, ...]:
         """Send row i of each array to `ranks[i]`, as when particles change owner. Collective.
@@ -710,7 +710,7 @@ class Team:
         >>> world.device.to_host(a)
         array([5, 5])
         """
-        self._run(_BROADCAST, a, None, root, stream, collectives.broadcast)
+        self._run(_BROADCAST, _BROADCAST, a, None, root, stream, collectives.broadcast)
 
     def allgather(self, dst: Array, src: Array, stream: Any = None) -> None:
         """Make rank i's `src` block i of every rank's `dst`. Collective.
@@ -731,7 +731,7 @@ class Team:
         >>> world.device.to_host(ranks).tolist() == list(range(world.size))
         True
         """
-        self._run(_ALLGATHER, dst, src, None, stream, collectives.allgather)
+        self._run(_ALLGATHER, _ALLGATHER, dst, src, None, stream, collectives.allgather)
 
     def allreduce(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> None:
         """Reduce all ranks' arrays, element by element. Every rank gets the same bits. Collective.
@@ -753,7 +753,7 @@ class Team:
         >>> world.device.to_host(a)
         array([0, 0])
         """
-        self._run(_ALLREDUCE, dst, src, op, stream, collectives.allreduce)
+        self._run(_ALLREDUCE, _ALLREDUCE, dst, src, op, stream, collectives.allreduce)
 
     def iallreduce(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> Request[None]:
         """Start an `allreduce` without waiting for any rank. Collective.
@@ -769,7 +769,7 @@ class Team:
         -------
         Request
         """
-        return request.start(self._state, Op.ALLREDUCE, dst, src, op, stream, collectives.allreduce)
+        return request.start(self._state, Op.ALLREDUCE, Op.ALLREDUCE, dst, src, op, stream, collectives.allreduce)
 
     def reduce_scatter(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> None:
         """Give rank i the reduction of all ranks' block i of `src`. Collective.
@@ -792,7 +792,7 @@ class Team:
         >>> bool((world.device.to_host(total) == world.size).all())
         True
         """
-        self._run(_REDUCE_SCATTER, dst, src, op, stream, collectives.reduce_scatter)
+        self._run(_REDUCE_SCATTER, _REDUCE_SCATTER, dst, src, op, stream, collectives.reduce_scatter)
 
     def sync(self, stream: Any = None) -> None:
         """A barrier on a stream: all ranks' earlier work and puts on it are visible after it. Collective.
@@ -806,7 +806,7 @@ class Team:
         differs = self._unflushed or (
             self._on_gpu and "torch" in sys.modules and has_two_current_streams(self._state.backend)
         )
-        self._run(_SYNC, None, None, differs or None, stream, collectives.sync)
+        self._run(_SYNC, _SYNC, None, None, differs or None, stream, collectives.sync)
 
     def barrier(self, stream: Any = None) -> None:
         """`sync`, and then block the host until that is done. Collective.

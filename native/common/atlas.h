@@ -25,9 +25,11 @@ class Atlas {
     int64_t team;
     bool direct_atomics;
     std::shared_ptr<Placement> placement;
+    int64_t carving = 0;  // not 0 if the allocation holds several arrays: it tells such allocations apart
   };
 
   void add(const Entry& entry) { entries_[entry.start] = entry; }
+  void set_carved(uintptr_t start) { entries_.at(start).carving = ++carvings_; }
   void remove(uintptr_t start) { entries_.erase(start); }
 
   // The allocation that holds all of [address, address + bytes), if any.
@@ -40,6 +42,7 @@ class Atlas {
 
  private:
   std::map<uintptr_t, Entry> entries_;
+  int64_t carvings_ = 0;
 };
 
 }  // namespace shmem

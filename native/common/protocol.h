@@ -20,6 +20,8 @@ enum Flag : uint16_t {
   kOtherCause = 512,      // likewise
   kTagged = 1024,         // `argument` has a tag mixed in, which names the call whose derivative this is
   kAbsent = 2048,         // never sent: in a report, this rank had not come when another revoked
+  kLeaves = 4096,         // over MPI: the sender will make no more calls
+  kDiffers = 8192,        // over MPI: two ranks have different signatures
 };
 
 // What a rank writes into each peer's mailbox to open an exchange: one cache line, followed by

@@ -1,5 +1,7 @@
 #include "gpu/gpu_runtime.h"
 
+#include <dlfcn.h>
+
 #include "gpu/unified.h"
 
 namespace shmem {
@@ -172,16 +174,42 @@ double Event::seconds_until(const Event& later) const {
   return milliseconds / 1e3;
 }
 
-void Holds::add(uintptr_t stream, nb::handle owner, nb::handle first, nb::handle second, nb::handle third) {
+void Gpu::copy(const std::vector<Move>& moves, bool engines, uintptr_t stream) {
+  (engines ? transfer : shmem::copy)(device_, moves, stream);
+}
+
+void Gpu::fold(Reduction reduction, char* out, const std::vector<const char*>& sources, int64_t bytes,
+               uintptr_t stream) {
+  shmem::fold(device_, reduction, out, sources, bytes, stream);
+}
+
+void Gpu::launch(const Kernel& kernel, std::vector<void*>& arguments, uintptr_t stream) {
+  OnDevice on(device_);
+  CHECK(hipSetDevice(device_));  // the driver's call does not give a new thread its context
+  const auto &[function, grid, block, shared_bytes] = kernel;
+#ifdef SHMEM_HIP
+  CHECK(hipModuleLaunchKernel(reinterpret_cast<hipFunction_t>(function), grid[0], grid[1], grid[2], block[0], block[1],
+                              block[2], shared_bytes, as_stream(stream), arguments.data(), nullptr));
+#else
+  // Not linked, so that the module loads without a driver. Its error codes are the runtime's.
+  using Launch = cudaError_t (*)(uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                                 uintptr_t, void**, void**);
+  static const auto cuLaunchKernel = reinterpret_cast<Launch>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuLaunchKernel"));
+  CHECK(cuLaunchKernel(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes, stream,
+                       arguments.data(), nullptr));
+#endif
+}
+
+void Gpu::hold(uintptr_t stream, const Held& objects) {
+  const auto is_same = [](nb::handle a, nb::handle b) { return a.is(b); };
   if (!holds_.empty()) {
     Hold& last = holds_.back();
-    if (last.stream == stream && last.first.is(first) && last.second.is(second) && last.third.is(third))
+    if (last.stream == stream && std::equal(objects.begin() + 1, objects.end(), last.objects.begin() + 1, is_same))
       return last.event->record(stream);
   }
   if (spare_.empty()) spare_.push_back(std::make_unique<Event>(device_));
   spare_.back()->record(stream);
-  holds_.push_back(
-      {std::move(spare_.back()), stream, nb::borrow(owner), nb::borrow(first), nb::borrow(second), nb::borrow(third)});
+  holds_.push_back({std::move(spare_.back()), stream, objects});
   spare_.pop_back();
 
   while (holds_.size() > 1 && holds_.front().event->done()) {
@@ -192,12 +220,12 @@ void Holds::add(uintptr_t stream, nb::handle owner, nb::handle first, nb::handle
   }
 }
 
-void Holds::precede(uintptr_t stream) const {
+void Gpu::precede(uintptr_t stream) {
   if (holds_.empty()) return;
   if (holds_.back().stream != stream || as_stream(stream) == hipStreamPerThread) holds_.back().event->block(stream);
 }
 
-bool Holds::reap() {
+bool Gpu::reap() {
   std::vector<Hold> finished;
   for (auto hold = holds_.begin(); hold != holds_.end();) {
     if (!hold->event->done()) {
@@ -210,17 +238,6 @@ bool Holds::reap() {
     hold = holds_.erase(hold);
   }
   return holds_.empty();
-}
-
-void DeviceMover::start(const std::vector<Move>& moves) {
-  copy(device_, moves, stream);
-  finished_.record(stream);
-  running_ = true;
-}
-
-bool DeviceMover::done() {
-  running_ = running_ && !finished_.done();
-  return !running_;
 }
 
 }  // namespace shmem

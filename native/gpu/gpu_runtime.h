@@ -7,12 +7,10 @@
 #include <deque>
 #include <memory>
 
-#include "common/exchange.h"
+#include "engine/device.h"
 #include "gpu/names.h"
 
 namespace shmem {
-
-namespace nb = nanobind;
 
 int device_count();
 int runtime_version();
@@ -50,15 +48,15 @@ class Stream {
   hipStream_t stream_;
 };
 
-class Event {
+class Event : public Marker {
  public:
   explicit Event(int device, bool timing = false, bool blocking = false);
   Event(const Event&) = delete;
-  ~Event();
+  ~Event() override;
 
-  void record(uintptr_t stream);
-  void block(uintptr_t stream) const;  // later work on the stream waits for this event
-  bool done() const;
+  void record(uintptr_t stream) override;
+  void block(uintptr_t stream) const override;
+  bool done() const override;
   double seconds_until(const Event& later) const;
 
  private:
@@ -66,46 +64,32 @@ class Event {
   hipEvent_t event_;
 };
 
-// Keeps Python objects alive until the work that uses them has run.
-class Holds {
+// Queues work on a device, and keeps Python objects alive until the work that uses them has run.
+class Gpu : public Device {
  public:
-  explicit Holds(int device) : device_(device) {}
-  Holds(const Holds&) = delete;
+  explicit Gpu(int device) : device_(device) {}
+  Gpu(const Gpu&) = delete;
 
-  // Holds the objects until the work now queued on the stream is done.
-  void add(uintptr_t stream, nb::handle owner, nb::handle first, nb::handle second, nb::handle third = nb::none());
-
-  // Orders the stream after the work of the latest `add`.
-  void precede(uintptr_t stream) const;
-
-  // Lets go of whatever is done. True if that was everything.
-  bool reap();
+  void copy(const std::vector<Move>& moves, bool engines, uintptr_t stream) override;
+  void fold(Reduction reduction, char* out, const std::vector<const char*>& sources, int64_t bytes,
+            uintptr_t stream) override;
+  void launch(const Kernel& kernel, std::vector<void*>& arguments, uintptr_t stream) override;
+  std::unique_ptr<Marker> new_marker() override { return std::make_unique<Event>(device_); }
+  bool is_idle(uintptr_t stream) override { return shmem::is_idle(device_, stream); }
+  void hold(uintptr_t stream, const Held& objects) override;
+  void precede(uintptr_t stream) override;
+  bool reap() override;
 
  private:
   struct Hold {
     std::unique_ptr<Event> event;
     uintptr_t stream;
-    nb::object owner, first, second, third;  // holding the stream's owner keeps its address from being reused
+    Held objects;
   };
 
   int device_;
   std::deque<Hold> holds_;
   std::vector<std::unique_ptr<Event>> spare_;
-};
-
-// Runs a host channel's copies on a stream.
-class DeviceMover : public Mover {
- public:
-  explicit DeviceMover(int device) : device_(device), finished_(device) {}
-  void start(const std::vector<Move>& moves) override;
-  bool done() override;
-
-  uintptr_t stream = 0;
-
- private:
-  int device_;
-  Event finished_;
-  bool running_ = false;
 };
 
 }  // namespace shmem

@@ -71,8 +71,7 @@ KernelChannel::KernelChannel(int device, Roster roster, const std::vector<uintpt
       report_memory_(device, Memory::kPinned, sizeof(Report)),
       report_(*new (reinterpret_cast<void*>(report_memory_.address())) Report{}),
       patience_{reinterpret_cast<ChannelState*>(state), &report_, timeout < 1e9 ? uint64_t(timeout * 1e9) : UINT64_MAX},
-      traffic_(roster_.geometry.size),
-      holds_(device) {
+      traffic_(roster_.geometry.size) {
   if (roster_.geometry.size > kMaxKernelRanks) throw std::invalid_argument("too many ranks for one kernel");
   for (uintptr_t mailbox : mailboxes) mailboxes_.push_back(reinterpret_cast<char*>(mailbox));
   OnDevice on(device);
@@ -90,8 +89,7 @@ bool KernelChannel::needs_fence() const {
   return !sends || !one_gpu_;
 }
 
-void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captured, nb::handle owner, nb::handle first,
-                          nb::handle second, nb::handle third) {
+void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captured) {
   ExchangeLaunch common{
       exchange.call, roster_.geometry,           patience_, neighbours_, 0, 0, kAlone, true, exchange.counted, false,
       kGeneral,      captured ? 0 : ++exchanges_};
@@ -114,7 +112,6 @@ void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captu
   OnDevice on(device_);
   WideLaunches* wide = gated && !captured ? &WideLaunches::on(device_) : nullptr;
   const bool early = early_ && !captured;
-  if (!captured) holds_.precede(stream);
   if (wide) wide->before(this, stream);
   if (gated) {
     common.role = kGate;
@@ -123,17 +120,17 @@ void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captu
   }
   launch_exchange(common, traffic_.data(), mailboxes_.data(), blocks, early, stream);
   if (wide) wide->after(stream);
-  if (captured) return;
-  operations_ |= uint64_t(1) << common.call.envelope.op;
-  if (!owner.is_none()) holds_.add(stream, owner, first, second, third);
+  if (!captured) operations_ |= uint64_t(1) << common.call.envelope.op;
 }
 
-void KernelChannel::revoke(uint16_t op, uint16_t flags, uintptr_t stream, nb::handle owner) {
+bool KernelChannel::has_succeeded() const { return !acquire(report_.stalled) && !report_.answer_failed; }
+
+void KernelChannel::revoke(uint16_t op, uint16_t flags, uintptr_t stream) {
   Exchange nothing;
   nothing.traffic.resize(traffic_.size());
   nothing.sign(op, 0, 0, 0, flags | kRevokes);
   const uint64_t operations = operations_;
-  start(nothing, stream, false, owner, nb::none(), nb::none(), nb::none());
+  start(nothing, stream, false);
   operations_ = operations;
 }
 

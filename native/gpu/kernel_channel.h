@@ -9,20 +9,19 @@
 
 namespace shmem {
 
-class KernelChannel {
+class KernelChannel : public QueuedChannel {
  public:
   // Each mailbox is zeroed, with its scratch behind it. `state` is a zeroed ChannelState of this rank.
   // `one_gpu` says that all ranks are on this device.
   KernelChannel(int device, Roster roster, const std::vector<uintptr_t>& mailboxes, uintptr_t state, int ungated_blocks,
                 int max_blocks, bool one_gpu, double timeout);
 
-  // Runs after the channel's earlier exchanges, and holds the objects meanwhile, unless `captured`.
-  // Without the stream's `owner` it holds nothing, and the caller must follow it with `admit`.
-  void start(const Exchange& exchange, uintptr_t stream, bool captured, nb::handle owner, nb::handle first,
-             nb::handle second, nb::handle third);
+  // The stream must follow the channel's earlier exchanges.
+  void start(const Exchange& exchange, uintptr_t stream, bool captured) override;
+  bool has_succeeded() const override;
 
-  // As the host channel's. It is a kernel on that stream, behind the earlier exchanges.
-  void revoke(uint16_t op, uint16_t flags, uintptr_t stream, nb::handle owner);
+  // As the host channel's. It is a kernel on that stream.
+  void revoke(uint16_t op, uint16_t flags, uintptr_t stream);
 
   // Once every rank has revoked, and no kernel of the channel is queued.
   void restore() { report_.revoked = 0; }
@@ -32,13 +31,6 @@ class KernelChannel {
 
   void wait_until(uintptr_t word, int width, bool is_signed, int comparison, uint64_t value, uintptr_t stream);
 
-  // Gives a call's own kernels, before or after its exchanges, their place in the channel's order.
-  void admit(uintptr_t stream, nb::handle owner, nb::handle held) {
-    holds_.precede(stream);
-    holds_.add(stream, owner, held, nb::none());
-  }
-
-  bool reap() { return holds_.reap(); }
   bool has_run(int op) const { return operations_ >> op & 1; }
   void abort();
 
@@ -70,7 +62,6 @@ class KernelChannel {
   Patience patience_;
   std::vector<char*> mailboxes_;
   std::vector<Traffic> traffic_;
-  Holds holds_;
   uint64_t exchanges_ = 0, operations_ = 0, neighbours_ = 0;
 };
 

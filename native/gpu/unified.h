@@ -1,17 +1,17 @@
-// GPU memory of every kind, and the kernels that fill and copy it.
+// GPU memory of every kind, and the kernels that fill, copy and fold it.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "common/shape.h"
+#include "common/reduction.h"
 
 namespace shmem {
 
 // Memory that the device can address, released with this object.
 class Memory {
  public:
-  // shmem.backends.gpu.Origin gives the first four the same numbers.
+  // shmem._device.backends.gpu.Origin gives the first four the same numbers.
   enum Origin { kDevice, kPinned, kManaged, kExportable, kImported, kRegistered };
 
   Memory(int device, Origin origin, int64_t bytes);   // allocates
@@ -39,8 +39,13 @@ void advise_coarse_grain(int device, uintptr_t address, int64_t bytes);
 void fill(int device, Region to, int byte, int64_t bytes, uintptr_t stream);
 void copy(int device, const std::vector<Move>& moves, uintptr_t stream);
 
-// Contiguous bytes through the runtime, which has copy engines and can read pageable memory.
-void transfer(int device, uintptr_t to, uintptr_t from, int64_t bytes, uintptr_t stream);
+// Like `copy`, but contiguous bytes may go through the runtime, which has copy engines and can read pageable memory.
+// A single such move always does.
+void transfer(int device, const std::vector<Move>& moves, uintptr_t stream);
+
+// Folds two or more sources in their order. `out` may be one of the first two.
+void fold(int device, Reduction reduction, char* out, const std::vector<const char*>& sources, int64_t bytes,
+          uintptr_t stream);
 
 void load_memory_kernels();
 

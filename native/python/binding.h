@@ -2,6 +2,8 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -12,7 +14,7 @@
 
 namespace shmem {
 
-// shmem.arrays.Region and Move: (address, shape, start) and (to, from, bytes).
+// shmem._device.arrays.Region and Move: (address, shape, start) and (to, from, bytes).
 inline Region region_from(nanobind::handle region) {
   return {reinterpret_cast<char*>(nanobind::cast<uintptr_t>(region[0])), nanobind::cast<const Shape*>(region[1]),
           nanobind::cast<int64_t>(region[2])};

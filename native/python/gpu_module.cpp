@@ -1,17 +1,14 @@
 // shmem._gpu: bindings. shmem/_gpu.pyi documents them.
 
-#include <nanobind/stl/optional.h>
-
+#include "gpu/kernel_channel.h"
 #include "python/binding.h"
-#include "python/gpu_call_cache.h"
+#include "python/gpu_intake.h"
 
 using namespace shmem;
 
 namespace {
 
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-auto any() { return nb::arg().none(); }
 
 void bind_runtime(nb::module_& m) {
   m.attr("BACKEND") = SHMEM_BACKEND;
@@ -45,11 +42,7 @@ void bind_runtime(nb::module_& m) {
       .def("done", &Event::done)
       .def("seconds_until", &Event::seconds_until);
 
-  nb::class_<Holds>(m, "Holds")
-      .def(nb::init<int>())
-      .def("add", &Holds::add, nb::arg(), any(), any(), any(), any() = nb::none())
-      .def("precede", &Holds::precede)
-      .def("reap", &Holds::reap);
+  nb::class_<Gpu, Device>(m, "Device").def(nb::init<int>());
 }
 
 void bind_memory(nb::module_& m) {
@@ -74,7 +67,11 @@ void bind_memory(nb::module_& m) {
 
   m.def("locate", locate);
   m.def("advise_coarse_grain", advise_coarse_grain);
-  m.def("transfer", transfer, Unlocked());
+  m.def("transfer", [](int device, const nb::list& list, uintptr_t stream) {
+    const std::vector<Move> moves = moves_from(list);
+    nb::gil_scoped_release unlocked;
+    transfer(device, moves, stream);
+  });
   m.def("fill", [](int device, nb::handle to, int byte, int64_t bytes, uintptr_t stream) {
     fill(device, region_from(to), byte, bytes, stream);
   });
@@ -89,15 +86,11 @@ void bind_channels(nb::module_& m) {
   m.attr("MAX_KERNEL_RANKS") = kMaxKernelRanks;
   m.attr("STATE_BYTES") = kStateBytes;
 
-  nb::class_<DeviceMover, Mover>(m, "Mover").def(nb::init<int>()).def_rw("stream", &DeviceMover::stream);
-
-  nb::class_<KernelChannel>(m, "Channel")
+  nb::class_<KernelChannel, QueuedChannel>(m, "Channel")
       .def(nb::init<int, Roster, const std::vector<uintptr_t>&, uintptr_t, int, int, bool, double>())
-      .def("start", &KernelChannel::start, nb::arg(), nb::arg(), nb::arg(), any(), any(), any(), any())
+      .def("start", &KernelChannel::start)
       .def("set_neighbours", &KernelChannel::set_neighbours)
       .def("wait_until", &KernelChannel::wait_until)
-      .def("admit", &KernelChannel::admit, nb::arg(), any(), any())
-      .def("reap", &KernelChannel::reap)
       .def("has_run", &KernelChannel::has_run)
       .def("abort", &KernelChannel::abort)
       .def("answer", &KernelChannel::answer)
@@ -113,7 +106,6 @@ void bind_channels(nb::module_& m) {
       .def("stall", &KernelChannel::stall);
 
   nb::class_<CupyIntake, Intake>(m, "Intake").def(nb::init<int, nb::object, nb::object, nb::object, nb::object>());
-  nb::class_<KernelLauncher, Launcher>(m, "Launcher").def(nb::init<std::shared_ptr<KernelChannel>>());
 }
 
 }  // namespace

@@ -2,10 +2,10 @@
 
 #include <sched.h>
 
-#include <optional>
 #include <system_error>
 
 #include "python/binding.h"
+#include "engine/mpi.h"
 #include "host/host_copy.h"
 #include "host/host_channel.h"
 #include "host/host_reduce.h"
@@ -17,9 +17,6 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace {
-
-// Below this, giving up the GIL would cost more than the copy.
-constexpr int64_t kLongCopy = 256 << 10;
 
 // Drops axes of length 1, and merges those that step through memory as one.
 void make_shape(Shape* shape, const std::vector<int64_t>& extents, const std::vector<int64_t>& strides,
@@ -86,14 +83,6 @@ void make_exchange(Exchange* exchange, int place, const std::vector<int64_t>& nu
   }
 }
 
-void relax() {
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 void bind_descriptions(nb::module_& m) {
   nb::class_<Shape>(m, "Shape")
       .def("__init__", make_shape)
@@ -141,6 +130,7 @@ void bind_descriptions(nb::module_& m) {
               std::shared_ptr<Placement> placement) {
              atlas.add({start, bytes, common_bytes, team, direct_atomics, std::move(placement)});
            })
+      .def("set_carved", &Atlas::set_carved)
       .def("remove", &Atlas::remove)
       .def("find", [](const Atlas& atlas, uintptr_t address, int64_t bytes) {
         const Atlas::Entry* entry = atlas.find(address, bytes);
@@ -159,12 +149,15 @@ void bind_channel(nb::module_& m) {
            "roster"_a, "mailboxes"_a, "scratches"_a, "mover"_a.none(), "streaming_bytes"_a, "sequence"_a = 0)
       .def("start", &HostChannel::start)
       .def("advance",
-           [](HostChannel& channel, int spins, bool yields) -> int { return advance(channel, spins, yields); })
+           [](HostChannel& channel) -> int {
+             Status status = kWaiting;
+             for (bool moved = true; moved && status == kWaiting;) status = channel.step(moved);
+             return status == kWaiting ? channel.look_for_revocation() : status;
+           })
       .def("revoke", &HostChannel::revoke)
       .def("restore", &HostChannel::restore)
       .def_prop_ro("revoked", &HostChannel::revoked)
       .def_rw("tag", &HostChannel::tag)
-      .def("push", &HostChannel::push, nb::call_guard<nb::gil_scoped_release>())
       .def("missing", &HostChannel::missing)
       .def("set_neighbours", &HostChannel::set_neighbours)
       .def("heard", &HostChannel::heard);
@@ -184,33 +177,9 @@ void bind_memory(nb::module_& m) {
   m.def("sched_yield", sched_yield, nb::call_guard<nb::gil_scoped_release>());
   m.def("fence", [] { __atomic_thread_fence(__ATOMIC_SEQ_CST); });
   m.def("can_reduce", [](uint64_t dtype, int op) { return find_reducer({dtype, op}) != nullptr; });
-  m.def("fold", [](uint64_t dtype, int op, uintptr_t out, const std::vector<uintptr_t>& sources, int64_t bytes) {
-    std::vector<const char*> operands;
-    for (uintptr_t source : sources) operands.push_back(reinterpret_cast<const char*>(source));
-    std::optional<nb::gil_scoped_release> unlocked;
-    if (bytes >= kLongCopy) unlocked.emplace();
-    find_reducer({dtype, op})(reinterpret_cast<char*>(out), operands.data(), operands.size(), bytes);
-  });
 }
 
 }  // namespace
-
-Status shmem::advance(HostChannel& channel, int spins, bool yields) {
-  std::optional<nb::gil_scoped_release> unlocked;
-  if (channel.bytes() >= kLongCopy) unlocked.emplace();
-  for (int idle = 0;;) {
-    bool moved;
-    const Status status = channel.step(moved);
-    idle = moved ? 0 : idle + 1;
-    if (status != kWaiting) return status;
-    if (idle > spins) return channel.look_for_revocation();
-    if (moved) continue;
-    if (yields)
-      sched_yield();
-    else
-      relax();
-  }
-}
 
 NB_MODULE(_host, m) {
   nb::set_leak_warnings(false);  // memory that a peer may still touch is kept until exit on purpose
@@ -219,13 +188,16 @@ NB_MODULE(_host, m) {
       std::rethrow_exception(thrown);
     } catch (const std::system_error& error) {
       PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), error.what()).ptr());
+    } catch (const MpiError& error) {
+      const nb::object type = nb::module_::import_("mpi4py.MPI").attr("Exception");
+      PyErr_SetObject(type.ptr(), type(error.code).ptr());
     }
   });
   bind_descriptions(m);
   bind_channel(m);
   bind_memory(m);
-  bind_call_cache(m);
+  bind_engine(m);
+  bind_entry(m);
   bind_one_sided(m);
   bind_process_exit(m);
-  bind_adapters(m);
 }

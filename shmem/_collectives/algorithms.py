@@ -11,7 +11,8 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from shmem._engine.program import Program, Span
+from shmem._engine.program import Program
+from shmem._routes.base import Span
 from shmem._engine.state import TeamState
 from shmem._protocol.schedule import ANY_MPI_ROUTE, Box, Reduction, Schedule
 
@@ -45,7 +46,7 @@ def _spread(program: Program, ranks: Sequence[int], array: Span, bounds: Bounds,
     slices = dict(zip(ranks, pairwise(bounds), strict=False))
     sends = [_box(peer, array, *slices[rank]) for peer in ranks if rank in slices and peer not in (rank, has_all)]
     receives = [_box(peer, array, *part) for peer, part in slices.items() if rank not in (peer, has_all)]
-    program.exchange(Schedule(sends, receives), array.array, array.array)
+    program.exchange(Schedule(sends, receives), array, array)
 
 
 # Rings, in the circulant pattern: any number of ranks, the fewest rounds, and no byte sent twice.
@@ -72,7 +73,7 @@ def _ring_allgather(
         receiver, sender = ranks[index - skip], ranks[(index + skip) % len(ranks)]
         sends = [_box(receiver, array, *run) for run in _run_of(bounds, index, held - skip) if receiver != has_all]
         receives = [_box(sender, array, *run) for run in _run_of(bounds, index + skip, held - skip) if rank != has_all]
-        program.exchange(Schedule(sends, receives, via=ANY_MPI_ROUTE), array.array, array.array)
+        program.exchange(Schedule(sends, receives, via=ANY_MPI_ROUTE), array, array)
 
 
 def _ring_reduce(
@@ -85,7 +86,7 @@ def _ring_reduce(
         sends = [_box(ranks[(index + skip) % size], source, *run) for run in _run_of(bounds, index + skip, held - skip)]
         runs = _run_of(bounds, index, held - skip)
         receive = _box(ranks[index - skip], incoming, 0, sum(stop - start for start, stop in runs))
-        program.exchange(Schedule(sends, [receive], via=ANY_MPI_ROUTE), incoming.array, source.array)
+        program.exchange(Schedule(sends, [receive], via=ANY_MPI_ROUTE), incoming, source)
         room = incoming
         for start, stop in runs:
             program.fold(reduction, out.after(start), [source.after(start), room], stop - start)
@@ -115,7 +116,7 @@ def broadcast(program: Program, array: Span, nbytes: int, root: int) -> None:
         schedule = Schedule([*last_send, *(_box(peer, array, *part) for peer, part in parts.items() if peer != leader)])
     else:
         schedule = Schedule([], [_box(leader, array, *parts[state.rank])])
-    program.exchange(schedule, array.array, array.array)
+    program.exchange(schedule, array, array)
     if scatters:
         _spread(program, ranks, array, bounds, has_all=leader)
 
@@ -136,7 +137,7 @@ def _broadcast_tree(program: Program, ranks: Sequence[int], array: Span, nbytes:
             if index == low and middle == low + 1 and not scatters:
                 return box
             sends, receives = (box, []) if index == low else ([], box)
-            program.exchange(Schedule(sends, receives, via=ANY_MPI_ROUTE), array.array, array.array)
+            program.exchange(Schedule(sends, receives, via=ANY_MPI_ROUTE), array, array)
         low, high = (low, middle) if index < middle else (middle, high)
     if scatters:
         _ring_allgather(program, ranks, array, bounds, has_all=ranks[0])
@@ -155,7 +156,7 @@ def allgather(program: Program, dst: Span, src: Span, block: int) -> None:
         _spread(program, ranks, dst, bounds)
     else:
         receives = [_box(peer, dst, bounds[peer], bounds[peer + 1]) for peer in ranks]
-        program.exchange(Schedule([_box(peer, src, 0, block) for peer in ranks], receives), dst.array, src.array)
+        program.exchange(Schedule([_box(peer, src, 0, block) for peer in ranks], receives), dst, src)
 
 
 def _fold_slices(
@@ -170,18 +171,18 @@ def _fold_slices(
         if len(ranks) == 1 and out == src.after(start):
             sends = receives = []
         program.exchange(
-            Schedule(sends, receives, reduction=reduction if len(ranks) > 1 else None), out.array, src.array
+            Schedule(sends, receives, reduction=reduction if len(ranks) > 1 else None), out, src
         )
         return
     others = [peer for peer in ranks if peer != state.rank]
     incoming = program.temporary(nbytes * len(others))
     rooms = [incoming.after(i * nbytes) for i in range(len(others))]
     receives = [_box(peer, room, 0, nbytes) for peer, room in zip(others, rooms, strict=True)]
-    program.exchange(Schedule([box for box in sends if box.peer != state.rank], receives), incoming.array, src.array)
+    program.exchange(Schedule([box for box in sends if box.peer != state.rank], receives), incoming, src)
     program.fold(reduction, incoming if state.kernel else out, [src.after(start), *rooms], nbytes)
     if state.kernel:  # the fold is queued whatever the verdict, but an exchange is skipped after a mismatch
         copy = Schedule([_box(state.rank, incoming, 0, nbytes)], [_box(state.rank, out, 0, nbytes)])
-        program.exchange(copy, out.array, incoming.array)
+        program.exchange(copy, out, incoming)
 
 
 def _can_fold(state: TeamState, reduction: Reduction) -> bool:

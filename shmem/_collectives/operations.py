@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from shmem._routes.base import Span
 from shmem import _settings
 from shmem._arguments import as_rank
 from shmem._collectives import algorithms, with_verdict
 from shmem._device.arrays import Buffer, check_alike, check_apart, check_same_dtype
 from shmem._engine.call import Call
-from shmem._engine.program import DST, SRC, Program, Span, describe, spans
+from shmem._engine.program import DST, SRC, Program, describe, spans
 from shmem._heap import windows
 from shmem._protocol.schedule import Reduction, Schedule
 from shmem._protocol.signature import REDUCTIONS, Op, Signature, dtype_code
@@ -32,11 +33,13 @@ def sync(call: Call, *_: object) -> Steps[None]:
             program.exchange(Schedule(fences=True))
         return program
 
+    call.follow_torch()
+    meeting = call.play(call.compiled((), build), None, None)
+
     def steps() -> Steps[None]:
         yield from windows.flush_all(state.world.dirty, state.deadlines, call.op.label)
-        yield from call.play(call.compiled((), build), None, None)
+        yield from meeting
 
-    call.follow_torch()
     return steps()
 
 
@@ -78,7 +81,7 @@ def allgather(call: Call, dst: object, src: object, _: object) -> Steps[None]:
             to.nbytes // size,
         )
         whole, part = spans(to, source)
-        method = with_verdict if with_verdict.suits(state, block, size) else algorithms
+        method = with_verdict if with_verdict.suits(state, block, per_rank=True) else algorithms
         method.allgather(program, whole, whole.after(state.rank * block) if in_place else part, block)
         return program
 
@@ -99,7 +102,7 @@ def reduce_scatter(call: Call, dst: object, src: object, op: object) -> Steps[No
     check_same_dtype(to, source)
     if source.size != size * to.size:
         raise ValueError(f"src has {source.size} elements, but {size} ranks with {to.size} each need {size * to.size}")
-    method = with_verdict.reduce_scatter if with_verdict.suits(call.state, to.nbytes, size) else None
+    method = with_verdict.reduce_scatter if with_verdict.suits(call.state, to.nbytes, per_rank=True) else None
     return _reduce(call, name, to, source, _is_own_block(to, source, call), method, algorithms.reduce_scatter)
 
 

@@ -1,104 +1,138 @@
-"""Small collectives on teams that MPI joins: MPI's own, on host memory.
+"""Small collectives on teams that MPI joins. Their data rides in the messages of the verdict, and takes no others.
 
-One copy each way through pinned memory costs a GPU less than a few messages from device memory, and MPI
-promises its nonblocking collectives for host memory only.
+It travels through host memory: one copy each way costs a GPU less than a few messages from device memory. The host
+folds it, since MPI promises neither that all ranks get the same bits, nor NumPy's NaNs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import numpy as np
+from numpy.typing import NDArray
 
-from shmem._engine.program import Program, Span
+from shmem import _host
+from shmem._engine.program import Program
 from shmem._engine.state import TeamState
+from shmem._protocol.rounds import RADIX, Rounds, partner
 from shmem._protocol.schedule import Reduction
-from shmem._protocol.verdict import DATA_TAG
-from shmem._routes.messages import SMALL_BLOCK, SMALL_TOTAL
-
-RADIX = 8  # parts that one rank folds
+from shmem._protocol.verdict import CAPACITY
+from shmem._routes.base import Span
 
 
-def suits(state: TeamState, block: int, blocks: int = 1) -> bool:
-    """The same on all ranks."""
-    return state.verdicts is not None and 0 < block <= SMALL_BLOCK and block * blocks <= SMALL_TOTAL
+def suits(state: TeamState, nbytes: int, *, per_rank: bool = False) -> bool:
+    """Whether data of that size fits the messages. The same on all ranks."""
+    if state.verdicts is None or not nbytes:
+        return False
+    if per_rank and nbytes * state.size <= CAPACITY * RADIX:  # otherwise it cannot fit, and counting takes long
+        return nbytes * state.verdicts.rounds.heaviest <= CAPACITY
+    return not per_rank and nbytes <= CAPACITY
 
 
-def _room(program: Program, span: Span, nbytes: int, *, apart: bool = False) -> Span:
-    """The span itself if MPI can use that."""
-    usable = not program.state.backend.cupy and span.shape.contiguous and not apart
-    return span if usable else program.staging(nbytes)
+def _rounds(program: Program) -> Rounds:
+    assert program.state.verdicts is not None
+    return program.state.verdicts.rounds
 
 
-def _loaded(program: Program, span: Span, nbytes: int, *, apart: bool = False) -> Span:
-    """The copy runs while the verdict is under way."""
-    room = _room(program, span, nbytes, apart=apart)
-    program.copy(room, span, nbytes)
-    return room
+def _load(program: Program, room: Span, src: Span, nbytes: int) -> None:
+    """Waits for the stream even with nothing to load, since an earlier call's last copy may still read the room."""
+    program.copy(room, src, nbytes)
+    program.await_stream()
+
+
+def _room_for(program: Program, dst: Span, nbytes: int) -> Span:
+    """Where the host is to write a result: the destination itself, if it can."""
+    return dst if dst.shape.contiguous and not program.state.backend.cupy else program.staging(nbytes)
 
 
 def broadcast(program: Program, array: Span, nbytes: int, root: int) -> None:
-    sends = program.state.rank == root
-    room = (_loaded if sends else _room)(program, array, nbytes)
-    program.call_mpi(program.state.comm.Ibcast, [(room, nbytes), root])
-    program.copy(array, room, 0 if sends else nbytes)
-
-
-def allgather(program: Program, dst: Span, src: Span, block: int) -> None:
-    total = block * program.state.size
-    source, room = _loaded(program, src, block, apart=src.array == dst.array), _room(program, dst, total)
-    program.call_mpi(program.state.comm.Iallgather, [(source, block), (room, total)])
-    program.copy(dst, room, total)
-
-
-def alltoall(program: Program, dst: Span, src: Span, block: int) -> None:
-    total = block * program.state.size
-    source, room = _loaded(program, src, total, apart=src.array == dst.array), _room(program, dst, total)
-    program.call_mpi(program.state.comm.Ialltoall, [(source, total), (room, total)])
-    program.copy(dst, room, total)
-
-
-def reduce_scatter(program: Program, reduction: Reduction, dst: Span, src: Span, block: int) -> None:
-    total = block * program.state.size
-    source, parts = _loaded(program, src, total), program.staging(total)
-    program.call_mpi(program.state.comm.Ialltoall, [(source, total), (parts, total)])
-    _fold_into(program, reduction, dst, parts, block)
+    rounds, room, is_root = _rounds(program), program.staging(nbytes), program.state.rank == root
+    origin = int(np.flatnonzero(rounds.line == root)[0])
+    _load(program, room, array, nbytes if is_root else 0)
+    for each in rounds.each:
+        parts = program.round(dict.fromkeys(each.tells if origin in each.own else (), (room, nbytes)), room)
+        for part, data in zip(each.parts, parts, strict=True):
+            program.copy(room, data, nbytes if origin in part else 0)
+    program.copy(array, room, 0 if is_root else nbytes)
 
 
 def allreduce(program: Program, reduction: Reduction, dst: Span, src: Span, nbytes: int) -> None:
-    """MPI does not promise that all ranks get the same bits, nor NumPy's NaNs. So it only moves the data."""
-    state = program.state
-    if state.size <= RADIX:
-        source, parts = _loaded(program, src, nbytes), program.staging(nbytes * state.size)
-        program.call_mpi(state.comm.Iallgather, [(source, nbytes), (parts, nbytes * state.size)])
-        _fold_into(program, reduction, dst, parts, nbytes)
-        return
-    total, parts = _loaded(program, src, nbytes, apart=True), program.staging(nbytes * (RADIX - 1))
-    program.vote()
-    if _reduce_to_first(program, reduction, state.direct, total, parts, nbytes):
-        _reduce_to_first(program, reduction, [clique[0] for clique in state.cliques()], total, parts, nbytes)
-    program.call_mpi(state.comm.Ibcast, [(total, nbytes), 0])
+    rounds, total = _rounds(program), program.staging(nbytes)
+    _load(program, total, src, nbytes)
+    for each in rounds.each:
+        parts = program.round(dict.fromkeys(each.tells, (total, nbytes)), total)
+        total = _room_for(program, dst, nbytes) if each is rounds.each[-1] else program.staging(nbytes)
+        program.fold(reduction, total, parts, nbytes)
     program.copy(dst, total, nbytes)
 
 
-def _fold_into(program: Program, reduction: Reduction, dst: Span, parts: Span, nbytes: int) -> None:
-    room = _room(program, dst, nbytes)
-    program.fold(reduction, room, [parts.after(rank * nbytes) for rank in range(program.state.size)], nbytes)
-    program.copy(dst, room, nbytes)
+def allgather(program: Program, dst: Span, src: Span, block: int) -> None:
+    """The header of a message lies over blocks that have yet to arrive."""
+    rounds, room = _rounds(program), program.staging(block * program.state.size)
+    _load(program, room.after(rounds.position * block), src, block)
+    for each in rounds.each:
+        own = room.after(each.own.start * block)
+        parts = program.round(dict.fromkeys(each.tells, (own, len(each.own) * block)), own)
+        for part, data in zip(each.parts, parts, strict=True):
+            program.copy(room.after(part.start * block), data, len(part) * block)
+    _store_by_rank(program, dst, room, block)
 
 
-def _reduce_to_first(
-    program: Program, reduction: Reduction, ranks: Sequence[int], total: Span, parts: Span, nbytes: int
-) -> bool:
-    """Folds every rank's `total` into the first one's, along a tree. Returns whether that is this rank."""
-    state = program.state
-    while len(ranks) > 1:
-        index = ranks.index(state.rank)
-        leader, *others = ranks[index // RADIX * RADIX :][:RADIX]
-        if leader != state.rank:
-            program.call_mpi(state.comm.Isend, [(total, nbytes), leader, DATA_TAG])
-            return False
-        rooms = [parts.after(i * nbytes) for i in range(len(others))]
-        receives = (((room, nbytes), peer, DATA_TAG) for room, peer in zip(rooms, others, strict=True))
-        program.call_mpi(state.comm.Irecv, *receives)
-        program.fold(reduction, total, [total, *rooms], nbytes if others else 0)
-        ranks = ranks[::RADIX]
-    return True
+def alltoall(program: Program, dst: Span, src: Span, block: int) -> None:
+    _store_by_rank(program, dst, _deliver(program, None, src, block), block)
+
+
+def reduce_scatter(program: Program, reduction: Reduction, dst: Span, src: Span, block: int) -> None:
+    program.copy(dst, _deliver(program, reduction, src, block), block)
+
+
+def _store_by_rank(program: Program, dst: Span, blocks: Span, block: int) -> None:
+    """For blocks in the order of the line."""
+    line = _rounds(program).line
+    if (np.diff(line) != 1).any():
+        room = _room_for(program, dst, len(line) * block)
+        program.copy_all([(room.after(r * block), blocks.after(i * block), block) for i, r in enumerate(line.tolist())])
+        blocks = room
+    program.copy(dst, blocks, len(line) * block)
+
+
+def _deliver(program: Program, reduction: Reduction | None, src: Span, block: int) -> Span:
+    """Takes block i of every rank to rank i, and returns where this rank's have arrived, or their fold.
+
+    After each round, one rank of a group holds a row for each destination: the group's blocks for it, or their fold.
+    """
+    rounds, size = _rounds(program), program.state.size
+    holders = [np.arange(size)]  # after each round, by the position of the destination
+    for each in rounds.each[:0:-1]:
+        holders.insert(0, partner(each.own, holders[0]))
+    rows = np.lexsort(holders[::-1])  # so that those which travel together always lie together
+    if program.state.backend.cupy:
+        _load(program, (loaded := program.staging(size * block)), src, size * block)
+        src = loaded
+
+    runs, width = _runs(rounds.line[holders[0][rows]]), block
+    parcels = {rank: program.staging(len(run) * block) for rank, run in runs.items()}
+    places = [parcels[rank].after(i * block) for rank, run in runs.items() for i in range(len(run))]
+    sources = [src.after(rank * block) for rank in rounds.line[rows].tolist()]
+    program.copy_all([(place, source, block) for place, source in zip(places, sources, strict=True)])
+
+    for each, following in zip(rounds.each, [*holders[1:], holders[-1]], strict=True):
+        me = program.state.rank
+        parts = program.round({rank: (parcels[rank], len(runs[rank]) * width) for rank in each.tells}, parcels[me])
+        rows = rows[runs[me].start : runs[me].stop]
+        runs, width = _runs(rounds.line[following[rows]]), block if reduction else block * sum(map(len, each.parts))
+        parcels = {rank: program.staging(len(run) * width) for rank, run in runs.items()}
+        for rank, run in runs.items():
+            if reduction:
+                folded = [data.after(run.start * block) for data in parts]
+                program.fold(reduction, parcels[rank], folded, len(run) * block)
+                continue
+            for part, data in zip(each.parts, parts, strict=True):
+                nbytes, column = len(part) * block, (part.start - each.parts[0].start) * block
+                columns = parcels[rank]._replace(shape=_host.Shape([len(run)], [width], nbytes, column))
+                program.copy(columns, data.after(run.start * nbytes), len(run) * nbytes)
+    return parcels[program.state.rank]
+
+
+def _runs(ranks: NDArray[np.intp]) -> dict[int, range]:
+    """The indices at which each rank stands. Equal ones stand together."""
+    starts = np.flatnonzero(np.diff(ranks, prepend=-1)).tolist()
+    return {int(ranks[start]): range(start, stop) for start, stop in zip(starts, [*starts[1:], len(ranks)], strict=True)}

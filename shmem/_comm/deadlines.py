@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -26,10 +27,17 @@ _STANDOFF_CHECKS = 0.25  # seconds between two
 kept: list[object] = []
 """Memory that a peer or MPI may still touch, and so stays until exit."""
 
-unfinished: list[tuple[mpi.MPI.Request, object]] = []
+
+class Pending(Protocol):
+    """An MPI request, or a native object that has some."""
+
+    def Test(self) -> bool: ...
+
+
+unfinished: list[tuple[Pending, object]] = []
 """MPI requests that were given up and cannot be cancelled, each with the buffers that mpi4py does not hold."""
 
-awaited: dict[object, tuple[Sequence[mpi.MPI.Request], object]] = {}
+awaited: dict[object, tuple[Sequence[Pending], object]] = {}
 """The same for the requests in `until_done`. A wait that ends in any exception leaves its entry here."""
 
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import mpi4py
 
+from shmem import _host
 from shmem._comm import open_mpi
 from shmem.errors import UnsupportedError
 
@@ -232,6 +233,18 @@ def thread_level_warning() -> str | None:
         "MPI4PY_RC_THREAD_LEVEL=serialized (requests between nodes then advance only inside shmem's calls), or "
         "rebuild UCX."
     )
+
+
+def communicator(comm: MPI.Intracomm) -> _host.Communicator:
+    """The communicator for native code, which calls the same library as mpi4py."""
+    return _host.Communicator(_functions(), comm.handle, start().BYTE.handle)
+
+
+@functools.cache
+def _functions() -> list[int]:
+    """As for mpi4py, those of a preloaded library come first: it may be a profiler, or translate between two MPIs."""
+    names, preloaded, own = ("MPI_Isend", "MPI_Irecv", "MPI_Test", "MPI_Iprobe"), ctypes.CDLL(None), _symbols()
+    return [ctypes.cast(getattr(preloaded, name, None) or own[name], ctypes.c_void_p).value or 0 for name in names]
 
 
 def _symbols() -> ctypes.CDLL:

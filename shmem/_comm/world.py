@@ -15,7 +15,7 @@ from shmem._comm.deadlines import Deadlines
 from shmem._comm.group import Group
 from shmem._comm.notices import Notices
 from shmem._comm.topology import Topology
-from shmem._device.backends import Backend
+from shmem._device.backends import Backend, GpuBackend
 from shmem._settings import Settings
 from shmem._waiting.progress import Queue
 
@@ -60,6 +60,11 @@ class Members(Group):
         """The ranks that are reached through MPI."""
         self.crowded = topology.is_crowded(world.rank)
         """Whether this host has more ranks than cores."""
+        self.native_comm = mpi.communicator(comm)
+        self.gpu: _host.Device | None = None
+        """Orders the work that the team's calls leave on streams, and holds their arrays meanwhile."""
+        if isinstance(self.backend, GpuBackend):
+            self.gpu = self.backend.native.Device(self.backend.index)
         self.kernels_can_wait = False
         """Whether all ranks are direct and their kernels run side by side."""
         self._cliques: list[list[int]] | None = None

@@ -1,8 +1,11 @@
-"""Kernels that CuPy compiles on their first use, for the types at hand."""
+"""The one way to compile a kernel at run time. CuPy compiles it, and keeps it on disk."""
 
 from __future__ import annotations
 
+import fcntl
 import functools
+import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +22,29 @@ def integer(dtype: np.dtype[Any]) -> str:
     return UNSIGNED[dtype.itemsize].removeprefix("un" if dtype.kind == "i" else "")
 
 
-def source(name: str, **macros: object) -> str:
-    definitions = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
-    return definitions + (Path(__file__).parents[1] / f"{name}.hip").read_text()
-
-
-def load(backend: Backend, name: str, function: str = "", **macros: object) -> Any:
-    """Call it before queuing an exchange: loading a kernel may wait for those that are running."""
-    with backend.current():
-        return _load(backend.cupy, backend.index, name, function or Path(name).name, **macros)
-
-
 @functools.cache
-def _load(cupy: Any, device: int, name: str, function: str, **macros: object) -> Any:
-    return cupy.RawModule(code=source(name, **macros)).get_function(function)
+def source(path: str, **macros: object) -> str:
+    """The text of a file of the package, behind the definitions of its macros."""
+    definitions = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
+    return definitions + (Path(__file__).parents[1] / path).read_text()
+
+
+def load(backend: Backend, text: str, name: str, shared_bytes: int = 0) -> Any:
+    """CuPy's function of the grid, the block, the arguments and the bytes of shared memory.
+
+    Call this before queuing an exchange: loading a kernel may wait for those that are running.
+    """
+    with backend.current():
+        return _load(backend.cupy, backend.index, text, name, shared_bytes if backend.name == "cuda" else 0)
+
+
+@functools.lru_cache(maxsize=512)
+def _load(cupy: Any, device: int, text: str, name: str, shared_bytes: int) -> Any:
+    """The first process of a node compiles. The others wait for its lock, and then find the kernel on disk."""
+    descriptor = os.open(f"/dev/shm/shmem-kernels-{os.getuid()}.lock", os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600)
+    with open(descriptor, "wb") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX, 1, zlib.crc32(text.encode()))
+        kernel = cupy.RawKernel(text, name, options=("--std=c++17",))
+        if shared_bytes:
+            kernel.max_dynamic_shared_size_bytes = shared_bytes
+        return kernel.kernel

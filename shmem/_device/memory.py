@@ -11,12 +11,29 @@ from shmem import _settings
 from shmem._arguments import as_int, as_shape, brief
 from shmem._device.arrays import FLAT, Array, as_dtype, check_alike, dtype_label
 from shmem._device.backends import Backend, GpuBackend
-from shmem._device.backends.base import KINDS
+from shmem._device.backends.base import KINDS, Block
 from shmem._device.backends.host import fill_host, host_array
 from shmem._device.operands import Operands
 from shmem.errors import OutOfMemoryError
 
 _ADDRESSABLE = 1 << 62  # bytes
+
+
+class Room:
+    """Memory at which a team's programs take turns. It grows, and an outgrown block stays with those that use it."""
+
+    def __init__(self, backend: Backend, kind: str) -> None:
+        self._backend, self._kind, self._nbytes = backend, kind, 0
+        self._block: Block | None = None
+
+    def reserve(self, nbytes: int) -> Block:
+        if self._block is None or self._nbytes < nbytes:
+            nbytes = max(1 << (nbytes - 1).bit_length(), 1 << 18)
+            self._block, self._nbytes = self._backend.allocate(self._kind, nbytes), nbytes
+        return self._block
+
+    def close(self) -> None:
+        self._block = None
 
 
 def describe(backend: Backend, shape: object, dtype: Any, kind: object) -> tuple[tuple[int, ...], np.dtype[Any], str]:
@@ -72,8 +89,7 @@ def copy(backend: Backend, dst: object, src: object, stream: object) -> None:
     if pageable and to.on_host and source.on_host:
         to.array[...] = source.array.view(to.dtype).reshape(to.array.shape)
     elif pageable and to.shape.contiguous and source.shape.contiguous and not operands.captured:
-        assert isinstance(backend, GpuBackend)
-        backend.native.transfer(backend.index, to.pointer, source.pointer, to.nbytes, operands.stream.ptr)
+        backend.transfer([((to.pointer, FLAT, 0), (source.pointer, FLAT, 0), to.nbytes)], operands.stream)
         backend.finish(operands.stream)
     else:
         operands.copy(to, source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 from shmem._device.arrays import Buffer
 from shmem._device.backends.base import RawEvent, RawStream
 from shmem._device.operands import Operands
-from shmem._engine import exchange as exchanges
+from shmem._engine import driver
+from shmem._engine.program import SCRATCH, Place
+from shmem._protocol.signature import REQUEST
 from shmem._engine import failures
 from shmem._engine.exchange import Exchange
 from shmem._engine.program import Program
@@ -19,7 +22,7 @@ from shmem._engine.state import TeamState
 from shmem._protocol.report import Account, Refusal
 from shmem._protocol.schedule import Box, Schedule
 from shmem._protocol.signature import BLOCKING, Flag, Op, Signature
-from shmem._routes.base import NOWHERE, Context, Place
+from shmem._routes.base import Context
 from shmem._routes.host import HostPart
 from shmem._waiting import progress
 from shmem._waiting.progress import Steps, Task
@@ -29,11 +32,9 @@ T = TypeVar("T")
 
 Counts = NDArray[np.int64]
 
+_NOWHERE: Place = (0, 0)
+_ANY_OPERATION = REQUEST  # the owner of the bare verdict, which every operation uses
 _TAKE_ANY_ARRAY = (Op.FORWARD, Op.BACKWARD, Op.CONVOLVE)  # in a graph too, since peers store into the workspace
-
-
-def _place(buffer: Buffer | None) -> Place:
-    return (buffer.address, buffer.pointer) if buffer else NOWHERE
 
 
 class Call(Operands):
@@ -103,81 +104,86 @@ class Call(Operands):
 
     def ordered(self) -> None:
         """Puts the work now on the stream into the order of the team's calls, whatever their streams."""
-        self._moves_data = True
-        if self.state.kernel and not self.captured:
-            self.state.kernel.order(self.stream, self._kept)
+        if (gpu := self.state.gpu) and not self.captured:
+            gpu.precede(self.stream.ptr)
+            gpu.hold(self.stream.ptr, self.stream, self._kept)
 
     # Programs
 
-    def compiled(self, key: Hashable, build: Callable[[], T]) -> T:
-        """What `build` returns, from the team's cache if an earlier call of this operation had the same key."""
-        cache = self.state.compiled[self.op]
-        found: T | None = cache.pop(key, None)
-        if found is None:
-            found = build()
-            if len(cache) >= self.state.cache_entries:
-                del cache[next(iter(cache))]
-        cache[key] = found
-        return found
+    def compiled(self, key: object, build: Callable[[], Program], owner: int | None = None) -> Program:
+        """The program for a key of plain values, from the team's cache if it is there. The operation owns it by default."""
+        cache, owner, name = self.state.cache, owner or self.op, marshal.dumps(key, 2)
+        if (program := cache.find(owner, name)) is None:
+            cache.add(owner, name, program := build().seal())
+        return program
 
-    def play(self, program: Program, dst: Buffer | None, src: Buffer | None, *, awaited: bool = False) -> Steps[Any]:
-        """The steps of a call that is one program."""
-        return self._play(program, _place(dst), _place(src), awaited)
+    def play(
+        self, program: Program, *arrays: Buffer | None, awaited: bool = False, given: object = None
+    ) -> Steps[Any]:
+        """The steps of a program on its destination, its source and any further arrays."""
+        return self._play(program, [(a.address, a.pointer) if a else _NOWHERE for a in arrays], awaited, given)
 
     def repeat(self, program: Program, dst: int, src: int) -> Steps[Any]:
-        """The same for a program from the call cache, which has checked the arrays at those addresses."""
-        return self._play(program, (dst, dst), (src, src), False)
+        """The same for a program that the entry has found, and so has checked the arrays at those addresses."""
+        return self._play(program, [(dst, dst), (src, src)], False, None)
 
-    def _play(self, program: Program, dst: Place, src: Place, awaited: bool) -> Steps[Any]:
-        self.keep(program)
+    def _play(self, program: Program, arrays: list[Place], awaited: bool, given: object) -> Steps[Any]:
         self._moves_data = True
-        flags = self._first_flags(Flag.AWAITED * awaited)
-        self.program = program if program.is_repeatable and not awaited else None
-        context = program.context(self.stream, self.captured, self._kept)
-        steps = program.run(self, context, flags, dst, src)
+        flags = Flag.CONTINUES if program.continues else self._first_flags(Flag.AWAITED * (awaited or program.awaits_verdict))
+        places = [*arrays[:2], *program.places[2 : SCRATCH + 1], *arrays[2:]]
+        if program.call_bytes:  # before the verdict, in which a rank that cannot get them says so
+            temporaries = self.temporary(program.call_bytes)
+            places[SCRATCH] = temporaries.address, temporaries.pointer
+        elif not awaited:
+            self.program = program
+        return self._execute(program, places, program.account, flags, given)
 
-        def on_final_stream() -> Steps[Any]:
-            context.stream = self.stream  # a request has moved to another by now
-            yield from steps
-            return None if program.result is None else program.result.copy()
-
-        return on_final_stream()
+    def _execute(
+        self, program: Program, places: list[Place], account: Account, flags: int, given: object = None
+    ) -> Steps[Any]:
+        executor, patient = self.state.executor, not self._is_request  # by now a request is on its final stream
+        context = Context(self.name, account, self.stream, given, bool(flags & Flag.ASKS))
+        self.keep(program)
+        executor.start(program.native, places, account.signature, flags, self.stream, self.captured, self._kept)
+        if outcome := executor.advance(patient):
+            yield from driver.finish(program, context, outcome, patient=patient)
+        return context.result if program.result is None else program.result.copy()
 
     # Single exchanges and verdicts
 
     def exchange(
-        self, exchange: Exchange, signature: Signature, dst: Buffer | None, src: Buffer | None, detail: str = ""
+        self,
+        schedule: Schedule,
+        signature: Signature,
+        dst: Buffer | None,
+        src: Buffer | None,
+        detail: str = "",
+        *,
+        awaited: bool = False,
     ) -> Steps[None]:
-        """The first exchange of a call carries its verdict, and later ones depend on that."""
-        self.keep(exchange)
-        self._moves_data = True
-        run, flags = (exchange.start, Flag.CONTINUES) if self._has_verdict else (exchange.open, self._first_flags(0))
-        if wait := run(self._context(Account(signature, detail)), flags, _place(dst), _place(src)):
-            yield from wait
-
-    def begin(
-        self, exchange: Exchange, signature: Signature, dst: Buffer | None, src: Buffer | None, *, after: RawStream
-    ) -> Steps[None]:
-        """After the verdict: queues the exchange behind the work now on `after`, and returns the wait for it."""
-        part = Call(self.state, self.op, after, self.name)
-        part._has_verdict, part._kept = True, self._kept
-        return self.state.completion(part.submit(part.exchange(exchange, signature, dst, src), whole=False))
-
-    def push(self, exchange: Exchange, dst: Buffer, src: Buffer) -> None:
-        """Stores into the destinations of the latest exchange, with no handshake. For all-direct host teams."""
-        assert isinstance(exchange.direct, HostPart)
-        exchange.direct.push(_place(dst), _place(src))
+        """Compiles the schedule now, and returns its steps. Unless the call has had its verdict, they bring it."""
+        program = Program(self.state, signature, detail, continues=self._has_verdict)
+        program.exchange(schedule)
+        return self.play(program.seal(), dst, src, awaited=awaited)
 
     def agree(self, signature: Signature | None = None, detail: str = "") -> Steps[None]:
         """A verdict that moves nothing, and that the host waits for."""
-        context = self._context(Account(signature or Signature(self.op), detail))
-        yield from exchanges.agree(self.state, context, self._first_flags(Flag.AWAITED))
+        yield from self._agree(Account(signature or Signature(self.op), detail), self._first_flags(Flag.AWAITED))
+
+    def _agree(self, account: Account, flags: int) -> Steps[None]:
+        def build() -> Program:
+            program = Program(self.state, Signature(0))
+            program.agree()
+            return program
+
+        program = self.compiled((), build, _ANY_OPERATION)
+        return self._execute(program, program.places, account, flags)
 
     def conclude(self, error: Exception | None) -> Steps[None]:
         """A further verdict, by which an error on one rank raises on all. Like any other, a kernel's may come late."""
         flags = Flag.CONTINUES | Flag.AWAITED * self._awaited
         if error is None:
-            yield from exchanges.agree(self.state, self._context(Account(Signature(self.op))), flags)
+            yield from self._agree(Account(Signature(self.op)), flags)
         else:
             raise (yield from self.refuse(error, flags, checking=False))
 
@@ -190,25 +196,20 @@ class Call(Operands):
     def tell(self, refusal: Refusal, flags: int = 0) -> Steps[None]:
         flags |= Flag.AWAITED * (self.op in BLOCKING)
         try:
-            yield from exchanges.agree(self.state, self._context(Account(Signature(self.op), "", refusal)), flags)
+            yield from self._agree(Account(Signature(self.op), "", refusal), flags | refusal.flags)
         except Error as failure:
             if not is_agreed(failure):
                 raise
 
     def ask(self, signature: Signature, sends: Mapping[int, int]) -> Steps[Counts]:
         """The bytes that each rank will send here. Ranks that know theirs may be in the exchange already."""
-        state, context = self.state, self._context(Account(signature))
+        program, near = Program(self.state, signature), self.state.near
         schedule = Schedule([Box(peer, nbytes) for peer, nbytes in sends.items()], counted=True)
         flags = self._first_flags(Flag.ASKS | Flag.AWAITED)
         self._has_verdict = False
-        if state.verdicts:
-            ballot = state.verdicts.ballot(context.account, schedule, asks=True)
-            steps = state.verdicts.vote(context.operation, ballot)
-            assert steps is not None
-            return np.asarray((yield from steps))
-        wait = Exchange(state, schedule).start(context, flags, NOWHERE, NOWHERE)
-        assert wait is not None
-        return np.array([envelope.sent for envelope in (yield from wait)], np.int64)
+        (program.vote if self.state.verdicts else program.exchange)(schedule)
+        counts = yield from self._execute(program.seal(), program.places, program.account, flags)
+        return np.array([envelope.sent for envelope in near.heard()] if counts is None and near else counts, np.int64)
 
     def announce(self, signature: Signature, counts: Mapping[int, int], detail: str = "") -> Steps[dict[int, int]]:
         """A verdict, and then the nonzero counts that other ranks name for this one, by sender.
@@ -222,9 +223,6 @@ class Call(Operands):
         self._has_verdict = True
         return {peer: n for peer, n in enumerate(received.tolist()) if n}
 
-    def _context(self, account: Account) -> Context:
-        return Context(self.name, account, self.stream, self.captured, self._kept)
-
     def _first_flags(self, flags: int) -> int:
         if self.blocks_host:  # the host will wait anyway, and must not copy back after a failure
             flags |= Flag.AWAITED
@@ -235,32 +233,31 @@ class Call(Operands):
 
     # Running
 
-    def guarded(self, steps: Steps[T], *, whole: bool = True) -> Steps[T]:
+    def guarded(self, steps: Steps[T]) -> Steps[T]:
         """The operation, with NumPy results copied back, and the team broken if it stops half-way."""
         state = self.state
         state.check_open(self.name)
+        waits_on_host = bool(state.gpu and not state.kernel)
         try:
             for buffer, stand_in in self._loads:
                 super()._load(buffer, stand_in)
-            if tail := state.tail:
+            if waits_on_host and state.gpu:
                 self.backend.enter_thread()
-                tail.precede(self.stream.ptr)
+                state.gpu.precede(self.stream.ptr)
             value = yield from steps
-            if self.blocks_host or (tail and self._moves_data and (self._is_request or self.touches_host)):
+            if self.blocks_host or (waits_on_host and self._moves_data and (self._is_request or self.touches_host)):
                 yield from state.settle(self.stream)
                 self.copy_back()
-            elif tail and self._moves_data:
-                state.leave(self.stream, self._kept)
-            if state.verdicts and whole:
-                state.verdicts.mid_call = False
+            if state.verdicts:
+                state.verdicts.native.mid_call = False
             return value
         except BaseException as error:
             failures.give_up(state, self.name, error, self)
-            if state.tail and state.usable:  # a copy into a staging buffer may still be queued
-                state.leave(self.stream, self._kept)
+            if waits_on_host and state.usable:  # a kernel that packs its data may still be queued
+                self.ordered()
             raise
 
-    def submit(self, steps: Steps[T], finished: RawEvent | None = None, *, whole: bool = True) -> Task[T]:
+    def submit(self, steps: Steps[T], finished: RawEvent | None = None) -> Task[T]:
         """Queues the operation for the high-priority stream, after the work now on the call's own.
 
         `finished` marks its end once the task is finished. Before that it serves to mark its start.
@@ -287,7 +284,7 @@ class Call(Operands):
             failures.settle_request(state, self.name, task, self)
 
         return state.queue.submit(
-            Task(self.guarded(queued(), whole=whole), state, settle), begin_here=state.kernels_can_wait
+            Task(self.guarded(queued()), state, settle), begin_here=state.kernels_can_wait
         )
 
     def run(self, steps: Steps[T]) -> T:

@@ -8,11 +8,13 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
+from shmem._routes.base import Context
+from shmem._protocol.signature import LABELS
 from shmem import _host
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import RawStream
 from shmem._device.operands import Operands
-from shmem._engine import failures
+from shmem._engine import driver, failures
 from shmem._engine.call import Call as Call
 from shmem._engine.failures import titled as titled
 from shmem._engine.program import Program
@@ -32,23 +34,34 @@ Prepare = Callable[[Call], Steps[T]]
 
 def run(state: TeamState, op: Op, stream: object, prepare: Prepare[T], name: str = "") -> T:
     """Makes a collective call. Errors give it `name`, or else that of the operation."""
-    return cache_of(state).guard(op, lambda: _run(state, op, stream, prepare, name)[0], False)
+    return entry_of(state).guard(op, lambda: _run(state, op, stream, prepare, name), False)
 
 
 def guarded(state: TeamState, op: Op, function: Callable[[], T]) -> T:
     """Runs a public method that makes several collective calls, and breaks the team if it stops between them."""
-    return cache_of(state).guard(op, function, True)
+    return entry_of(state).guard(op, function, True)
 
 
-def cache_of(state: TeamState) -> _host.CallCache:
+def entry_of(state: TeamState) -> _host.Entry:
     """Its `run` makes a collective call of two arrays and one argument, and repeats it from its `Program`."""
-    if state.cache is None:
-        backend, requests = state.backend, state.queue.tasks
-        arguments = _intake(backend), state.cache_entries, backend.alarm, state.counts
-        state.cache = _host.CallCache(_Engine(state), requests, *arguments)
-        state.cache.launcher = state.near.launcher if state.near and not state.distant else None
-        state.cache.open = state.takes_cached_calls
-    return state.cache
+    if state.entry is None:
+        backend = state.backend
+        parts = _intake(backend), state.cache, state.executor, state.world.atlas, backend.alarm, state.counts
+        state.entry = _host.Entry(_Engine(state), state.queue.tasks, *parts)
+        state.entry.open = state.takes_cached_calls
+    return state.entry
+
+
+def remembering(owner: int, dst: object, src: object, argument: object, prepare: Callable[..., Steps[T]]) -> Prepare[T]:
+    """Prepares a call of the entry's `run`, and keeps its program under its arguments if it can be repeated."""
+
+    def prepare_and_remember(call: Call) -> Steps[T]:
+        steps = prepare(call, dst, src, argument)
+        if call.program and not call.captured:
+            entry_of(call.state).remember(call.op, owner, dst, src, argument, call.program, call.program)
+        return steps
+
+    return prepare_and_remember
 
 
 def alone(state: TeamState, operation: str, stream: object, action: Callable[[Operands], T]) -> T:
@@ -161,10 +174,10 @@ def _take_earlier_errors(state: TeamState, error: BaseException) -> bool:
     return bool(earlier)
 
 
-def _run(state: TeamState, op: Op, stream: object, prepare: Prepare[T], name: str = "") -> tuple[T, Program | None]:
+def _run(state: TeamState, op: Op, stream: object, prepare: Prepare[T], name: str = "") -> T:
     call, steps = prepared(state, op, stream, prepare, name)
     try:
-        return call.run(steps), call.program
+        return call.run(steps)
     except Exception as error:
         if failures.is_bug(error):
             raise failures.as_bug(state, call.name, error) from error
@@ -186,7 +199,7 @@ def _intake(backend: Backend) -> _host.Intake:
 
 
 class _Engine:
-    """What the native call cache calls back."""
+    """What the native entry calls back."""
 
     def __init__(self, state: TeamState) -> None:
         self._reference = weakref.ref(state)  # the garbage collector cannot see into the cache
@@ -198,9 +211,15 @@ class _Engine:
         return state
 
     def first_call(
-        self, op: int, dst: object, src: object, argument: object, stream: object, prepare: Callable[..., Steps[T]]
-    ) -> tuple[T, Program | None]:
-        return _run(self._state, Op(op), stream, lambda call: prepare(call, dst, src, argument))
+        self, op: int, owner: int, dst: object, src: object, argument: object, stream: object, prepare: Callable[..., Steps[T]]
+    ) -> T:
+        return _run(self._state, Op(op), stream, remembering(owner, dst, src, argument, prepare))
+
+    def resume(self, program: Program, outcome: int, stream: RawStream | None) -> None:
+        """Finishes a repeated call that has to wait long, has failed, or has a step for Python."""
+        account = program.account
+        context = Context(LABELS[account.signature.op], account, stream or program.state.backend.high)
+        progress.run(driver.finish(program, context, outcome, patient=True))
 
     def escaped(self, kind: int, error: BaseException, outer: bool, *arrays: object) -> bool:
         """Returns whether cached calls may go on."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from shmem._comm.deadlines import kept
+from shmem._comm.deadlines import kept, unfinished
 from shmem._comm.notices import News
 from shmem._engine.state import TeamState
 from shmem._protocol.report import Cause, Refusal
@@ -64,9 +64,10 @@ def give_up(state: TeamState, operation: str, error: BaseException, *buffers: ob
     """Unless all ranks end with this error, peers may still write to our buffers and wait for us."""
     deadlines = state.deadlines
     if is_agreed(error) and state.verdicts and deadlines.usable:
-        state.verdicts.mid_call = False
+        state.verdicts.native.mid_call = False
     if is_agreed(error) or (deadlines.closing and deadlines.gave_up_early):
         return
+    unfinished.append((state.executor, state))
     kept.append(buffers)
     if deadlines.usable:
         deadlines.mark_broken(f"{type(error).__name__} in {operation}", News.LEFT, error)

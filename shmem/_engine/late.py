@@ -56,7 +56,7 @@ class LateErrors:
         """
         if not self.exist(spared_from):
             return None
-        owner = self._state.cache.owner if self._state.cache else 0
+        owner = self._state.entry.caller if self._state.entry else 0
         if owner == threading.get_ident() or not progress.is_alive(owner):
             return self.raised_now()
         return next(iter(self._list()), None) if reads else None

@@ -1,254 +1,289 @@
-"""A program: the exchanges, copies and folds of one collective, compiled once for all calls alike."""
+"""A program: the steps of one collective call, built once for all calls alike. Native code runs it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from itertools import starmap
-from typing import Any, NamedTuple
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from shmem import _host
-from shmem._comm import mpi
 from shmem._device.arrays import FLAT, Buffer, host_view
-from shmem._device.backends import GpuBackend
 from shmem._device.backends.base import RawStream
-from shmem._device.operands import Operands
-from shmem._engine.exchange import Exchange
+from shmem._engine import driver
+from shmem._engine.exchange import BY_ENGINES, BY_HOST, BY_KERNEL, compile_schedule, riders, span_of, without
 from shmem._engine.state import TeamState
 from shmem._protocol.report import Account
-from shmem._protocol.schedule import Reduction, Schedule
-from shmem._protocol.signature import LABELS, Flag, Signature
-from shmem._routes.base import Context, Place
-from shmem._waiting import progress
+from shmem._protocol.schedule import Box, Reduction, Schedule
+from shmem._protocol.signature import Signature, dtype_code
+from shmem._routes.base import Compiled, Context, Handler, Span
 from shmem._waiting.progress import Steps
 
-DST, SRC = 0, 1
-"""The numbers of the call's two arrays. Temporaries and staging buffers follow."""
+DST, SRC, ANYWHERE, INBOX, STAGING, SCRATCH = range(6)
+"""The arrays that every program has. The third and fourth begin at address 0, so an offset in them is an address."""
 
+Place = tuple[int, int]
+"""Where an array begins: for the backend's copies, and for the host and MPI."""
+
+Word = int | float | Span
+"""64 bits of a kernel's argument. A span stands for its address."""
+
+_DST, _SRC = Span(DST), Span(SRC)
+_HEADER_BYTES = 64  # as in native/engine/verdicts.h
+_SCRATCH_BYTES = 64 << 20  # of temporaries that a team keeps. A call that needs more takes long anyway
 _UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
-
-Step = Callable[[Context, int, list[Place]], Steps[Any] | None]
-"""Takes the call's flags and the places of all arrays. Does what it can at once, and returns its progress."""
-
-
-class Span(NamedTuple):
-    """The bytes of one of a program's arrays, from `start` on."""
-
-    array: int
-    shape: _host.Shape = FLAT
-    start: int = 0
-
-    def after(self, nbytes: int) -> Span:
-        return self._replace(start=self.start + nbytes)
 
 
 def spans(dst: Buffer, src: Buffer) -> tuple[Span, Span]:
     return Span(DST, dst.shape), Span(SRC, src.shape)
 
 
-def describe(*buffers: Buffer) -> Hashable:
+def describe(*buffers: Buffer) -> object:
     """All that a program depends on in these arrays."""
-    return tuple((b.dtype, b.size, None if b.shape is FLAT else b.shape.tobytes()) for b in buffers)
+    return [(dtype_code(b.dtype), b.size, None if b.shape is FLAT else b.shape.tobytes()) for b in buffers]
 
 
 class Program:
     """The first step that involves other ranks brings the verdict. Steps before it must write no destination.
 
-    On a team with `kernel`, the copies and folds after it run even if the verdict fails. Only exchanges are skipped.
+    With `continues`, an earlier program of the call has brought it. On a team with `kernel`, the copies, folds and
+    launches run even if the verdict fails: only exchanges are skipped. Building is local.
     """
 
-    def __init__(self, state: TeamState, signature: Signature, detail: str = "") -> None:
-        self.state, self.signature = state, signature
-        self.result: Any = None
-        """A cached call returns a copy of it."""
-        self._account, self._operation = Account(signature, detail), LABELS[signature.op]
-        self._steps: list[Step] = []
-        self._exchanges: list[tuple[Exchange, int, int]] = []
-        self._temporaries: dict[int, int] = {}
-        self._staging: dict[int, Buffer] = {}
-        self._fixed: list[Buffer] = []
-        self._places: list[Place] = []
-        self._has_verdict = self._opens_with_exchange = False
-        self._context = Context(self._operation, self._account, state.backend.high)
+    native: _host.Program
 
-    # Building
+    def __init__(self, state: TeamState, signature: Signature, detail: str = "", *, continues: bool = False) -> None:
+        self.state, self.account, self.continues = state, Account(signature, detail), continues
+        self.result: Any = None
+        """A call returns a copy of it."""
+        self.steps: list[Compiled] = []
+        self.places: list[Place] = [(0, 0)] * (SCRATCH + 1)
+        self.call_bytes = 0
+        """Of temporaries that each call must take anew, since the team does not keep them."""
+        self.awaits_verdict = False
+        self._held: list[object] = []
+        self._staging_bytes = self._scratch_bytes = self._rounds = self._inboxes = 0
+        self._has_verdict, self._overlaps = continues, False
+        self._stream: RawStream | None = None
+
+    def seal(self) -> Program:
+        """Ends the building, and takes the memory."""
+        state = self.state
+        if state.kernel or self._scratch_bytes > _SCRATCH_BYTES:  # a capture cannot make the team's memory grow
+            self.call_bytes, self._scratch_bytes = self._scratch_bytes, 0
+        for array, room, nbytes in (STAGING, state.staging, self._staging_bytes), (SCRATCH, state.scratch, self._scratch_bytes):
+            if nbytes:
+                self._held.append(block := room.reserve(nbytes))
+                self.places[array] = block.address, block.pointer
+        self.native = _host.Program([each.step for each in self.steps], self.places, self.account.signature)
+        return self
+
+    # Arrays
 
     def temporary(self, nbytes: int) -> Span:
-        """Memory of the backend, which each call takes anew."""
-        self._places.append((0, 0))
-        self._temporaries[len(self._places) + 1] = nbytes
-        return Span(len(self._places) + 1)
+        """Memory of the backend."""
+        offset = self._scratch_bytes
+        self._scratch_bytes += -(-nbytes // 256) * 256
+        return Span(SCRATCH, offset=offset)
 
     def staging(self, nbytes: int) -> Span:
-        """A little host memory that the backend reaches too. Each use waits for the stream's earlier work."""
-        backend, byte = self.state.backend, np.dtype("u1")
-        on_gpu = isinstance(backend, GpuBackend)
-        buffer = backend.buffer(backend.pinned_temporary((nbytes,), byte) if on_gpu else np.empty(nbytes, byte), "")  # type: ignore[attr-defined]
-        self._places.append((buffer.address, buffer.pointer))
-        self._staging[len(self._places) + 1] = buffer
-        return Span(len(self._places) + 1)
+        """A little host memory that the backend reaches too, with room for a verdict's header in front."""
+        offset = self._staging_bytes + _HEADER_BYTES
+        self._staging_bytes = offset + -(-nbytes // 64) * 64
+        return Span(STAGING, offset=offset)
 
     def fixed(self, buffer: Buffer) -> Span:
-        """An array that is the same in every call, and that the program keeps alive."""
-        self._places.append((buffer.address, buffer.pointer))
-        self._fixed.append(buffer)
-        return Span(len(self._places) + 1)
+        """Memory of the backend that is the same in every call, and that the program keeps alive."""
+        self._held.append(buffer)
+        return Span(ANYWHERE, offset=buffer.address)
 
-    def add(self, step: Step) -> None:
-        self._steps.append(step)
+    def further(self) -> Span:
+        """An array that a call gives besides its two. A repeated call finds it where the latest one had it."""
+        self.places.append((0, 0))
+        return Span(len(self.places) - 1)
 
-    def exchange(self, schedule: Schedule | Exchange, dst: int = DST, src: int = SRC) -> None:
-        exchange = schedule if isinstance(schedule, Exchange) else Exchange(self.state, schedule)
-        self._exchanges.append((exchange, dst, src))
-        self._opens_with_exchange |= not self._steps
-        if not exchange.schedule.among_neighbours:
-            self.vote(exchange.schedule)
-        if self._has_verdict:
-            self.add(lambda context, flags, places: exchange.start(context, Flag.CONTINUES, places[dst], places[src]))
-        else:
-            self.add(lambda context, flags, places: exchange.open(context, flags, places[dst], places[src]))
-        self._has_verdict = True
+    # Local steps
 
-    def vote(self, schedule: Schedule | None = None) -> None:
-        """The verdict over MPI, unless an earlier step brings it."""
-        if (verdicts := self.state.verdicts) and not self._has_verdict:
-            operation, ballot = self._operation, verdicts.ballot(self._account, schedule or Schedule())
-            self.add(lambda context, flags, places: verdicts.vote(operation, ballot))
-            self._has_verdict = True
+    def add(self, step: _host.steps.Step, handler: Handler | None = None, held: object = None) -> None:
+        self.steps.append(Compiled(step, handler, held))
 
     def await_stream(self) -> None:
         if self.state.backend.cupy:
-            self.add(lambda context, *_: self.state.settle(context.stream))
+            self.add(_host.steps.await_stream(not self.steps))
+
+    def switch_stream(self, stream: RawStream | None) -> None:
+        """Later steps run on that stream, after the earlier ones. None is the call's own, on which it must end."""
+        self._stream = stream
+        self.add(_host.steps.switch_stream(None if stream is None else stream.ptr))
 
     def copy(self, to: Span, source: Span, nbytes: int) -> None:
-        backend, crosses_bus = self.state.backend, to.array in self._staging or source.array in self._staging
-        copy = backend.transfer if crosses_bus else backend.copy
-
-        def step(context: Context, flags: int, places: list[Place]) -> None:
-            regions = (places[to[0]][0], to[1], to[2]), (places[source[0]][0], source[1], source[2])
-            copy([(*regions, nbytes)], context.stream)
-
         if nbytes and to != source:
-            self.add(step)
+            self.copy_all([(to, source, nbytes)])
+
+    def copy_all(self, moves: Sequence[tuple[Span, Span, int]]) -> None:
+        """For moves that are all between the same two kinds of memory."""
+        if moves:
+            host_ends = sum(span.array in (INBOX, STAGING) for span in moves[0][:2])
+            self.add(_host.steps.copy(moves, (BY_KERNEL, BY_ENGINES, BY_HOST)[host_ends]))
 
     def fold(self, reduction: Reduction, out: Span, sources: Sequence[Span], nbytes: int) -> None:
         """Folds two or more contiguous sources, in order. `out` may be one of the first two."""
-        backend, dtype, native = self.state.backend, reduction.dtype, reduction.native
-        on_host = not backend.cupy or out.array in self._staging
-        ufunc = getattr(np if on_host else backend.xp, _UFUNCS.get(reduction.op, f"bitwise_{reduction.op}"))
-        shape = (nbytes // dtype.itemsize,)
+        backend, dtype, executor = self.state.backend, reduction.dtype, self.state.executor
+        on_host = not backend.cupy or out.array == STAGING
 
-        def natively(context: Context, flags: int, places: list[Place]) -> None:
-            assert native is not None
-            _host.fold(*native, places[out[0]][1] + out[2], [places[i][1] + at for i, _, at in sources], nbytes)
-
-        def with_ufunc(context: Context, flags: int, places: list[Place]) -> None:
+        def with_ufunc(context: Context) -> None:
+            ufunc = getattr(np if on_host else backend.xp, _UFUNCS.get(reduction.op, f"bitwise_{reduction.op}"))
+            view, addresses = host_view if on_host else functools.partial(backend.view, "device"), executor.addresses()
             result, total, *others = (
-                host_view(places[i][1] + at, shape, dtype, None, None)
-                if on_host
-                else backend.view("device", places[i][0] + at, shape, dtype, None, None)
-                for i, _, at in (out, *sources)
+                view(addresses[span.array] + span.offset + span.start, (nbytes // dtype.itemsize,), dtype, None, None)
+                for span in (out, *sources)
             )
-            with backend.current(), context.stream, np.errstate(all="ignore"):
+            with np.errstate(all="ignore"):
                 for operand in others:
                     total = ufunc(total, operand, out=result)
 
-        if nbytes:
-            self.add(natively if on_host and native else with_ufunc)
+        if nbytes and reduction.native:
+            self.add(_host.steps.fold(reduction.native, out, sources, nbytes, on_host))
+        elif nbytes:
+            self.call(with_ufunc)
 
-    def call_mpi(self, function: Callable[..., mpi.MPI.Request], *calls: Sequence[tuple[Span, int] | int]) -> None:
-        """Posts a nonblocking MPI call on host memory for each of `calls`, and waits for them.
+    def launch(
+        self, kernel: Any, grid: Sequence[int], block: Sequence[int], arguments: Iterable[Sequence[Word]], shared: int = 0
+    ) -> None:
+        """Launches a kernel of `kernels.load`. Each argument is one or more words."""
+        arguments = list(arguments)
+        words = list(itertools.chain(*arguments))
+        starts = list(itertools.accumulate(map(len, arguments[:-1]), initial=0))
+        patches = [(i, word) for i, word in enumerate(words) if isinstance(word, Span)]
+        bits = [0 if isinstance(word, Span) else int(np.array(word).view(np.int64)) for word in words]
+        sizes = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
+        self.add(_host.steps.launch(kernel.ptr, *sizes, shared, bits, starts, patches), held=kernel)
 
-        An argument is a number, or a span with its bytes.
-        """
-        self.vote()
-        state, MPI, operation = self.state, mpi.MPI, self._operation
-        crowded = state.crowded
-        bound: tuple[list[Place], list[list[object]]] = [], []
+    def call(self, function: Callable[[Context], None]) -> None:
+        """Calls back into Python, with the step's stream as the current one."""
+        state, backend, stream = self.state, self.state.backend, self._stream
 
-        def bind(places: list[Place], argument: tuple[Span, int] | int) -> object:
-            if isinstance(argument, int):
-                return argument
-            return MPI.buffer.fromaddress(places[argument[0].array][1] + argument[0].start, argument[1]), MPI.BYTE
+        def on_stream(context: Context) -> None:
+            wanted = stream or context.stream
+            if backend.cupy.cuda.runtime.getDevice() == backend.index and backend.stream(None) is wanted:
+                return function(context)
+            with backend.current(), wanted:  # which takes as long as a launch
+                function(context)
 
-        def post(context: Context, flags: int, places: list[Place]) -> Steps[None] | None:
-            nonlocal bound
-            if bound[0] != places:
-                bound = places, [[bind(places, argument) for argument in arguments] for arguments in calls]
-            requests = [*starmap(function, bound[1])]
-            if progress.spin(requests[0].Test, crowded) and (len(requests) == 1 or MPI.Request.Testall(requests)):
-                return None
-            return state.deadlines.until_done(operation, requests, (self, context.held))
+        beside = functools.partial(driver.beside_exchanges, state, function)
+        self.add(_host.steps.callback(), on_stream if backend.cupy else beside if self._overlaps else function)
 
-        if calls:
-            self.await_stream()
-            self.add(post)
+    # Verdicts and exchanges
 
-    # Running
+    def round(self, payloads: Mapping[int, tuple[Span, int]], own: Span, schedule: Schedule | None = None) -> list[Span]:
+        """The next round of the verdict over MPI, with staged data for some ranks. Returns that of each part."""
+        verdicts = self.state.verdicts
+        assert verdicts is not None
+        each, schedule = verdicts.rounds.each[self._rounds], schedule or Schedule()
+        sent = [(rank, *payloads.get(rank, (own, 0))) for rank in each.tells] if payloads else []
+        step = _host.steps.vote(sent, None if self._rounds else verdicts.balance(schedule))
+        self.add(step, functools.partial(driver.conclude_vote, verdicts, schedule))
+        parts = [Span(INBOX, offset=verdicts.native.inbox(self._inboxes + i)) for i in range(len(each.hears))]
+        parts.insert(each.parts.index(each.own), own)
+        self._has_verdict, self._rounds, self._inboxes = True, self._rounds + 1, self._inboxes + len(each.hears)
+        return parts
 
-    def run(self, operands: Operands, context: Context, flags: int, dst: Place, src: Place) -> Steps[None]:
-        """Takes the temporaries now, and returns the steps."""
-        places = [dst, src, *self._places]
-        if self._temporaries:
-            buffers = {number: operands.temporary(nbytes) for number, nbytes in self._temporaries.items()}
-            context.held = context.held, buffers
-            for number, buffer in buffers.items():
-                places[number] = buffer.address, buffer.pointer
-        return self._run(context, flags, places)
+    def vote(self, schedule: Schedule | None = None) -> None:
+        """The verdict over MPI, unless an earlier step brings it."""
+        if self.state.verdicts and not self._has_verdict:
+            for _ in self.state.verdicts.rounds.each:
+                self.round({}, _DST, schedule)
 
-    def _run(self, context: Context, flags: int, places: list[Place]) -> Steps[None]:
-        kernel = self.state.kernel if len(self._steps) > len(self._exchanges) and not context.captured else None
-        if kernel and not self._opens_with_exchange:  # exchanges keep their order by themselves, but other steps do not
-            kernel.order(context.stream, context.held)
-        context.orders_itself = kernel is not None
-        try:
-            for step in self._steps:
-                if wait := step(context, flags, places):
-                    yield from wait
-        finally:
-            if kernel:
-                kernel.order(context.stream, context.held)
+    def agree(self, *, awaited: bool = False) -> None:
+        """A verdict that moves nothing, on any team. Unless `awaited`, a kernel's may come late."""
+        self.awaits_verdict = awaited
+        if self.state.verdicts:
+            self.vote()
+        else:
+            self.exchange(Schedule(awaited=awaited))
 
-    def context(self, stream: RawStream, captured: bool, held: object) -> Context:
-        return Context(self._operation, self._account, stream, captured, held)
+    def exchange(self, schedule: Schedule, dst: Span = _DST, src: Span = _SRC) -> None:
+        """Moves the boxes, whose shapes begin at the offsets of the two spans."""
+        arrived: list[tuple[Span, Span, int]] = []
+        if not self._has_verdict and schedule.via:
+            self.agree(awaited=True)
+        elif not self._has_verdict and self.state.verdicts and schedule.among_neighbours:
+            schedule = self._greet(schedule, dst, src)
+        elif not self._has_verdict and self.state.verdicts:
+            schedule, arrived = self._vote_with_riders(schedule, dst, src)
+        self._has_verdict = True
+        if compiled := compile_schedule(self.state, schedule, dst, src):
+            self.steps.append(compiled)
+        self.copy_all(arrived)  # last, since in place they land on what the exchange sends
 
-    # What the native call cache uses
+    def begin(self, schedule: Schedule, dst: Span, src: Span) -> None:
+        """After the verdict: an exchange that runs beside the following steps, once those begun before it are over."""
+        compiled = compile_schedule(self.state, schedule, dst, src) or Compiled(_host.steps.together([]))
+        self._overlaps = True
+        self.add(_host.steps.begin(compiled.step), held=compiled)
 
-    @property
-    def is_repeatable(self) -> bool:
-        """Not with temporaries: a rank that cannot get them must say so in the verdict."""
-        return not self._temporaries
+    def finish(self, left: int) -> None:
+        """Waits for exchanges that were begun, until only so many are left."""
+        self._overlaps &= left > 0
+        self.add(_host.steps.finish(left))
 
-    def native_steps(self) -> list[tuple[_host.Exchange, int, int]]:
-        """Its exchanges, if native code can run them all and they are all that there is to it."""
-        near, count = self.state.near, len(self._steps)
-        if near is None or count != len(self._exchanges) or (count > 1 and not near.queues) or self._places:
-            return []
-        steps = [(e.direct.native, dst, src) for e, dst, src in self._exchanges if e.carries_verdict and e.direct]
-        return steps if len(steps) == count else []
+    def _pack(self, groups: Mapping[int, Sequence[Box]], src: Span) -> dict[int, tuple[Span, int]]:
+        """Copies each peer's boxes into the staging memory."""
+        sizes = {peer: sum(box.nbytes for box in boxes) for peer, boxes in groups.items()}
+        payloads = {peer: (self.staging(nbytes), nbytes) for peer, nbytes in sizes.items()}
+        self.copy_all(
+            [
+                (payloads[peer][0].after(at), span_of(src, box), box.nbytes)
+                for peer, boxes in groups.items()
+                for box, at in _in_a_row(boxes)
+            ]
+        )
+        return payloads
 
-    def resume(self, status: int) -> None:
-        direct = self._exchanges[0][0].direct
-        assert direct is not None
-        progress.run(direct.resume(self._context, status))
+    def _vote_with_riders(self, schedule: Schedule, dst: Span, src: Span) -> tuple[Schedule, list[tuple[Span, Span, int]]]:
+        """Returns the boxes that are left to send, and the moves that unpack the others."""
+        assert self.state.verdicts is not None
+        rounds, arrived = self.state.verdicts.rounds.each, []
+        sent = riders(self.state, schedule.sends, {rank for each in rounds for rank in each.tells})
+        received = riders(self.state, schedule.receives, {rank for each in rounds for rank in each.hears})
+        payloads = self._pack(sent, src)
+        for each in rounds:
+            inboxes = [part for part in self.round(payloads, dst, schedule) if part is not dst]
+            for peer, inbox in zip(each.hears, inboxes, strict=True):
+                arrived += [(span_of(dst, box), inbox.after(at), box.nbytes) for box, at in _in_a_row(received.get(peer, ()))]
+        return without(schedule, sent, received), arrived
 
-    def replay(self, dst: int, src: int, stream: RawStream | None, dst_array: object, src_array: object) -> None:
-        context, verdicts, tail = self._context, self.state.verdicts, self.state.tail
-        context.stream, context.held = stream or context.stream, (dst_array, src_array, self)
-        if tail:
-            tail.precede(context.stream.ptr)
-        places = [(dst, dst), (src, src), *self._places]
-        try:
-            if self.state.kernel:
-                progress.run(self._run(context, 0, places))
-            else:  # a generator costs as much as a short message
-                for step in self._steps:
-                    if wait := step(context, 0, places):
-                        progress.run(wait)
-        finally:
-            context.held = None
-            if tail:  # after a failed verdict too: a copy into the staging buffer may still be queued
-                self.state.leave(context.stream, dst_array, src_array, self)
-        if verdicts:
-            verdicts.mid_call = False
+    def _greet(self, schedule: Schedule, dst: Span, src: Span) -> Schedule:
+        """The verdict among neighbours. Returns the boxes that are left to send."""
+        state = self.state
+        sent, received = (riders(state, boxes, range(state.size)) for boxes in (schedule.sends, schedule.receives))
+        rest = without(schedule, sent, received)
+
+        def settle_dispute(context: Context) -> Steps[None]:
+            """Pairs that agree exchange their data whatever the others do, since each knows only its own neighbours."""
+            assert state.verdicts is not None
+            disputed, error = state.verdicts.dispute(context.operation, context.account)
+            agreed = Program(state, context.account.signature, continues=True)
+            agreed.exchange(without(rest, disputed, disputed), dst, src)
+            if state.near:
+                state.near.set_neighbours([rank for rank in state.neighbours if rank not in disputed])
+            yield from driver.run_instead(agreed.seal(), context)
+            yield from state.settle(context.stream)
+            state.set_neighbours(state.neighbours)
+            state.verdicts.revoke(context.account.signature.op, 0)
+            raise error
+
+        payloads = [(peer, *payload) for peer, payload in self._pack(sent, src).items()]
+        arrivals = [
+            (peer, [(box.shape, box.start, box.nbytes, at) for box, at in _in_a_row(boxes)])
+            for peer, boxes in received.items()
+        ]
+        self.add(_host.steps.greet(payloads, dst, arrivals), settle_dispute)
+        return rest
+
+
+def _in_a_row(boxes: Sequence[Box]) -> Iterable[tuple[Box, int]]:
+    """Each box with the bytes of those before it."""
+    return zip(boxes, itertools.accumulate((box.nbytes for box in boxes), initial=0), strict=False)

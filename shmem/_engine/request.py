@@ -21,23 +21,21 @@ T = TypeVar("T")
 def start(
     state: TeamState,
     op: Op,
+    owner: int,
     dst: object,
     src: object,
     argument: object,
     stream: object,
     prepare: Callable[..., Steps[T]],
 ) -> Request[T]:
-    """Makes a collective call without waiting for any rank. The arguments are those of the call cache's `run`."""
-    cache = entry.cache_of(state)
+    """Makes a collective call without waiting for any rank. The arguments are those of the entry's `run`."""
+    native = entry.entry_of(state)
 
     def prepare_once(call: Call) -> Steps[T]:
-        if not call.captured and (found := cache.find(op, dst, src, argument)):
+        if not call.captured and (found := native.find(op, owner, dst, src, argument)):
             call.keep(dst, src)
             return call.repeat(*found)
-        steps = prepare(call, dst, src, argument)
-        if call.program and not call.captured:
-            cache.add(op, dst, src, argument, call.program)
-        return steps
+        return entry.remembering(owner, dst, src, argument, prepare)(call)
 
     def begin() -> Request[T]:
         call, steps = entry.prepared(state, op + REQUEST, stream, prepare_once)
@@ -49,7 +47,7 @@ def start(
         state.late.tickets.add(ticket)
         return Request(state, ticket, finished, issued, call.touches_host)
 
-    return cache.guard(op + REQUEST, begin, False)
+    return native.guard(op + REQUEST, begin, False)
 
 
 class Request(Generic[T]):
@@ -141,7 +139,7 @@ class Request(Generic[T]):
         ticket.awaited = True
         later = ticket.serial + 1
         try:
-            is_due = state.backend.alarm.rings() and state.late.exist(later) and not entry.cache_of(state).busy
+            is_due = state.backend.alarm.rings() and state.late.exist(later) and not entry.entry_of(state).busy
             if is_due and (error := state.late.raised_now()):
                 raise error
             if ended and self._finished:
@@ -152,7 +150,7 @@ class Request(Generic[T]):
             if self._task.error is None:
                 raise
         if self._task.error is not None:
-            if not entry.cache_of(state).busy:  # if the team has recovered since, the others must hear of this too
+            if not entry.entry_of(state).busy:  # if the team has recovered since, the others must hear of this too
                 state.late.take()
                 state.revoke()
             raise self._task.error

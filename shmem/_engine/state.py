@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from shmem._device.memory import Room
 from shmem import _host
 from shmem._comm import mpi
 from shmem._comm.deadlines import Deadlines
@@ -30,10 +32,9 @@ from shmem._routes.messages import MessageRoute
 from shmem._waiting import progress
 from shmem._waiting.progress import Queue, Steps, Task
 
-if TYPE_CHECKING:
-    from shmem import _gpu
-
 _CACHED_PEERS = 1 << 17  # the schedule of an all-to-all takes about 1 KiB for each rank
+_OBJECT_ENTRIES = 48  # in the cache, for a halo, transpose or plan
+_owners = itertools.count(2 * REQUEST)
 
 
 class Dependent(Protocol):
@@ -49,30 +50,34 @@ class TeamState(Members):
         """The route to the direct ranks, unless this rank is the only one in a larger team."""
         self.kernel: KernelRoute | None = None
         """The same, if its kernels reach the whole team."""
-        self.verdicts = Verdicts(self, self.crowded) if self.distant else None
+        self.verdicts: Verdicts | None = None
         """None if the direct route reaches all ranks, whose handshake is then the verdict."""
+        if self.distant:
+            places = world.topology.places
+            self.verdicts = Verdicts(self, self.native_comm, [places[member].node for member in deadlines.members])
         self._direct_route: DirectRoute | None = None
-        self._local = LocalRoute(self.backend)
         self._message_routes = {name: MessageRoute(self, name) for name in ("mpi", "staged")}
-        self.tail: _gpu.Holds | None = None
-        """On a GPU team without `kernel`: the work that calls have left on streams, which the next call follows."""
+        self.staging, self.scratch = Room(self.backend, "pinned"), Room(self.backend, "device")
+        self.executor = _host.Executor(
+            self.gpu,
+            self.verdicts.native if self.verdicts else None,
+            self.native_comm if mpi.has_threads() else None,
+            self.backend.high.ptr,
+            self.backend.side.ptr,
+            self.crowded,
+        )
         self.queue = world.device_queue or Queue(not self.distant or mpi.has_threads())
         if self.backend.cupy:
             world.device_queue = self.queue
         self.late = LateErrors(self)
         self.counts = np.zeros(2 * REQUEST, np.int64)
-        """This rank's calls by kind since the latest recovery, as `cache` counts them."""
+        """This rank's calls by kind since the latest recovery, as `entry` counts them."""
         self.recovery: Recovery | None = None
         """While the team is revoked on this rank."""
         self.recoveries = 0
-        self.compiled: defaultdict[int, dict[Hashable, Any]] = defaultdict(dict)
-        """Programs and exchanges, by their operation and then by all that they depend on."""
-        self.cache_entries = min(max(_CACHED_PEERS // self.size, 8), 256)
-        """For each operation, here and in `cache`."""
-        self.cache: _host.CallCache | None = None
-        """Made by `calls.cache_of`."""
-        self.empty_exchange: Part | None = None
-        """Carries verdicts that move nothing, on the direct route."""
+        self.cache = _host.ProgramCache(2 * min(max(_CACHED_PEERS // self.size, 8), 256), _OBJECT_ENTRIES)
+        self.entry: _host.Entry | None = None
+        """Made by `entry.entry_of`."""
         self.neighbours: Sequence[int] = ()
         self.connected = False
         """Whether every rank is known to reach every other from neighbour to neighbour."""
@@ -89,21 +94,27 @@ class TeamState(Members):
             self.near = route if len(self.direct) > 1 or self.size == 1 else None
             if isinstance(route, KernelRoute) and not self.distant:
                 self.kernel, self.kernels_can_wait = route, True
-        if isinstance(self.backend, GpuBackend) and not self.kernel:
-            self.tail = self.backend.native.Holds(self.backend.index)
+        if self.gpu:
             self.backend.idle_checks.append(self._is_idle)
             self.backend.fault_checks.append(self._reap)
         self.backend.claims.append(self.late.claim)
-        self.deadlines.on_change.append(self._shut_cache)
-        self.backend.on_close.append(self._shut_cache)
+        self.deadlines.on_change.append(self._update_entry)
+        self.backend.on_close.append(self._update_entry)
 
-    def route_to(self, peer: int, via: str | None) -> Route:
+    def route_to(self, peer: int, via: str | None) -> Route | None:
+        """None for this rank itself, where no direct route serves it."""
         if peer == self.rank:
-            return self._local if via else self.near or self._local
+            return None if via else self.near
         name = via if via and via != ANY_MPI_ROUTE else self.routes[peer]
         if name == "direct" and via:
             name = "mpi" if self.world.topology.mpi_takes_arrays else "staged"
-        return self._message_routes.get(name) or self.near or self._local
+        return self._message_routes.get(name) or self.near
+
+    def new_owner(self, holder: object) -> int:
+        """A number under which the cache keeps programs for as long as that object lives."""
+        owner = next(_owners)
+        weakref.finalize(holder, self.cache.forget, owner).atexit = False
+        return owner
 
     def set_neighbours(self, ranks: Sequence[int]) -> None:
         """The other ranks that take part in this rank's exchanges among neighbours, and name it in turn.
@@ -123,27 +134,10 @@ class TeamState(Members):
         if self.near:
             self.near.raise_stall()
 
-    def leave(self, stream: RawStream, first: object, second: object = None, third: object = None) -> None:
-        """Ends a call whose last copies may still be on the stream, and holds the objects until they are done."""
-        assert self.tail is not None and isinstance(self.backend, GpuBackend)
-        if not self.backend.native.is_idle(self.backend.index, stream.ptr):
-            self.tail.add(stream.ptr, stream, first, second, third)
-        else:
-            self.tail.reap()
-
-    def completion(self, task: Task[Any]) -> Steps[None]:
-        """Waits for a request that is part of a call, and raises its error."""
-        if not task.finished:
-            yield from self.queue.complete(task)
-        if task.error is not None:
-            if task in self.backend.failed_requests:
-                self.backend.failed_requests.remove(task)
-            raise task.error
-
     def set_tag(self, tag: int) -> None:
         """Later calls agree only with those that have the same tag. 0 is none."""
         if self.verdicts:
-            self.verdicts.tag = tag
+            self.verdicts.native.tag = tag
         elif self.near:
             self.near.set_tag(tag)
 
@@ -155,7 +149,7 @@ class TeamState(Members):
         if self.recovery or not self.usable:
             return
         self.recovery = Recovery(self, self.counts, self.neighbours, call_site())
-        self._shut_cache()
+        self._update_entry()
         if self.has_graphs:  # replays of graphs are among the queued calls
             self.backend.synchronize()
         if self.near and not self.verdicts:
@@ -180,16 +174,16 @@ class TeamState(Members):
             self.near.restore()
         self.recovery, self.counts[:] = None, 0
         self.recoveries += 1
-        self._shut_cache()
+        self._update_entry()
 
     @property
     def is_revoked(self) -> bool:
         """Also where a request has met the error, and no call has raised it."""
-        return bool(self.recovery or (self.verdicts and self.verdicts.revoked))
+        return bool(self.recovery or (self.verdicts and self.verdicts.native.revoked))
 
     def say_farewell(self) -> None:
         """For a rank that leaves the team without waiting for the others."""
-        if self.has_requests:
+        if self.has_requests or self.executor.running:
             return
         if self.is_revoked and mpi.may_call():
             self._announce().give_up()
@@ -223,26 +217,23 @@ class TeamState(Members):
         for route in filter(None, (self._direct_route, *self._message_routes.values())):
             route.close()
         self.near = self.kernel = self._direct_route = None
-        if self._shut_cache in self.backend.on_close:
-            self.backend.on_close.remove(self._shut_cache)
-        if self.tail:
+        if self._update_entry in self.backend.on_close:
+            self.backend.on_close.remove(self._update_entry)
+        if self._is_idle in self.backend.idle_checks:
             self.backend.idle_checks.remove(self._is_idle)
             self.backend.fault_checks.remove(self._reap)
-            self.tail = None
-        if self.cache:
-            self.cache.launcher = None
-            self.cache.clear()
-        self.compiled.clear()
-        self.empty_exchange = None
+        self.cache.clear()
+        self.staging.close()
+        self.scratch.close()
         self.comm.Free()
 
     def _is_idle(self) -> bool:
-        return self.tail is None or self.tail.reap()
+        return self.gpu is None or self.gpu.reap()
 
     def _reap(self) -> None:
         """Whatever waits for queued work also lets go of its arrays."""
         self._is_idle()
 
-    def _shut_cache(self) -> None:
-        if self.cache:
-            self.cache.open = self.takes_cached_calls
+    def _update_entry(self) -> None:
+        if self.entry:
+            self.entry.open = self.takes_cached_calls

@@ -117,6 +117,7 @@ def declare_carved(team: Members, flat: Array, shapes_on: Callable[[int], object
     allocation = locate(team, team.backend.buffer(flat, "flat"), "flat").allocation
     allocation.carved = shapes_on
     allocation.publish(0)
+    team.world.atlas.set_carved(allocation.address)
 
 
 def locate(team: Members, buffer: Buffer, name: str) -> View:

@@ -117,8 +117,9 @@ class _Trial:
         exchange = _host.Exchange(self._seat, traffic, 0, False, FLAT, FLAT, 0, 0, (0, 0))
         exchange.bind(Signature(Op.ALLTOALL), 0, dst.address, src.address)
         for _ in range(3):  # the third reuses the first one's slots
-            channel.start(exchange, backend.side.ptr, False, backend.side, dst, src, None)
-        progress.wait(channel.reap)
+            channel.start(exchange, backend.side.ptr, False)
+        backend.hold(backend.side, dst, src)
+        backend.finish(backend.side)
         if channel.stall():
             return f"did not see its peers' flags from a running kernel within {TIME_LIMIT:g} s"
         return None if dst.array.tolist() == self._expected() else "read stale data behind a flag"

@@ -97,6 +97,8 @@ class Schedule:
     """The verdict, and so the wait, involves only the team's neighbours of this rank."""
     fences: bool = False
     """Waits for the stream's earlier work although it moves nothing."""
+    awaited: bool = False
+    """The host waits for its verdict, even if a kernel finds that."""
     via: str | None = None
     """An MPI route for all peers, in place of the team's routes. Ranks with no boxes need not run it."""
     streaming: bool = False

@@ -103,6 +103,8 @@ class Flag:
     OTHER_CAUSE = 512
     TAGGED = 1024
     ABSENT = 2048
+    LEAVES = 4096
+    DIFFERS = 8192
 
 
 class Signature(NamedTuple):

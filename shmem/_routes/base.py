@@ -2,84 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from shmem import _host
+from shmem._device.arrays import FLAT
 from shmem._device.backends.base import RawStream
 from shmem._heap.segments import Segment
 from shmem._protocol.report import Account
 from shmem._protocol.schedule import Reduction, Schedule
 from shmem._waiting.progress import Steps
 
-Place = tuple[int, int]
-"""Where an array begins: for the backend's copies, and for MPI."""
 
-NOWHERE: Place = (0, 0)
+class Span(NamedTuple):
+    """Bytes of one of a program's arrays: those of a shape that begins at `offset`, from `start` on."""
+
+    array: int
+    shape: _host.Shape = FLAT
+    start: int = 0
+    offset: int = 0
+
+    def after(self, nbytes: int) -> Span:
+        return Span(self.array, self.shape, self.start + nbytes, self.offset)
 
 
 @dataclass(slots=True)
 class Context:
-    """What a route needs to know of the call that it serves."""
+    """What Python needs to know of the call whose program has come back to it."""
 
     operation: str
     account: Account
     stream: RawStream
-    captured: bool = False
+    given: Any = None
+    """What the call has for the program's callbacks."""
+    asks: bool = False
+    """Whether this rank needs the others' counts, which are then the result."""
+    result: Any = None
+
+
+Handler = Callable[[Context], Steps[bool | None] | None]
+"""Finishes a step that native code could not, or raises. Its steps return True to run the program anew."""
+
+
+class Compiled(NamedTuple):
+    """A native step, with what Python adds to it."""
+
+    step: _host.steps.Step
+    handler: Handler | None = None
     held: object = None
-    """Stays alive while queued work of the call runs."""
-    orders_itself: bool = False
-    """The call ends with `KernelRoute.order`, which spares its exchanges an event each."""
-
-
-class Part(Protocol):
-    """One route's share of a schedule, compiled."""
-
-    def start(self, context: Context, flags: int, dst: Place, src: Place) -> Steps[Any] | None:
-        """Does what can be done at once, and returns the progress of the rest, if any.
-
-        Once that has ended, later work on the stream sees the data.
-        """
+    """The memory that the step points to."""
 
 
 class Route(Protocol):
-    def compile(self, schedule: Schedule) -> Part:
+    def compile(self, schedule: Schedule, dst: Span, src: Span) -> Compiled:
         """Local. The schedule has only this route's peers. Takes all memory that running it needs."""
-
-    def close(self) -> None: ...
-
-
-class DirectPart(Part, Protocol):
-    """Its handshake is a verdict among the route's ranks. With `Flag.ASKS` its progress returns their envelopes."""
-
-    native: _host.Exchange
-
-    def resume(self, context: Context, status: int) -> Steps[Any]:
-        """The progress of an exchange that native code has begun and not finished."""
 
 
 class DirectRoute(Route, Protocol):
-    """Serves ranks that map each other's memory. All of them take part in each exchange."""
+    """Serves ranks that map each other's memory. All of them take part in each exchange, which is a verdict too."""
 
     segments: list[Segment]
-    launcher: _host.Launcher | None
-    """Lets cached calls run without Python."""
-    queues: bool
-    """Whether exchanges run on the stream while the host goes on."""
 
     def open(self, operation: str, widest: int) -> Steps[None]:
         """Collective over the whole team, whose largest clique has `widest` ranks."""
 
-    def compile(self, schedule: Schedule) -> DirectPart: ...
+    def close(self) -> None: ...
 
     def can_fold(self, reduction: Reduction) -> bool: ...
 
+    def heard(self) -> list[_host.Heard]:
+        """The envelopes of the latest exchange that the host has waited for."""
+
     def set_neighbours(self, ranks: Sequence[int]) -> None:
         """Which ranks of the team, direct or not, take part in exchanges among neighbours."""
-
-    def order(self, stream: RawStream, held: object) -> None:
-        """Puts the work now on the stream into the order of the route's exchanges, and holds `held` meanwhile."""
 
     def set_tag(self, tag: int) -> None:
         """Later exchanges agree only with those that have the same tag."""

@@ -59,9 +59,9 @@ def compile_schedule(team: Members, schedule: Schedule, *, on_device: bool) -> t
     dst, src = (boxes[0].shape if boxes and not rows else FLAT for boxes in (schedule.receives, schedule.sends))
     bounces = schedule.in_place or schedule.reduction or not schedule.exposed or not dst.contiguous
     flags = Flag.BOUNCES * bool(bounces) | Flag.STREAMING * schedule.streaming
-    flags |= Flag.AMONG_NEIGHBOURS * schedule.among_neighbours
+    flags |= Flag.AMONG_NEIGHBOURS * schedule.among_neighbours | Flag.AWAITED * schedule.awaited
     tiled = _tiles(team, sends) if on_device and schedule.among_neighbours and not bounces else b""
-    table = _table(team, [tiled, *rows], on_device) if rows else None
+    table = _table(team, b"".join([tiled, *rows]), on_device) if rows else None
     reduction = (schedule.reduction and schedule.reduction.native) or (0, 0)
     place, address = team.direct.index(team.rank), table.pointer + len(tiled) if table else 0
     native = _host.Exchange(place, numbers, flags, schedule.counted, dst, src, address, len(rows), reduction)
@@ -74,10 +74,6 @@ def _tiles(team: Members, sends: Mapping[int, Sequence[Box]]) -> bytes:
     return tiles.table((place, box) for place, rank in enumerate(team.direct) for box in sends.get(rank, ())).tobytes()
 
 
-def _table(team: Members, rows: Sequence[bytes], on_device: bool) -> Buffer:
-    backend, table = team.backend, np.frombuffer(b"".join(rows), np.int64).copy()
-    if on_device:
-        with backend.current(), backend.side:
-            table = backend.xp.asarray(table)
-        backend.finish(backend.side)
-    return Buffer(table)
+def _table(team: Members, rows: bytes, on_device: bool) -> Buffer:
+    table = np.frombuffer(rows, np.int64).copy()
+    return team.backend.upload(table) if on_device else Buffer(table)

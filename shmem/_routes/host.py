@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 
+from shmem._routes.base import Compiled, Span
 from shmem import _host
 from shmem._comm.world import Members
 from shmem._device.backends import GpuBackend
@@ -21,11 +23,6 @@ from shmem._waiting import progress
 from shmem._waiting.progress import Steps
 from shmem.errors import InternalError
 
-DONE, WAITING, FAILED = range(3)  # as in native/common/exchange.h
-_SPINS = 2000  # polls in native code, some tens of microseconds, before the wait loop takes over
-_CROWDED_SPINS = 10  # each gives up the core
-_DEVICE_SPINS = 20  # a poll of the GPU is slow in itself
-
 
 def host_inline(size: int) -> int:
     return clamp((32 << 10) // size, 256, 2048)
@@ -41,15 +38,10 @@ def _streaming_bytes(sharers: int) -> int:
 
 
 class HostRoute:
-    queues = False
-
     def __init__(self, team: Members) -> None:
-        backend = team.backend
         self.team = team
         self.segments: list[Segment] = []
-        self.launcher: _host.Launcher | None = None
-        self.mover = backend.native.Mover(backend.index) if isinstance(backend, GpuBackend) else None
-        self.spins = _CROWDED_SPINS if team.crowded else _DEVICE_SPINS if self.mover else _SPINS
+        self.mover = _host.StreamMover(team.gpu) if team.gpu else None
 
     def open(self, operation: str, widest: int) -> Steps[None]:
         team, world = self.team, self.team.world
@@ -68,20 +60,35 @@ class HostRoute:
             self.mover,
             _streaming_bytes(len(world.topology.on_host(world.rank))),
         )
-        if not self.mover:
-            self.launcher = _host.HostLauncher(self.channel, self.spins, team.crowded)
 
-    def compile(self, schedule: Schedule) -> HostPart:
-        return HostPart(self, schedule)
+    def compile(self, schedule: Schedule, dst: Span, src: Span) -> Compiled:
+        exchange, table = channels.compile_schedule(self.team, schedule, on_device=False)
+        awaits_stream = bool(self.mover and (schedule.sends or schedule.receives or schedule.fences))
+        step = _host.steps.host_exchange(self.channel, self.mover, exchange, dst, src, awaits_stream)
+        return Compiled(step, functools.partial(self._explain, schedule), table)
+
+    def compile_push(self, schedule: Schedule, dst: Span, src: Span) -> Compiled:
+        """Stores into the destinations of the latest exchange, with no handshake. For all-direct host teams."""
+        exchange, table = channels.compile_schedule(self.team, schedule, on_device=False)
+        return Compiled(_host.steps.push(self.channel, exchange, dst, src), None, table)
+
+    def _explain(self, schedule: Schedule, context: Context) -> Steps[None]:
+        team, channel = self.team, self.channel
+        if team.distant:
+            raise InternalError("the ranks of a node disagree after their team agreed")
+        if channel.revoked:
+            raise report.explain_envelopes(channel.heard(), team.rank, context.operation, context.account.detail)
+        account = context.account._replace(tag=channel.tag)
+        raise (yield from report.investigate(team, context.operation, account, schedule))
+
+    def heard(self) -> list[_host.Heard]:
+        return self.channel.heard()
 
     def can_fold(self, reduction: Reduction) -> bool:
         return not self.mover and reduction.native is not None
 
     def set_neighbours(self, ranks: Sequence[int]) -> None:
         self.channel.set_neighbours(channels.places(self.team, ranks))
-
-    def order(self, stream: RawStream, held: object) -> None:
-        """Nothing to do: calls on this route wait for their own work."""
 
     def set_tag(self, tag: int) -> None:
         self.channel.tag = tag
@@ -96,47 +103,4 @@ class HostRoute:
         """Nothing is queued."""
 
     def close(self) -> None:
-        self.launcher = None
-
-
-class HostPart:
-    def __init__(self, route: HostRoute, schedule: Schedule) -> None:
-        self._route, self._schedule = route, schedule
-        self.native, self._table = channels.compile_schedule(route.team, schedule, on_device=False)
-        self._needs_stream = bool(route.mover and (schedule.sends or schedule.receives or schedule.fences))
-
-    def start(self, context: Context, flags: int, dst: Place, src: Place) -> Steps[list[_host.Heard] | None]:
-        route = self._route
-        if self._needs_stream and not flags & Flag.ASKS:
-            assert route.mover is not None
-            route.mover.stream = context.stream.ptr
-            if idle := route.team.backend.when_idle(context.stream):
-                yield from progress.until(idle)
-        self.native.bind(context.account.signature, flags, dst[0], src[0])
-        route.channel.start(self.native)
-        if status := route.channel.advance(route.spins, route.team.crowded):
-            yield from self.resume(context, status)
-        return route.channel.heard() if flags & Flag.ASKS else None
-
-    def push(self, dst: Place, src: Place) -> None:
-        """Stores into the destinations of the latest exchange, with no handshake."""
-        self.native.bind((0, 0, 0, 0), 0, dst[0], src[0])
-        self._route.channel.push(self.native)
-
-    def resume(self, context: Context, status: int) -> Steps[None]:
-        route, team, channel = self._route, self._route.team, self._route.channel
-
-        def advance() -> bool:
-            nonlocal status
-            status = channel.advance(route.spins, team.crowded)
-            return status != WAITING
-
-        if status == WAITING:
-            yield from team.deadlines.until(context.operation, advance, channel.missing)
-        if status == FAILED and team.distant:
-            raise InternalError("the ranks of a node disagree after their team agreed")
-        if status == FAILED and channel.revoked:
-            raise report.explain_envelopes(channel.heard(), team.rank, context.operation, context.account.detail)
-        if status == FAILED:
-            account = context.account._replace(tag=channel.tag)
-            raise (yield from report.investigate(team, context.operation, account, self._schedule))
+        """Its segments are all that it holds."""

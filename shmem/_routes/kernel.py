@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from shmem._routes.base import Compiled, Span
 from shmem import _host
 from shmem._comm import abort
 from shmem._comm.deadlines import LEAVER_GRACE, ROLL_CALL
@@ -60,14 +62,12 @@ def _can_be_asked(entry: _host.Heard) -> bool:
 
 
 class KernelRoute:
-    queues = True
     channel: _gpu.Channel
 
     def __init__(self, team: Members) -> None:
-        assert isinstance(team.backend, GpuBackend)
+        assert isinstance(team.backend, GpuBackend) and team.gpu
         self.segments: list[Segment] = []
-        self.launcher: _host.Launcher | None = None
-        self.team, self._backend = team, team.backend
+        self.team, self._backend, self._gpu = team, team.backend, team.gpu
 
     def open(self, operation: str, widest: int) -> Steps[None]:
         team, world, backend = self.team, self.team.world, self._backend
@@ -92,10 +92,8 @@ class KernelRoute:
             team.deadlines.timeout,
         )
         self._owner = Owner(self.channel)  # which has pinned memory
-        self.launcher = backend.native.Launcher(self.channel)
         backend.alarm.watch(self.channel.alarm)
         backend.fault_checks.append(self.raise_stall)
-        backend.idle_checks.append(self.is_idle)
         progress.pollers.append(self._poll)
         progress.on_long_wait.append(self._check_standoff)
         team.deadlines.on_change.append(self._poll)
@@ -105,8 +103,13 @@ class KernelRoute:
         """That of `failed` and `broken` in the channel's state, for kernels that follow an exchange."""
         return self.segments[0].own.address + 4
 
-    def compile(self, schedule: Schedule) -> KernelPart:
-        return KernelPart(self, schedule)
+    def compile(self, schedule: Schedule, dst: Span, src: Span) -> Compiled:
+        exchange, table = channels.compile_schedule(self.team, schedule, on_device=True)
+        step = _host.steps.kernel_exchange(self.channel, exchange, dst, src)
+        return Compiled(step, functools.partial(self._await_answer, schedule), table)
+
+    def heard(self) -> list[_host.Heard]:
+        return self.channel.answer()[1]
 
     def can_fold(self, reduction: Reduction) -> bool:
         return reduction.native is not None
@@ -114,15 +117,15 @@ class KernelRoute:
     def set_neighbours(self, ranks: Sequence[int]) -> None:
         self.channel.set_neighbours(channels.places(self.team, ranks))
 
-    def order(self, stream: RawStream, held: object) -> None:
-        self.channel.admit(stream.ptr, stream, held)
-
     def set_tag(self, tag: int) -> None:
         self.channel.tag = tag
 
     def revoke(self, op: int, flags: int) -> None:
         """Waits for its own kernel, so that a graph's replay cannot overtake that."""
-        self.channel.revoke(op, flags, self._backend.side.ptr, self._backend.side)
+        stream = self._backend.side
+        self._gpu.precede(stream.ptr)
+        self.channel.revoke(op, flags, stream.ptr)
+        self._gpu.hold(stream.ptr, stream, None)
         progress.wait(self.is_idle)
 
     def restore(self) -> None:
@@ -130,27 +133,25 @@ class KernelRoute:
 
     def close(self) -> None:
         """The device is idle."""
-        self.launcher = None
         self._backend.alarm.unwatch(self.channel.alarm)
         self._backend.fault_checks.remove(self.raise_stall)
-        self._backend.idle_checks.remove(self.is_idle)
         progress.pollers.remove(self._poll)
         progress.on_long_wait.remove(self._check_standoff)
         self.team.deadlines.on_change.remove(self._poll)
 
     def is_idle(self) -> bool:
-        return self.channel.reap()
+        return self._gpu.reap()
 
     def drain(self, awaited: Context | None = None) -> Steps[None]:
         """Waits for the queued exchanges, and raises if one has given up."""
         deadlines, start = self.team.deadlines, clock.now()
-        while not self.channel.reap():
+        while not self._gpu.reap():
             if awaited or deadlines.closing:
                 deadlines.check_standoff(awaited.operation if awaited else Op.CLOSE.label, clock.now() - start)
             yield None
         self.raise_stall(awaited)
 
-    def answer(self, context: Context, schedule: Schedule) -> Steps[list[_host.Heard]]:
+    def _await_answer(self, schedule: Schedule, context: Context) -> Steps[None]:
         """Waits for an exchange launched with `Flag.AWAITED`, and raises if it failed."""
         deadlines, operation = self.team.deadlines, context.operation
         yield from self.drain(context)
@@ -164,7 +165,6 @@ class KernelRoute:
             raise (yield from investigate(self.team, operation, account, schedule))
         if failed:
             raise explain_envelopes(heard, self.team.rank, operation, context.account.detail)
-        return heard
 
     def first_fault(self) -> int | None:
         """The number of the first failed exchange that the host has neither waited for nor taken."""
@@ -193,7 +193,7 @@ class KernelRoute:
             self.team.deadlines.check_standoff(Op(op).label, waited, lambda: ranks)
 
     def raise_stall(self, awaited: Context | None = None) -> None:
-        self.channel.reap()
+        self._gpu.reap()
         deadlines = self.team.deadlines
         if deadlines.usable and (stall := self.channel.stall()):
             progress.wait(self.is_idle)  # other threads of the kernel have yet to name their peers
@@ -204,19 +204,3 @@ class KernelRoute:
             if awaited and awaited.account.signature.op == op:  # several calls may be one operation
                 name = awaited.operation
             raise deadlines.timeout_error(name, missing, late)
-
-
-class KernelPart:
-    def __init__(self, route: KernelRoute, schedule: Schedule) -> None:
-        self._route, self._schedule = route, schedule
-        self.native, self._table = channels.compile_schedule(route.team, schedule, on_device=True)
-
-    def start(self, context: Context, flags: int, dst: Place, src: Place) -> Steps[list[_host.Heard]] | None:
-        stream, awaited = context.stream, flags & Flag.AWAITED
-        owner = None if context.orders_itself and not awaited else stream
-        self.native.bind(context.account.signature, flags, dst[0], src[0])
-        self._route.channel.start(self.native, stream.ptr, context.captured, owner, context.held, self._table, None)
-        return self._route.answer(context, self._schedule) if awaited else None
-
-    def resume(self, context: Context, status: int) -> Steps[None]:
-        raise InternalError("a launch is never left unfinished")

@@ -10,6 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from shmem import _host
+from shmem._engine.call import Call
+from shmem._engine.program import Word
+from shmem._protocol.schedule import Reduction
+from shmem._routes.base import Span
 from shmem._device import kernels
 from shmem._device.arrays import Buffer, c_strides
 from shmem._device.backends import Backend
@@ -23,20 +28,19 @@ from shmem._waiting.progress import Steps
 from shmem.errors import UnsupportedError
 from shmem.halo._geometry import Mirror, Mirrors
 
-_CACHED = 16  # programs of a halo, for arrays of different strides or leading axes
+_ARRAY = Span(DST)
 
 _halos: weakref.WeakKeyDictionary[TeamState, list[tuple[weakref.ref[Ghosts], set[int]]]] = weakref.WeakKeyDictionary()
 """For each team, in the order of their making: the halos that some rank may have open, with their neighbours."""
 
 
 class Ghosts:
-    """What an open halo consists of. Its programs do not refer to it, so the team's call cache lets it die."""
+    """The geometry of an open halo, from which its programs are built."""
 
     def __init__(self, state: TeamState, mirrors: Mirrors, dtype: np.dtype[Any], name: str) -> None:
         self._state, self._mirrors, self._dtype, self._name = state, mirrors, dtype, name
         self._shape = mirrors.padded_shape(state.rank)
-        self._programs: dict[object, Program] = {}
-        self.program(Op.UPDATE, (), c_strides(self._shape, dtype.itemsize))
+        self.owner = state.new_owner(self)
 
     def join_neighbourhood(self, operation: str) -> Steps[None]:
         """Collective: makes the team's neighbourhood that of all its halos, so that ranks in different ones meet."""
@@ -49,21 +53,19 @@ class Ghosts:
         state.set_neighbours([rank for _, neighbours in _halos[state] for rank in neighbours])
         state.connected = not all(itertools.compress(found[len(halos) :], found))
 
-    def program(self, op: Op, batch: tuple[int, ...], strides: tuple[int, ...], captured: bool = False) -> Program:
+    def program(self, call: Call, op: Op, batch: tuple[int, ...], strides: tuple[int, ...]) -> Program:
         """For an array of these leading axes and strides, which is the call's destination."""
-        key = op, batch, strides
-        if (program := self._programs.pop(key, None)) is None:
-            if captured:
+
+        def build() -> Program:
+            if call.captured:
                 raise UnsupportedError("graph capture needs one earlier call with such an array, outside the capture")
             signature = Signature(op, dtype_code(self._dtype), math.prod(batch), fingerprint(self._name, batch))
-            program = Program(
-                self._state, signature, f"{f'a batch of {batch}' if batch else 'one array'} to {self._name}"
-            )
+            detail = f"{f'a batch of {batch}' if batch else 'one array'} to {self._name}"
+            program = Program(self._state, signature, detail)
             (self._add_update if op == Op.UPDATE else self._add_accumulate)(program, batch, strides)
-            if len(self._programs) >= _CACHED:
-                del self._programs[next(iter(self._programs))]
-        self._programs[key] = program
-        return program
+            return program
+
+        return call.compiled((int(op), batch, strides), build, self.owner)
 
     def _add_update(self, program: Program, batch: tuple[int, ...], strides: tuple[int, ...]) -> None:
         mirrors, itemsize = self._mirrors, self._dtype.itemsize
@@ -74,23 +76,34 @@ class Ghosts:
         shape = batch + self._shape
         exposed = all(a == b for a, b, n in zip(strides, c_strides(shape, itemsize), shape, strict=True) if n > 1)
         receives = self._ghost_boxes(batch, strides)
-        program.exchange(Schedule(sends, receives, strided=True, exposed=exposed, among_neighbours=True), DST, DST)
+        program.exchange(Schedule(sends, receives, strided=True, exposed=exposed, among_neighbours=True), _ARRAY, _ARRAY)
 
     def _add_accumulate(self, program: Program, batch: tuple[int, ...], strides: tuple[int, ...]) -> None:
         """The buffer is not symmetric, since allocating such a one for a new batch would wait for the whole team."""
-        state, itemsize = self._state, self._dtype.itemsize
-        mirrors = _batched(self._mirrors.of_cells, batch)
-        adder = _Adder(state.backend, mirrors, batch + self._shape, self._dtype, strides)
+        backend, dtype, mirrors = self._state.backend, self._dtype, _batched(self._mirrors.of_cells, batch)
+        starts = [0, *itertools.accumulate(math.prod(mirror.extents) for mirror in mirrors)]
+        with backend.current(), backend.side:
+            received = Buffer(backend.xp.empty(starts[-1], dtype))
+        backend.finish(backend.side)
         receives = [
-            Box.within(mirror.peer, [math.prod(mirror.extents)], itemsize, [start], [itemsize])
-            for mirror, start in zip(mirrors, adder.starts, strict=False)
+            Box.within(mirror.peer, [math.prod(mirror.extents)], dtype.itemsize, [start], [dtype.itemsize])
+            for mirror, start in zip(mirrors, starts, strict=False)
         ]
-        sends = self._ghost_boxes(batch, strides)
-        exchange = Exchange(state, Schedule(sends, receives, strided=True, exposed=False, among_neighbours=True))
-        received = adder.received.address, adder.received.pointer
-        program.add(lambda context, flags, places: exchange.open(context, flags, received, places[DST]))
-        if adder.received.size:
-            program.add(lambda context, flags, places: adder.add(context, places[DST]))
+        sends, room = self._ghost_boxes(batch, strides), program.fixed(received)
+        program.exchange(Schedule(sends, receives, strided=True, exposed=False, among_neighbours=True), room, _ARRAY)
+
+        native_sum = Reduction(dtype, "sum").native
+        if not received.size:
+            return
+        if native_sum and not backend.cupy:
+            cells = [Box.within(m.peer, m.extents, dtype.itemsize, m.cells, strides) for m in mirrors]
+            pairs = zip(cells, receives, strict=True)
+            sums = [(Span(DST, to.shape), room.after(box.shape.origin), box.nbytes) for to, box in pairs]
+            program.add(_host.steps.add_boxes(native_sum, sums))
+        elif native_sum and dtype.kind != "b":
+            _add_by_kernel(program, mirrors, starts, received, strides)
+        else:
+            _add_by_ufunc(program, mirrors, starts, received, batch + self._shape, strides)
 
     def _ghost_boxes(self, batch: tuple[int, ...], strides: tuple[int, ...]) -> list[Box]:
         mirrors = _batched(self._mirrors.of_ghosts, batch)
@@ -102,54 +115,40 @@ def _batched(mirrors: Sequence[Mirror], batch: tuple[int, ...]) -> list[Mirror]:
     return [Mirror(m.peer, batch + m.extents, zeros + m.cells, zeros + m.ghosts) for m in mirrors]
 
 
-class _Adder:
-    """A buffer for the ghosts that mirror this rank's cells, and the means to add it to them, box after box."""
+def _add_by_kernel(
+    program: Program, mirrors: Sequence[Mirror], starts: Sequence[int], received: Buffer, strides: tuple[int, ...]
+) -> None:
+    """Adds the received boxes to their cells in one launch. The two parts of a complex number are one more axis."""
+    backend, dtype = program.state.backend, received.dtype
+    parts = 2 if dtype.kind == "c" else 1
+    size, inner = dtype.itemsize // parts, parts - 1
+    table = [*strides, *[size] * inner]
+    for mirror, start in zip(mirrors, starts, strict=False):
+        table += [parts * start, *mirror.cells, *[0] * inner, *mirror.extents, *[2] * inner]
+    number = kernels.UNSIGNED[size] if dtype.kind in "iu" else "float" if size == 4 else "double"
+    text = kernels.source("halo/add_ghosts.hip", NUMBER=number, AXES=len(strides) + inner)
+    total, uploaded = parts * received.size, program.fixed(backend.upload(np.array(table, np.int64)))
+    arguments: list[Word] = [_ARRAY, program.fixed(received), uploaded, len(mirrors), total]
+    grid, block = (-(-total // kernels.THREADS),), (kernels.THREADS,)
+    program.launch(kernels.load(backend, text, "add_ghosts"), grid, block, [[word] for word in arguments])
 
-    def __init__(
-        self,
-        backend: Backend,
-        mirrors: Sequence[Mirror],
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        strides: tuple[int, ...],
-    ) -> None:
-        self._backend, self._form, self._kernel = backend, (shape, dtype, strides), None
-        self.starts = [0, *itertools.accumulate(math.prod(mirror.extents) for mirror in mirrors)]
-        with backend.current(), backend.side:
-            self.received = Buffer(backend.xp.empty(self.starts[-1], dtype))
-            self._boxes = [
-                (
-                    tuple(slice(i, i + n) for i, n in zip(mirror.cells, mirror.extents, strict=True)),
-                    self.received.array[start:stop].reshape(mirror.extents),
-                )
-                for mirror, (start, stop) in zip(mirrors, itertools.pairwise(self.starts), strict=True)
-            ]
-            if backend.cupy and self.received.size and dtype.kind != "b" and dtype != np.float16:
-                self._load_kernel(mirrors, dtype, strides)
-        backend.finish(backend.side)
 
-    def _load_kernel(self, mirrors: Sequence[Mirror], dtype: np.dtype[Any], strides: tuple[int, ...]) -> None:
-        """The two parts of a complex number are one more axis."""
-        parts = 2 if dtype.kind == "c" else 1
-        size, inner = dtype.itemsize // parts, parts - 1
-        table = [*strides, *[size] * inner]
-        for mirror, start in zip(mirrors, self.starts, strict=False):
-            table += [parts * start, *mirror.cells, *[0] * inner, *mirror.extents, *[2] * inner]
-        number = kernels.UNSIGNED[size] if dtype.kind in "iu" else "float" if size == 4 else "double"
-        self._kernel = kernels.load(self._backend, "halo/add_ghosts", NUMBER=number, AXES=len(strides) + inner)
-        total = parts * self.received.size
-        self._grid = (-(-total // kernels.THREADS),)
-        uploaded = self._backend.xp.asarray(np.array(table, np.int64))
-        self._arguments = self.received.array, uploaded, np.int64(len(mirrors)), np.int64(total)
+def _add_by_ufunc(
+    program: Program,
+    mirrors: Sequence[Mirror],
+    starts: Sequence[int],
+    received: Buffer,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+) -> None:
+    """The same box after box, for the dtypes that native code leaves to NumPy or CuPy."""
+    backend, executor = program.state.backend, program.state.executor
 
-    def add(self, context: Context, place: Place) -> None:
-        backend = self._backend
-        with backend.current(), context.stream, np.errstate(all="ignore"):
-            if self._kernel:
-                self._kernel(self._grid, (kernels.THREADS,), (np.uint64(place[0]), *self._arguments))
-            else:
-                array, add = backend.view("device", place[0], *self._form, None), backend.xp.add
-                for index, received in self._boxes:
-                    cells = array[index]
-                    add(cells, received, cells)
-        backend.hold(context.stream, self, context.held)
+    def add(context: Context) -> None:
+        array = backend.view("device", executor.addresses()[DST], shape, received.dtype, strides, None)
+        for mirror, (start, stop) in zip(mirrors, itertools.pairwise(starts), strict=True):
+            cells = array[tuple(slice(i, i + n) for i, n in zip(mirror.cells, mirror.extents, strict=True))]
+            with np.errstate(all="ignore"):
+                backend.xp.add(cells, received.array[start:stop].reshape(mirror.extents), cells)
+
+    program.call(add)

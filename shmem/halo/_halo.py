@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from shmem._device.arrays import c_strides
 from shmem._arguments import as_ints, as_items, brief
 from shmem._device.arrays import Array, as_dtype, dtype_label
 from shmem._engine import entry, request
@@ -26,7 +27,6 @@ from shmem.team import _state_of
 T = TypeVar("T")
 
 _UPDATE, _ACCUMULATE = int(Op.UPDATE), int(Op.ACCUMULATE)  # plain integers reach native code faster
-_tokens = itertools.count()  # tell halos apart in the team's call cache
 
 
 def _per_axis(values: tuple[T, ...], given: object, name: str, ndim: int) -> tuple[T, ...]:
@@ -104,13 +104,10 @@ class Halo:
         if not isinstance(layout, Layout):
             raise TypeError(f"Halo takes a Layout, not {type(layout).__name__}")
         self.layout, self._state = layout, _state_of(layout.team)
-        self._token: int | None = next(_tokens)
         self._ghosts: Ghosts | None = entry.run(
             self._state, Op.MAKE_HALO, None, lambda call: self._make(call, width, dtype, periodic)
         )
-        cache = entry.cache_of(self._state)
-        self._run = cache.run
-        weakref.finalize(self._ghosts, cache.clear).atexit = False  # cached calls hold the buffers of `accumulate`
+        self._run, self._owner = entry.entry_of(self._state).run, self._ghosts.owner
         self._state.dependents.add(self)
 
     def _make(self, call: Call, width: object, dtype: Any, periodic: object) -> Steps[Ghosts]:
@@ -125,6 +122,7 @@ class Halo:
             *(slice(w, w + n) for n, w in zip(layout.shape, self.width, strict=True)),
         )
         ghosts = Ghosts(state, Mirrors(layout._blocks, state.rank, self.width, self.periodic), self.dtype, repr(self))
+        ghosts.program(call, Op.UPDATE, (), c_strides(self.shape, self.dtype.itemsize))
 
         def steps() -> Steps[Ghosts]:
             yield from call.agree()
@@ -208,7 +206,7 @@ class Halo:
         >>> bool((velocity == 1).all())
         True
         """
-        self._run(_UPDATE, a, None, self._token, stream, self._prepare)
+        self._run(_UPDATE, self._owner, a, None, None, stream, self._prepare)
 
     def iupdate(self, a: Array, stream: Any = None) -> Request[None]:
         """Start an `update` without waiting for any rank. Collective.
@@ -235,7 +233,7 @@ class Halo:
         >>> float(a[0])
         3.0
         """
-        return request.start(self._state, Op.UPDATE, a, None, self._token, stream, self._prepare)
+        return request.start(self._state, Op.UPDATE, self._owner, a, None, None, stream, self._prepare)
 
     def accumulate(self, a: Array, stream: Any = None) -> None:
         """Add each ghost to the cell that it mirrors: the adjoint of `update`. Collective.
@@ -264,7 +262,7 @@ class Halo:
         >>> layout.gather(a[halo.interior]).tolist()
         [0, 0, 0, 0, 0, 0, 0, 1]
         """
-        self._run(_ACCUMULATE, a, None, self._token, stream, self._prepare)
+        self._run(_ACCUMULATE, self._owner, a, None, None, stream, self._prepare)
 
     def _prepare(self, call: Call, a: object, *_: object) -> Steps[None]:
         if self._ghosts is None:
@@ -280,7 +278,7 @@ class Halo:
         buffer = call.reach(given, written=True)
         if call.op == Op.ACCUMULATE:
             self._check_addable(buffer.array)
-        program = self._ghosts.program(call.op, buffer.array.shape[:-ndim], buffer.array.strides, call.captured)
+        program = self._ghosts.program(call, call.op, buffer.array.shape[:-ndim], buffer.array.strides)
         return call.play(program, buffer, None)
 
     def _check_addable(self, array: Array) -> None:
@@ -294,7 +292,8 @@ class Halo:
 
     def close(self) -> None:
         """Free the halo's buffers. Idempotent, and waits for nobody. Arrays stay valid, and requests finish."""
-        self._ghosts = self._token = None
+        self._ghosts = None
+        self._state.cache.forget(self._owner)
 
     _discard = close
 

@@ -69,15 +69,8 @@ class DeviceDepartures(Departures):
     def _launch(self, function: str, *arrays: Array) -> None:
         ranks = self._ranks
         types = {"RANK": kernels.integer(ranks.dtype), "KEY": kernels.integer(self._key_type)}
-        kernel = kernels.load(
-            self._backend,
-            "particles/leaving",
-            function,
-            **types,
-            THREADS=kernels.THREADS,
-            ROWS=_THREAD_ROWS,
-            RUN=_RUN_BLOCKS,
-        )
+        sizes = {"THREADS": kernels.THREADS, "ROWS": _THREAD_ROWS, "RUN": _RUN_BLOCKS}
+        kernel = kernels.load(self._backend, kernels.source("particles/leaving.hip", **types, **sizes), function)
         numbers = np.int64(ranks.strides[0]), np.int64(len(ranks)), np.int32(self._own), np.int32(self._size)
         kernel((len(self._by_block),), (kernels.THREADS,), (np.uint64(ranks.data.ptr), *numbers, *arrays))
 

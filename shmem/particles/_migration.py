@@ -85,7 +85,7 @@ def _steps(
                 rows.take_staying(result.array[first : first + counts[state.rank]], departures)
             packed = [rows.empty(departures.total) for rows in sources]
             sends, receives = _boxes(packed, departures.counts, state.rank), _boxes(results, counts, state.rank)
-            exchange = Exchange(state, Schedule(sends, receives, strided=True, exposed=False))
+            exchange = call.exchange(Schedule(sends, receives, strided=True, exposed=False), signature, None, None)
             order = departures.by_rank()
             for rows, to in zip(sources, packed, strict=True):
                 rows.take(to.array, order)
@@ -93,7 +93,7 @@ def _steps(
         yield from call.conclude(error)
     call.keep(results, packed)
     yield from call.conclude(None)
-    yield from call.exchange(exchange, signature, None, None)
+    yield from exchange
     return tuple(result.array for result in results)
 
 
@@ -141,7 +141,8 @@ class _DeviceRows:
             call.backend.copy([(self._source.region(), buffer.region(), buffer.nbytes)], call.stream)
         word = math.gcd(self._source.address, pitch, width, 16)
         self._pitch, self._width = pitch // word, width // word
-        self._kernel = kernels.load(call.backend, "particles/take_rows", WORD=_WORDS[word], TILE_ROWS=_TILE_ROWS)
+        text = kernels.source("particles/take_rows.hip", WORD=_WORDS[word], TILE_ROWS=_TILE_ROWS)
+        self._kernel = kernels.load(call.backend, text, "take_rows")
 
     def empty(self, count: int) -> Buffer:
         return Buffer(self._xp.empty((count, *self._trailing), self._dtype))

@@ -137,6 +137,13 @@ class Backend(abc.ABC):
         event.record(stream.ptr)
         return event
 
+    def upload(self, table: Array) -> Buffer:
+        """A copy of a NumPy array in the backend's memory, ready for use on any stream."""
+        with self.current(), self.side:
+            array = self.xp.array(table)
+        self.finish(self.side)
+        return Buffer(array)
+
     def when_idle(self, stream: RawStream) -> Callable[[], bool] | None:
         """A function that tells whether the work now on the stream is done, or None if it is already."""
         return None

@@ -22,10 +22,7 @@ from shmem._waiting import progress
 from shmem.errors import ClosedError, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from shmem import _gpu
-
-# From this size on a copy engine beats a kernel across the bus. A single copy of any size starts sooner there too.
-_COPY_ENGINE_BYTES = 1 << 16
+    from shmem import _gpu, _host
 
 
 class Origin(enum.IntEnum):
@@ -49,7 +46,7 @@ class GpuBackend(Backend):
             self.cupy.cuda.Device(index).use()
         self.properties = Properties(**self.native.properties(index))
         self.resident_blocks: int = self.native.load_kernels(index)
-        self._holds: _gpu.Holds = self.native.Holds(index)
+        self._holds: _host.Device = self.native.Device(index)
         self._graphs: dict[int, tuple[_gpu.GraphLife, list[object]]] = {}
         """What captured graphs use, by the number of their capture."""
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -150,7 +147,7 @@ class GpuBackend(Backend):
 
     def hold(self, stream: RawStream, first: object, second: object = None) -> None:
         if not self.capturing(stream):
-            self._holds.add(stream.ptr, stream, first, second)
+            self._holds.hold(stream.ptr, stream, first, second)
             return
         number = self.native.capture_number(self.index, stream.ptr)
         if number not in self._graphs:
@@ -230,16 +227,7 @@ class GpuBackend(Backend):
         self.native.copy(self.index, moves, stream.ptr)
 
     def transfer(self, moves: list[Move], stream: RawStream) -> None:
-        rest = []
-        for move in moves:
-            (to, to_shape, to_start), (source, shape, start), nbytes = move
-            if (nbytes >= _COPY_ENGINE_BYTES or len(moves) == 1) and to_shape.contiguous and shape.contiguous:
-                to, source = to + to_shape.origin + to_start, source + shape.origin + start
-                self.native.transfer(self.index, to, source, nbytes, stream.ptr)
-            else:
-                rest.append(move)
-        if rest:
-            self.copy(rest, stream)
+        self.native.transfer(self.index, moves, stream.ptr)
 
     def fill(self, buffer: Buffer, byte: int, stream: RawStream) -> None:
         self.native.fill(self.index, buffer.region(), byte, buffer.nbytes, stream.ptr)

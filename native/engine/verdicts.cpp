@@ -1,0 +1,165 @@
+#include "engine/verdicts.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace shmem {
+namespace {
+
+// Writes the header in front of the data, and returns where the message begins.
+template <class Header>
+char* headed(const Payload& payload, const Header& header) {
+  static_assert(sizeof header <= kHeaderBytes);
+  return static_cast<char*>(std::memcpy(payload.data - sizeof header, &header, sizeof header));
+}
+
+}  // namespace
+
+void Tally::add(const Tally& other) {
+  balance += other.balance;
+  flags |= other.flags | (hash != other.hash ? kDiffers : 0);
+  if (other.culprit >= culprit) return;
+  culprit = other.culprit;
+  culprit_op = other.culprit_op;
+  culprit_starved = other.culprit_starved;
+}
+
+Verdicts::Verdicts(const Communicator& comm, std::vector<Round> rounds, int capacity)
+    : comm_(comm),
+      rounds_(std::move(rounds)),
+      capacity_(capacity),
+      receives_(rounds_.size()),
+      sent_(rounds_.size()) {
+  size_t senders = 0;
+  for (const Round& round : rounds_) senders += round.first.size();
+  inboxes_.reset(new char[senders * (kHeaderBytes + capacity)]);  // pages that no data reaches stay untouched
+}
+
+void Verdicts::open(const Signature& s, uint16_t flags, uint64_t balance) {
+  mid_call = true;
+  tally_ = {mix(mix(mix(mix(mix(s.op) + s.dtype) + s.count) + s.argument) + tag), balance, flags};
+  sent_ = heard_ = inbox_ = 0;
+}
+
+// A rank that disagrees may send any amount, so every receive takes the most.
+void Verdicts::post_receives() {
+  int n = 0;
+  for (size_t round = 0; round < rounds_.size(); ++round)
+    for (int peer : rounds_[round].first)
+      receives_[round].receive(comm_, inbox(n++) - sizeof(Tally), sizeof(Tally) + capacity_, peer, kTallyTag);
+}
+
+void Verdicts::send(const std::vector<Payload>& payloads) {
+  told_ = tally_;
+  for (const Payload& payload : payloads)
+    if (payload.bytes) headed(payload, told_);  // first, since peers may share a payload
+  const std::vector<int>& peers = rounds_[sent_].second;
+  for (size_t n = 0; n < peers.size(); ++n) {
+    const int bytes = payloads.empty() ? 0 : payloads[n].bytes;
+    const void* message = bytes ? static_cast<void*>(payloads[n].data - sizeof told_) : &told_;
+    sends_.send(comm_, message, sizeof told_ + bytes, peers[n], kTallyTag);
+  }
+  if (!sent_++) post_receives();
+}
+
+bool Verdicts::poll() {
+  if (heard_ < sent_) {
+    if (!receives_[heard_].test()) return false;
+    for (size_t n = rounds_[heard_++].first.size(); n; --n)
+      tally_.add(*reinterpret_cast<const Tally*>(inbox(inbox_++) - sizeof(Tally)));
+  }
+  if (tally_.is_final()) return true;
+  if (!sends_.test()) return false;
+  count += heard_ == rounds_.size();
+  return true;
+}
+
+void Verdicts::withdraw(Tally tally) {
+  if (sent_ < rounds_.size()) {
+    tally.add(tally_);
+  } else if (!std::exchange(mid_call, true)) {
+    sent_ = 0;
+    post_receives();
+  } else {
+    return;
+  }
+  last_word_ = tally;
+  for (; sent_ < rounds_.size(); ++sent_)
+    for (int peer : rounds_[sent_].second) sends_.send(comm_, &last_word_, sizeof last_word_, peer, kTallyTag);
+}
+
+void Verdicts::set_neighbours(std::vector<int> ranks) {
+  if (ranks == neighbours_) return;
+  neighbours_ = std::move(ranks);
+  greetings_sent_.resize(neighbours_.size());
+  neighbour_inboxes_.reset(new char[neighbours_.size() * (kHeaderBytes + capacity_)]);
+}
+
+const Greeting& Verdicts::greeting_of(size_t n) const {
+  return reinterpret_cast<const Greeting*>(&neighbour_inboxes_[n * (kHeaderBytes + capacity_)] +
+                                           kHeaderBytes)[-1];
+}
+
+bool Verdicts::neighbour_agrees(size_t n) const { return !std::memcmp(&greeting_of(n), &greeting_, sizeof greeting_); }
+
+// `payloads` are sorted by peer.
+void Verdicts::greet(const Signature& signature, const std::vector<Payload>& payloads) {
+  greeting_ = {signature, tag ? uint64_t(kTagged) : 0};
+  greeting_.signature.argument ^= tag;
+  auto payload = payloads.begin();
+  for (size_t n = 0; n < neighbours_.size(); ++n) {
+    const int peer = neighbours_[n];
+    const bool rides = payload != payloads.end() && payload->peer == peer;
+    const void* message = rides ? static_cast<void*>(headed(*payload, greeting_)) : &greeting_;
+    greetings_sent_[n].send(comm_, message, sizeof greeting_ + (rides ? payload++->bytes : 0), peer, envelope_tag());
+  }
+  for (size_t n = 0; n < neighbours_.size(); ++n)
+    answers_.receive(comm_, const_cast<Greeting*>(&greeting_of(n)), sizeof greeting_ + capacity_,
+                     neighbours_[n], envelope_tag());
+}
+
+// A neighbour that disagrees may not take our message until the team is restored.
+bool Verdicts::poll_neighbours() {
+  if (!answers_.test()) return false;
+  disputed_ = false;
+  for (size_t n = 0; n < neighbours_.size(); ++n) {
+    if (!neighbour_agrees(n))
+      disputed_ = true;
+    else if (!greetings_sent_[n].test())
+      return false;
+  }
+  return true;
+}
+
+char* Verdicts::data_from(int peer) const {
+  const size_t n = std::lower_bound(neighbours_.begin(), neighbours_.end(), peer) - neighbours_.begin();
+  return neighbour_agrees(n) ? reinterpret_cast<char*>(const_cast<Greeting*>(&greeting_of(n) + 1)) : nullptr;
+}
+
+std::vector<Greeting> Verdicts::greetings() const {
+  std::vector<Greeting> heard;
+  for (size_t n = 0; n < neighbours_.size(); ++n) heard.push_back(greeting_of(n));
+  return heard;
+}
+
+void Verdicts::missing_neighbours(std::vector<int>& peers) {
+  answers_.missing(peers);
+  if (!peers.empty()) return;
+  for (size_t n = 0; n < neighbours_.size(); ++n)
+    if (neighbour_agrees(n)) greetings_sent_[n].missing(peers);
+}
+
+void Verdicts::say_goodbye(const Greeting& greeting) {
+  goodbye_ = greeting;
+  for (int peer : neighbours_) sends_.send(comm_, &goodbye_, sizeof goodbye_, peer, envelope_tag());
+}
+
+bool Verdicts::is_settled() {
+  const auto are_complete = [](std::vector<Requests>& all) {
+    return std::all_of(all.begin(), all.end(), [](Requests& requests) { return requests.test(); });
+  };
+  return sends_.test() && answers_.test() && are_complete(receives_) && are_complete(greetings_sent_);
+}
+
+}  // namespace shmem

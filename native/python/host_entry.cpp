@@ -1,0 +1,235 @@
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include "python/binding.h"
+#include "python/entry.h"
+#include "python/host_module.h"
+
+namespace shmem {
+namespace {
+
+// A longer argument is a mistake, which Python refuses without a copy.
+constexpr size_t kLongestKey = 1 << 24;
+
+// Takes None, integers, strings, and sequences of those. Exact types only, since 1.0 is no root.
+bool read_argument(PyObject* value, Key& key, int depth = 0) {
+  if (key.size() > kLongestKey) return false;
+  if (value == Py_None) return true;
+  if (PyLong_CheckExact(value)) {
+    int overflow;
+    key.push_back('i');
+    key.add(PyLong_AsLongLongAndOverflow(value, &overflow));
+    return !overflow;
+  }
+  if (PyUnicode_CheckExact(value) && PyUnicode_IS_ASCII(value) && size_t(PyUnicode_GET_LENGTH(value)) <= kLongestKey) {
+    key.push_back('s');
+    key.add(PyUnicode_GET_LENGTH(value));
+    key.append(static_cast<const char*>(PyUnicode_DATA(value)), PyUnicode_GET_LENGTH(value));
+    return true;
+  }
+  if (PyArray_CheckExact(value)) {
+    auto* array = reinterpret_cast<PyArrayObject*>(value);
+    if (PyArray_NDIM(array) != 1 || !PyArray_ISINTEGER(array) || !PyArray_ISCARRAY_RO(array)) return false;
+    if (size_t(PyArray_DIM(array, 0) * PyArray_ITEMSIZE(array)) > kLongestKey) return false;
+    key.push_back('a');
+    key.add(PyArray_TYPE(array));
+    key.add(PyArray_DIM(array, 0));
+    key.append(PyArray_BYTES(array), PyArray_DIM(array, 0) * PyArray_ITEMSIZE(array));
+    return true;
+  }
+  if (depth == 2 || !(PyTuple_CheckExact(value) || PyList_CheckExact(value))) return false;
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
+    key.push_back(',');
+    if (!read_argument(PySequence_Fast_GET_ITEM(value, i), key, depth + 1)) return false;
+  }
+  key.push_back(')');
+  return true;
+}
+
+class NumpyIntake : public Intake {
+ public:
+  NumpyIntake(nb::object encode_dtype, nb::object find_stream)
+      : Intake(std::move(encode_dtype)), find_stream_(std::move(find_stream)) {}
+
+  bool read_array(nb::handle handle, bool written, Operand& operand, Key& key) override {
+    if (!PyArray_CheckExact(handle.ptr())) return false;
+    auto* array = reinterpret_cast<PyArrayObject*>(handle.ptr());
+    if (written && !PyArray_ISWRITEABLE(array)) return false;
+    const auto axis = [&](int d) { return std::pair(PyArray_DIM(array, d), PyArray_STRIDE(array, d)); };
+    return describe(reinterpret_cast<PyObject*>(PyArray_DESCR(array)), PyArray_DATA(array), PyArray_NDIM(array), axis,
+                    operand, key);
+  }
+
+  bool read_stream(nb::handle given, OwnedStream& stream) override {
+    stream.owner = nb::none();  // all streams of the host are alike
+    return given.is_none() || !find_stream_(given).is_none();
+  }
+
+ private:
+  nb::object find_stream_;
+};
+
+}  // namespace
+
+Entry::Entry(nb::object engine, nb::list requests, std::shared_ptr<Intake> intake, std::shared_ptr<ProgramCache> cache,
+             std::shared_ptr<Executor> executor, std::shared_ptr<Atlas> atlas, std::shared_ptr<Alarm> alarm,
+             nb::object counts)
+    : engine_(std::move(engine)),
+      requests_(std::move(requests)),
+      intake_(std::move(intake)),
+      cache_(std::move(cache)),
+      executor_(std::move(executor)),
+      atlas_(std::move(atlas)),
+      alarm_(std::move(alarm)),
+      counts_array_(std::move(counts)),
+      counts_(static_cast<int64_t*>(PyArray_DATA(reinterpret_cast<PyArrayObject*>(counts_array_.ptr())))) {}
+
+template <class Body>
+nb::object Entry::guarded(int op, bool outer, nb::handle dst, nb::handle src, Body body) {
+  const unsigned long thread = PyThread_get_thread_ident();
+  if (in_call_ || (depth_ && thread != thread_)) {
+    open = false;
+    clashed_ = true;
+    return engine_.attr("clashed")(op);
+  }
+  struct Inside {
+    Entry& entry;
+    ~Inside() {
+      --entry.depth_;
+      entry.in_call_ = entry.clashed_ = false;
+    }
+  } inside{*this};
+  caller = thread_ = thread;
+  ++depth_;
+  in_call_ = !outer;
+  counts_[0] += !outer;
+  counts_[op] += !outer;
+  try {
+    nb::object value = body();
+    // The other ranks may have let their threads in in another order, so the data is not to be trusted.
+    return clashed_ ? engine_.attr("clashed")(op) : value;
+  } catch (nb::python_error& error) {
+    const bool was_open = std::exchange(open, false);  // stays so, should the handler be interrupted too
+    open = nb::cast<bool>(engine_.attr("escaped")(op, error.value(), outer, dst, src)) && was_open;
+    throw;
+  }
+}
+
+nb::object Entry::guard(int kind, nb::handle function, bool outer) {
+  return guarded(kind, outer, nb::none(), nb::none(), [&] { return function(); });
+}
+
+bool Entry::describe(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, Arguments& arguments) {
+  Key& key = arguments.key;
+  key.push_back(op);
+  for (const bool written : {true, false}) {
+    const nb::handle array = written ? dst : src;
+    Operand& operand = written ? arguments.dst : arguments.src;
+    key.push_back(array.is_none());
+    if (!array.is_none() && !intake_->read_array(array, written, operand, key)) return false;
+    if (owner < ProgramCache::kFirstObject) continue;
+    // A plan's steps need aligned arrays, and it refuses a part of an in-place pair.
+    const Atlas::Entry* allocation = atlas_->find(uintptr_t(operand.data), 1);
+    const int64_t carving = allocation ? allocation->carving : 0;
+    key.add(carving);
+    key.add(carving ? uintptr_t(operand.data) - allocation->start : uintptr_t(operand.data) % 16);
+  }
+  const Operand &to = arguments.dst, &from = arguments.src;
+  const bool overlap = to.low < from.high && from.low < to.high;
+  key.push_back(overlap);
+  if (overlap) key.add(from.data - to.data);
+  return read_argument(argument.ptr(), key);
+}
+
+// Null if the call must go through Python. The entry lasts until any Python code runs.
+const ProgramCache::Entry* Entry::look_up(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument,
+                                          nb::handle stream, Arguments& arguments) {
+  const bool is_usual = describe(op, owner, dst, src, argument, arguments) && intake_->read_stream(stream, arguments.stream);
+  if (!is_usual || !open || PyList_GET_SIZE(requests_.ptr()) || alarm_->rings()) return nullptr;
+  return cache_->find(owner, arguments.key);
+}
+
+nb::object Entry::replay(const ProgramCache::Entry& entry, Arguments& arguments, nb::handle dst, nb::handle src) {
+  const nb::object program = entry.program, result = entry.result;
+  entry.native->places[0] = {arguments.dst.data, arguments.dst.data};
+  entry.native->places[1] = {arguments.src.data, arguments.src.data};
+  executor_->start(entry.native, 0, arguments.stream.ptr, false,
+                   {arguments.stream.owner, nb::borrow(dst), nb::borrow(src), entry.held});
+  if (const Outcome outcome = executor_->advance(true); outcome != Outcome::kDone)
+    engine_.attr("resume")(program, int(outcome), arguments.stream.owner);
+  if (executor_->verdicts) executor_->verdicts->mid_call = false;
+  return result.is_none() ? result : result.attr("copy")();
+}
+
+nb::object Entry::run(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle stream,
+                      nb::handle prepare) {
+  return guarded(op, false, dst, src, [&]() -> nb::object {
+    Arguments arguments;
+    if (const auto* entry = open ? look_up(op, owner, dst, src, argument, stream, arguments) : nullptr)
+      return replay(*entry, arguments, dst, src);
+    return engine_.attr("first_call")(op, owner, dst, src, argument, stream, prepare);
+  });
+}
+
+bool Entry::repeat(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle stream) {
+  Arguments arguments;
+  const auto* entry = open ? look_up(op, owner, dst, src, nb::none(), stream, arguments) : nullptr;
+  if (entry) guarded(op, false, dst, src, [&] { return replay(*entry, arguments, dst, src); });
+  return entry;
+}
+
+nb::object Entry::find(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument) {
+  Arguments arguments;
+  const auto* entry = describe(op, owner, dst, src, argument, arguments) ? cache_->find(owner, arguments.key) : nullptr;
+  if (!entry) return nb::none();
+  return nb::make_tuple(nb::object(entry->program), uintptr_t(arguments.dst.data), uintptr_t(arguments.src.data));
+}
+
+void Entry::remember(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle program,
+                     nb::handle held) {
+  Arguments arguments;
+  if (describe(op, owner, dst, src, argument, arguments))
+    cache_->add(owner, arguments.key,
+                {nb::borrow(program), nb::borrow(held), nb::cast<std::shared_ptr<Program>>(program.attr("native")),
+                 program.attr("result")});
+}
+
+void bind_entry(nb::module_& m) {
+  if (_import_array() < 0) throw nb::python_error();
+  const auto any = [] { return nb::arg().none(); };
+  nb::class_<Intake>(m, "Intake");
+  nb::class_<NumpyIntake, Intake>(m, "NumpyIntake").def(nb::init<nb::object, nb::object>());
+  nb::class_<Alarm>(m, "Alarm")
+      .def(nb::init<nb::list>())
+      .def("watch", &Alarm::watch)
+      .def("unwatch", &Alarm::unwatch)
+      .def("rings", &Alarm::rings);
+
+  // Python's keys begin with a byte that no call's does.
+  const auto key_of = [](nb::bytes key) { return std::string("p").append(key.c_str(), key.size()); };
+  nb::class_<ProgramCache>(m, "ProgramCache")
+      .def(nb::init<size_t, size_t>())
+      .def("find",
+           [=](ProgramCache& cache, int64_t owner, nb::bytes key) {
+             const auto* entry = cache.find(owner, key_of(key));
+             return entry ? entry->program : nb::none();
+           })
+      .def("add", [=](ProgramCache& cache, int64_t owner, nb::bytes key,
+                      nb::object program) { cache.add(owner, key_of(key), {program, {}, {}, {}}); })
+      .def("forget", &ProgramCache::forget)
+      .def("clear", &ProgramCache::clear);
+
+  nb::class_<Entry>(m, "Entry")
+      .def(nb::init<nb::object, nb::list, std::shared_ptr<Intake>, std::shared_ptr<ProgramCache>,
+                    std::shared_ptr<Executor>, std::shared_ptr<Atlas>, std::shared_ptr<Alarm>, nb::object>())
+      .def_prop_ro("busy", &Entry::busy)
+      .def_rw("caller", &Entry::caller)
+      .def_rw("open", &Entry::open)
+      .def("guard", &Entry::guard)
+      .def("run", &Entry::run, nb::arg(), nb::arg(), any(), any(), any(), any(), nb::arg())
+      .def("repeat", &Entry::repeat, nb::arg(), nb::arg(), any(), any(), any())
+      .def("find", &Entry::find, nb::arg(), nb::arg(), any(), any(), any())
+      .def("remember", &Entry::remember, nb::arg(), nb::arg(), any(), any(), any(), nb::arg(), nb::arg());
+}
+
+}  // namespace shmem
