@@ -25,7 +25,7 @@ from shmem.fft._planning.passes import Library, Local
 from shmem.fft._planning.problem import Form
 from shmem.fft._planning.routing import packed_offsets
 from shmem.fft._planning.steps import Fence, Finish, Step, Transfer
-from shmem.fft._planning.transposes import Part
+from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import INPUT, OUTPUT, WORKSPACE, Action, Memory, View, dense, memory_order
 
 _STREAMING_BYTES = 8 << 20
@@ -70,11 +70,11 @@ class Program:
             return self._library.push_scaled(sends, step.src, step.scale)
         return self._transfer(step, sends)
 
-    def _transfer(self, step: Transfer, sends: list[Part]) -> _Send:
+    def _transfer(self, step: Transfer, sends: list[Parcel]) -> _Send:
         dst, src = step.dst, step.src
         axes = memory_order(len(src.shape), step.order)
 
-        def box(part: Part, view: View, offset: int) -> Box:
+        def box(part: Parcel, view: View, offset: int) -> Box:
             """A further axis of length 1 carries the view's offset in its area."""
 
             def along(first: int, numbers: Sequence[int]) -> tuple[int, ...]:
@@ -84,7 +84,7 @@ class Program:
             corner, strides = along(offset, part.corner), along(1, view.strides)
             return Box.within(part.peer, along(1, part.shape), view.dtype.itemsize, corner, strides, remote=remote)
 
-        def packed(part: Part, offset: int) -> Box:
+        def packed(part: Parcel, offset: int) -> Box:
             alone = dense(src.area, 0, Form(part.shape, src.dtype), step.order)
             return box(part._replace(corner=(0,) * len(axes)), alone, offset)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from shmem._device.arrays import Array, Buffer
 from shmem._engine.entry import Call
+from shmem._engine.exchange import Exchange
 from shmem._protocol.signature import Signature, dtype_code, dtype_name, fingerprint
 from shmem._waiting.progress import Steps
 from shmem.layout._blocks import Decomposition, TableDecomposition, extents
@@ -38,7 +39,8 @@ def gather(call: Call, blocks: Decomposition, local: Buffer, root: int | None) -
     whole = np.empty((*batch, *extents(targets.block_of(state.rank))), local.dtype)
     signature, detail = _describe(call, blocks, root, local)
     dst, src = call.reach(call.take(whole, "the result"), written=True), call.reach(local)
-    exchange = Redistribution(state, blocks, targets, local.dtype.itemsize).exchange(dst, src)
+    boxes = Redistribution(state.rank, blocks, targets, batch)
+    exchange = Exchange(state, boxes.schedule(local.dtype.itemsize, dst.array.strides, src.array.strides))
 
     def steps() -> Steps[Array | None]:
         yield from call.agree(signature, detail)
@@ -73,6 +75,7 @@ def scatter(call: Call, blocks: Decomposition, local: Array, whole: Array | None
     state, ndim = call.state, len(blocks.shape)
     given = whole if root == state.rank else np.empty((*local.shape[:-ndim], *[0] * ndim), local.dtype)
     dst, src = call.take(local, "a"), call.reach(call.take(given, "whole"))
-    plan = Redistribution(state, _whole_on(root, blocks.shape, state.size), blocks, local.dtype.itemsize)
+    boxes = Redistribution(state.rank, _whole_on(root, blocks.shape, state.size), blocks, local.shape[:-ndim])
+    exchange = Exchange(state, boxes.schedule(local.dtype.itemsize, dst.array.strides, src.array.strides))
     signature, detail = _describe(call, blocks, root, dst)
-    return call.exchange(plan.exchange(dst, src), signature, dst, src, detail)
+    return call.exchange(exchange, signature, dst, src, detail)

@@ -1,62 +1,76 @@
-"""Moving an array between two ways of cutting it into blocks, as one exchange."""
+"""Which boxes go to which peer when an array changes from one way of cutting it into blocks to another."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from shmem._device.arrays import Buffer, c_strides
-from shmem._engine.exchange import Exchange
-from shmem._engine.state import TeamState
+from shmem._device.arrays import c_strides
 from shmem._protocol.schedule import Box, Schedule
 from shmem.layout._blocks import Block, Decomposition, common, extents
 
-_CACHED = 8  # exchanges, for arrays of different strides or leading axes
+EVERY_INDEX = range(sys.maxsize)
 
 
-def _corner(part: Block, whole: Block) -> list[int]:
-    return [p.start - w.start for p, w in zip(part, whole, strict=True)]
+def corner_in(block: Block, box: Block) -> list[int]:
+    """The index of a box's first element in the array that holds the block."""
+    return [part.start - whole.start for part, whole in zip(box, block, strict=True)]
 
 
+@dataclass(frozen=True)
 class Redistribution:
-    """Names only the ranks whose blocks meet this rank's. Arrays may have further leading axes."""
+    """One rank's share of the change. It looks only at the ranks whose blocks meet its own.
 
-    def __init__(self, state: TeamState, source: Decomposition, target: Decomposition, itemsize: int) -> None:
-        self._state, self._itemsize = state, itemsize
-        self._source, self._target = source.block_of(state.rank), target.block_of(state.rank)
-        self._receivers, self._senders = list(target.overlapping(self._source)), list(source.overlapping(self._target))
-        self._exchanges: dict[object, Exchange] = {}
+    The blocks may travel in chunks: every rank then sends the same stretch of its local `indices` along one `axis`.
+    """
 
-    def schedule(
-        self,
-        batch: Sequence[int],
-        dst_strides: Sequence[int],
-        src_strides: Sequence[int],
-        strides_of: Callable[[Block], Sequence[int]] | None = None,
-    ) -> Schedule:
-        """`strides_of` gives the strides that senders expect of a rank's destination: by default, C order."""
-        itemsize, leading = self._itemsize, tuple(map(range, batch))
-        source, target = leading + self._source, leading + self._target
-        expected = strides_of or (lambda block: c_strides(extents(block), itemsize))
+    rank: int
+    source: Decomposition
+    target: Decomposition
+    batch: tuple[int, ...] = ()
+    """The lengths of further leading axes, which all blocks and boxes get."""
+
+    def _own(self, blocks: Decomposition) -> Block:
+        return (*map(range, self.batch), *blocks.block_of(self.rank))
+
+    def _peers(self, mine: Decomposition, theirs: Decomposition) -> list[tuple[int, Block]]:
+        leading = tuple(map(range, self.batch))
+        return [(peer, leading + block) for peer, block in theirs.overlapping(mine.block_of(self.rank))]
+
+    @functools.cached_property
+    def _receivers(self) -> list[tuple[int, Block]]:
+        return self._peers(self.source, self.target)
+
+    @functools.cached_property
+    def _senders(self) -> list[tuple[int, Block]]:
+        return self._peers(self.target, self.source)
+
+    def sends(self, axis: int = -1, indices: range = EVERY_INDEX) -> Iterator[tuple[int, Block, Block, Block]]:
+        """Each peer, the box that goes to it, this rank's chunk and the peer's block. A box may be empty."""
+        chunk = _chunk(self._own(self.source), axis, indices)
+        return ((peer, common(chunk, block), chunk, block) for peer, block in self._receivers)
+
+    def receives(self, axis: int = -1, indices: range = EVERY_INDEX) -> Iterator[tuple[int, Block, Block]]:
+        """Each peer, the box that comes from it, and this rank's block. A box may be empty."""
+        mine = self._own(self.target)
+        return ((peer, common(_chunk(block, axis, indices), mine), mine) for peer, block in self._senders)
+
+    def schedule(self, itemsize: int, dst_strides: Sequence[int], src_strides: Sequence[int]) -> Schedule:
+        """The exchange of whole blocks. Peers may store into the destination only if it is in C order."""
         sends, receives = [], []
-        for peer, block in self._receivers:
-            part = common(source, theirs := leading + block)
-            remote = _corner(part, theirs), expected(theirs)
-            sends.append(Box.within(peer, extents(part), itemsize, _corner(part, source), src_strides, remote))
-        for peer, block in self._senders:
-            part = common(target, leading + block)
-            receives.append(Box.within(peer, extents(part), itemsize, _corner(part, target), dst_strides))
-        exposed = all(a == b for a, b, n in zip(dst_strides, expected(target), target, strict=True) if len(n) > 1)
+        for peer, box, mine, theirs in self.sends():
+            remote = corner_in(theirs, box), c_strides(extents(theirs), itemsize)
+            sends.append(Box.within(peer, extents(box), itemsize, corner_in(mine, box), src_strides, remote))
+        for peer, box, mine in self.receives():
+            receives.append(Box.within(peer, extents(box), itemsize, corner_in(mine, box), dst_strides))
+        shape = extents(self._own(self.target))
+        exposed = all(a == b for a, b, n in zip(dst_strides, c_strides(shape, itemsize), shape, strict=True) if n > 1)
         return Schedule(sends, receives, strided=True, exposed=exposed)
 
-    def exchange(self, dst: Buffer, src: Buffer) -> Exchange:
-        """`compile` for two arrays, whose shapes the caller has checked."""
-        return self.compile(src.array.shape[: -len(self._source)], dst.array.strides, src.array.strides)
 
-    def compile(self, batch: tuple[int, ...], dst_strides: tuple[int, ...], src_strides: tuple[int, ...]) -> Exchange:
-        """The exchange for arrays with these leading axes and strides. The latest few are kept."""
-        key = batch, dst_strides, src_strides
-        if key not in self._exchanges:
-            if len(self._exchanges) >= _CACHED:
-                self._exchanges.clear()
-            self._exchanges[key] = Exchange(self._state, self.schedule(*key))
-        return self._exchanges[key]
+def _chunk(block: Block, axis: int, indices: range) -> Block:
+    chunk = list(block)
+    chunk[axis] = block[axis][indices.start : indices.stop]
+    return tuple(chunk)

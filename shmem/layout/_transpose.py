@@ -6,9 +6,10 @@ import itertools
 import math
 from typing import Any
 
-from shmem._device.arrays import Array, as_dtype, c_strides, check_apart
+from shmem._device.arrays import Array, as_dtype, check_apart
 from shmem._engine import entry
 from shmem._engine.entry import Call
+from shmem._engine.exchange import Exchange
 from shmem._engine.program import Program
 from shmem._protocol.signature import Op, Signature, dtype_code, dtype_name, fingerprint
 from shmem._protocol.verdict import same_everywhere
@@ -63,7 +64,7 @@ class Transpose:
             raise TypeError(f"Transpose takes two layouts, not {type(source).__name__} and {type(target).__name__}")
         self.source, self.target = source, target
         self._state = _state_of(known.team)
-        self._plan: Redistribution | None = None
+        self._token: int | None = None  # None once closed
         entry.run(self._state, Op.MAKE_TRANSPOSE, None, lambda call: self._make(call, dtype))
         self._state.dependents.add(self)
 
@@ -76,10 +77,7 @@ class Transpose:
         if source.global_shape != target.global_shape:
             raise ValueError(f"the target has shape {target.global_shape}, but {source.global_shape} is expected")
         self.dtype = as_dtype(dtype)
-        itemsize = self.dtype.itemsize
-        self._plan = Redistribution(self._state, source._blocks, target._blocks, itemsize)
         self._token = next(_tokens)
-        self._plan.compile((), c_strides(target.shape, itemsize), c_strides(source.shape, itemsize))
 
         def steps() -> Steps[None]:
             yield from call.agree()
@@ -115,11 +113,10 @@ class Transpose:
         ClosedError
             If the transpose or its team has been closed.
         """
-        token = None if self._plan is None else self._token
-        entry.cache_of(self._state).run(Op.TRANSPOSE, dst, src, token, stream, self._exchange)
+        entry.cache_of(self._state).run(Op.TRANSPOSE, dst, src, self._token, stream, self._exchange)
 
     def _exchange(self, call: Call, dst: object, src: object, _: object) -> Steps[None]:
-        if self._plan is None:
+        if self._token is None:
             raise ClosedError("the transpose has been closed")
         to, source = self.target._take(call, dst, "dst", written=True), self.source._take(call, src, "src")
         for name, buffer in ("dst", to), ("src", source):
@@ -133,12 +130,14 @@ class Transpose:
         detail = f"arrays {f'with leading axes {batch} ' if batch else ''}to {self}"
         size = math.prod((*batch, *self.source.global_shape))
         program = Program(self._state, Signature(call.op, dtype_code(self.dtype), size, fingerprint(detail)), detail)
-        program.exchange(self._plan.exchange(to, source))
+        boxes = Redistribution(self._state.rank, self.source._blocks, self.target._blocks, batch)
+        schedule = boxes.schedule(self.dtype.itemsize, to.array.strides, source.array.strides)
+        program.exchange(Exchange(self._state, schedule))
         return call.play(program, to, source)
 
     def close(self) -> None:
         """Release the transpose. It waits for no other rank, and closing twice is harmless."""
-        self._plan = None
+        self._token = None
 
     _discard = close
 

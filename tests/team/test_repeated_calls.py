@@ -7,7 +7,6 @@ from support import assert_same, need_ranks, pattern, poisoned, upload
 import shmem
 from shmem._engine import state
 from shmem._routes import messages
-from shmem.layout import _redistribution
 
 COUNTS = [3, 70_001]  # between nodes, MPI's own collective and our messages
 
@@ -99,7 +98,7 @@ def test_a_transpose_of_sources_with_ever_new_strides(world):
     rows, columns = shmem.Layout(world, shape, (0, 1)), shmem.Layout(world, shape, (1, 0))
     dst = columns.empty("f4")
     with shmem.Transpose(rows, columns, "f4") as transpose:
-        for seed, step in enumerate([*range(1, _redistribution._CACHED + 3), 1]):
+        for seed, step in enumerate([*range(1, 11), 1]):
             whole = pattern(shape, "f4", seed)
             src = world.device.xp.zeros((*rows.shape, step), "f4")[..., 0]
             world.device.copy(src, whole[rows.slices])

@@ -6,6 +6,7 @@ from layouts import uneven
 from support import assert_same, is_poison, need_ranks, pattern, poisoned, random_grid, scatter_strides, upload
 
 import shmem
+from shmem.layout._redistribution import Redistribution
 
 
 def slabs(team, shape, axis):
@@ -98,7 +99,7 @@ def test_boxes_larger_than_the_chunks(world, where):
 
 def test_data_goes_only_to_peers_that_share_it(world):
     layout = slabs(world, (12, 12), 0)
-    schedule = shmem.Transpose(layout, layout, "f4")._plan.schedule((), (48, 4), (48, 4))
+    schedule = Redistribution(world.rank, layout._blocks, layout._blocks).schedule(4, (48, 4), (48, 4))
     assert [(box.peer, box.nbytes) for box in schedule.sends] == [(world.rank, 4 * math.prod(layout.shape))]
 
 

@@ -21,7 +21,7 @@ from shmem.fft._local.vendor.gather import Gather
 from shmem.fft._planning.passes import Library, Pass, Where
 from shmem.fft._planning.problem import Transform, complex_dtype, real_dtype
 from shmem.fft._planning.stages import Operation, Stage
-from shmem.fft._planning.transposes import Part
+from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import Action, Memory, View
 
 _sound: set[tuple[int, Kernel]] = set()
@@ -87,7 +87,7 @@ class GpuLibrary(Library):
     def clear(self, axis: int, indices: range) -> Pass:
         return Gather(self.runtime, tables.zeros(indices), axis)
 
-    def push_scaled(self, parts: Sequence[Part], src: View, scale: float) -> Action:
+    def push_scaled(self, parts: Sequence[Parcel], src: View, scale: float) -> Action:
         return gather.push_scaled(self.runtime, parts, src, scale)
 
     def passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:

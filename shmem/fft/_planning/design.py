@@ -198,12 +198,12 @@ class Design:
         return turned if turned and cliques is not None and routing.stays_within(cliques, *cuts, turned) else None
 
     def _stored(self, storage: Storage, block: Form) -> View:
-        return View(WORKSPACE, 0, block.shape, storage.strides(block), block.dtype)
+        return storage.view(block)
 
     def _with_peers(self, cut: Cut, form: Form, theirs: Storage, axis: int) -> tuple[View, routing.Routing]:
         """This rank's block under that cut, where it lies in the peers' workspaces."""
         own, mine = self._own(cut, form), Storage(blocks_of(cut, form.shape), (), ())
-        parts = list(Transposition(self._setting.rank, self._batch, form, mine, theirs).sends(-1, _ALL))
+        parts = list(Transposition(self._setting.rank, self._batch, form.dtype, mine, theirs).sends(-1, _ALL))
         self.fused.add(self._number)
         return dense(PEERS, 0, own), routing.to_peers(parts, axis, own, theirs.order)
 
@@ -252,9 +252,9 @@ class Design:
         """A stage and the transpose after it. Returns where the data has landed, and in which order."""
         stage, setting, form = work.stage, self._setting, work.stage.after
         landing_order = self._landing_order(work, following)
-        sender = Storage(blocks_of(stage.cut, form.shape), work.wide_after, result_order(work.passes, order))
-        receiver = Storage(blocks_of(following.stage.cut, form.shape), following.wide_before, landing_order)
-        landing = dense(WORKSPACE, 0, receiver.form(self._own(following.stage.cut, form)), landing_order)
+        sender = Storage(blocks_of(stage.cut, form.shape), tuple(work.wide_after), result_order(work.passes, order))
+        receiver = Storage(blocks_of(following.stage.cut, form.shape), tuple(following.wide_before), landing_order)
+        landing = receiver.view(self._own(following.stage.cut, form))
         is_at_start = self._recipe.landings == 1 or not self._number
         self._landed = receiver if is_at_start and not following.wide_before else None
         if setting.size == 1 and source.area == INPUT:
@@ -284,7 +284,7 @@ class Design:
         results = sources if stays else self._places(sender, self._own(stage.cut, form), chunks, source, landing)
         start = _end_in_workspace(source, landing, *results)
 
-        transposition = Transposition(setting.rank, self._batch, form, sender, receiver)
+        transposition = Transposition(setting.rank, self._batch, form.dtype, sender, receiver)
         last_axis = work.passes[-1].store_axis if setting.uses_mpi and self._can_route(work, following) else None
         travel_order = () if last_axis is None else landing_order
         held: list[Step] = []
@@ -320,8 +320,8 @@ class Design:
     def _chunks(self, work: _Work, following: _Work, sender: Storage, receiver: Storage) -> _Chunks:
         """From the largest and the smallest blocks, so that all ranks choose the same."""
         stage, setting, first = work.stage, self._setting, self._number == 0
-        result = sender.form(self._batched(largest(stage.cut, stage.after))).nbytes
-        landing = receiver.form(self._batched(largest(following.stage.cut, stage.after))).nbytes
+        result = sender.view(self._batched(largest(stage.cut, stage.after))).form.nbytes
+        landing = receiver.view(self._batched(largest(following.stage.cut, stage.after))).form.nbytes
         source = self._batched(largest(stage.cut, stage.before)).nbytes
         output = self._batched(smallest(self._last.cut, self._last.after)).nbytes
 
@@ -352,7 +352,7 @@ class Design:
 
     def _places(self, sender: Storage, block: Form, chunks: _Chunks, source: View, landing: View) -> list[View]:
         """Where each chunk's result lies until it is sent."""
-        whole = dense(WORKSPACE, 0, sender.form(block))
+        whole = sender.view(block)
         forms = [whole.part(chunks.axis, indices).form for indices in chunks.parts]
         start = aligned(_end_in_workspace(source, landing))
         if chunks.rooms:

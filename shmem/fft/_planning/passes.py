@@ -15,7 +15,7 @@ import numpy as np
 from shmem.fft._planning.problem import Form, Transform
 from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.stages import Operation, Stage
-from shmem.fft._planning.transposes import Part
+from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import INPUT, Action, Order, View, aligned, axis_to_cut, dense, equal_parts
 
 Where = tuple[slice, ...]
@@ -94,7 +94,7 @@ class Library(abc.ABC):
         """Sets these indices to zero, in place. Needed only if passes resize."""
         raise NotImplementedError
 
-    def push_scaled(self, parts: Sequence[Part], src: View, scale: float) -> Action:
+    def push_scaled(self, parts: Sequence[Parcel], src: View, scale: float) -> Action:
         """Stores the parts of `src`, scaled, into the peers' workspaces. Needed only if a scale is missing."""
         raise NotImplementedError
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shmem.fft._planning.problem import Form
 from shmem.fft._planning.stages import Cut
-from shmem.fft._planning.transposes import Part
+from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import Order, View, dense_strides, memory_order
 
 
@@ -59,26 +59,26 @@ def stays_within(cliques: NDArray[np.int64], old: Cut, new: Cut, turned: tuple[i
     return all((row == rows[0][:, :1]).all() for row in rows)
 
 
-def to_peers(parts: Sequence[Part], axis: int, form: Form, order: Order) -> Routing:
+def to_peers(parts: Sequence[Parcel], axis: int, form: Form, order: Order) -> Routing:
     """For all of this rank's block, each part of which has a place in a peer's workspace."""
     places = [part.remote for part in parts if part.remote]
     offsets = [int(np.dot(corner, strides)) for corner, strides in places]
     return _routing(parts, axis, form, order, offsets, [strides for _, strides in places], (0,) * len(form.shape), True)
 
 
-def to_send_buffer(parts: Sequence[Part], axis: int, buffer: View, order: Order, origin: tuple[int, ...]) -> Routing:
+def to_send_buffer(parts: Sequence[Parcel], axis: int, buffer: View, order: Order, origin: tuple[int, ...]) -> Routing:
     """For a chunk, whose parts are to lie one after another, each dense in that order."""
     strides = [dense_strides(Form(part.shape, buffer.dtype), order) for part in parts]
     return _routing(parts, axis, buffer.form, order, packed_offsets(parts, buffer), strides, origin, False)
 
 
-def packed_offsets(parts: Sequence[Part], buffer: View) -> list[int]:
+def packed_offsets(parts: Sequence[Parcel], buffer: View) -> list[int]:
     sizes = (math.prod(part.shape) * buffer.dtype.itemsize for part in parts)
     return list(itertools.accumulate(sizes, initial=buffer.offset))[:-1]
 
 
 def _routing(
-    parts: Sequence[Part],
+    parts: Sequence[Parcel],
     axis: int,
     form: Form,
     order: Order,

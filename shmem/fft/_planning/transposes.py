@@ -1,108 +1,81 @@
-"""The boxes of the transpose between two stages. Only the peers that share data with this rank are looked at."""
+"""The transpose between two stages: a redistribution whose arrays may hold wide spectra, in any order of axes."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from shmem.fft._planning.problem import Form, Transform
-from shmem.fft._planning.views import Order, dense_strides
+from shmem.fft._planning.views import WORKSPACE, Order, View, dense
 from shmem.layout._blocks import Block, Decomposition, common, extents
+from shmem.layout._redistribution import Redistribution, corner_in
 
 
 class Storage(NamedTuple):
     """How every rank keeps its block on one side of a transpose."""
 
     blocks: Decomposition
-    wide: Sequence[Transform]
+    wide: tuple[Transform, ...]
     """The axes that hold a wide spectrum, of which only the kept modes travel."""
     order: Order
     row_multiple: int = 1
     """Rows are padded to a multiple of so many elements."""
 
-    def strides(self, block: Form) -> tuple[int, ...]:
-        return dense_strides(self.form(block), self.order, -self.form(block).shape[-1] % self.row_multiple)
+    def view(self, block: Form) -> View:
+        """The array that holds a block, at the start of the workspace."""
+        for transform in self.wide:
+            block = block.with_length(transform.axis, transform.wide if block.shape[transform.axis] else 0)
+        return dense(WORKSPACE, 0, block, self.order, -block.shape[-1] % self.row_multiple)
 
-    def form(self, block: Form) -> Form:
-        """That of the array which holds a block."""
-        return functools.reduce(_widened, self.wide, block)
-
-    def corner(self, box: Block, block: Block) -> tuple[int, ...]:
+    def corner(self, block: Block, box: Block) -> tuple[int, ...]:
         """The index in that array of the first element of a box."""
-        corner = [part.start - whole.start for part, whole in zip(box, block, strict=True)]
+        corner = corner_in(block, box)
         for transform in self.wide:
             start = box[transform.axis].start
             corner[transform.axis] = next(wide[start - kept.start] for kept, wide in transform.runs if start in kept)
         return tuple(corner)
 
 
-def _widened(form: Form, transform: Transform) -> Form:
-    shape = list(form.shape)
-    shape[transform.axis] = transform.wide if shape[transform.axis] else 0
-    return Form(tuple(shape), form.dtype)
-
-
-class Part(NamedTuple):
+class Parcel(NamedTuple):
     """A box that goes to a peer or comes from one. It has the leading axes too."""
 
     peer: int
     shape: tuple[int, ...]
     corner: tuple[int, ...]
-    """In this rank's array."""
+    """In this rank's array. For a send, that array is the chunk."""
     remote: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """For a send, the corner in the peer's array and that array's strides."""
 
 
 class Transposition:
-    """Each rank sends its block in chunks: the same stretches of local indices along one axis."""
+    """The parcels that one rank sends and receives for each chunk."""
 
-    def __init__(self, rank: int, batch: tuple[int, ...], form: Form, source: Storage, target: Storage) -> None:
-        self._rank, self._batch, self._dtype = rank, tuple(map(range, batch)), form.dtype
-        self.source, self.target = source, target
+    def __init__(self, rank: int, batch: tuple[int, ...], dtype: np.dtype[Any], source: Storage, target: Storage):
+        self._source, self._target, self._dtype, self._wide = source, target, dtype, (*source.wide, *target.wide)
+        self._boxes = Redistribution(rank, source.blocks, target.blocks, batch)
 
-    def _whole(self, block: Block) -> Block:
-        return (*self._batch, *block)
+    def sends(self, axis: int, indices: range) -> Iterator[Parcel]:
+        strides = functools.cache(lambda shape: self._target.view(Form(shape, self._dtype)).strides)
+        for peer, shared, chunk, theirs in self._boxes.sends(axis, indices):
+            for box in self._split(shared):
+                remote = self._target.corner(theirs, box), strides(extents(theirs))
+                yield Parcel(peer, extents(box), self._source.corner(chunk, box), remote)
 
-    @functools.cached_property
-    def _receivers(self) -> list[tuple[int, Block, tuple[int, ...]]]:
-        target, found = self.target, []
-        strides = functools.cache(lambda shape: target.strides(Form(shape, self._dtype)))
-        for peer, block in target.blocks.overlapping(self.source.blocks.block_of(self._rank)):
-            found.append((peer, self._whole(block), strides(extents(self._whole(block)))))
-        return found
+    def receives(self, axis: int, indices: range) -> Iterator[Parcel]:
+        for peer, shared, mine in self._boxes.receives(axis, indices):
+            for box in self._split(shared):
+                yield Parcel(peer, extents(box), self._target.corner(mine, box))
 
-    @functools.cached_property
-    def _senders(self) -> list[tuple[int, Block]]:
-        mine = self.target.blocks.block_of(self._rank)
-        return [(peer, self._whole(block)) for peer, block in self.source.blocks.overlapping(mine)]
-
-    def sends(self, axis: int, indices: range) -> Iterator[Part]:
-        """Corners are those in the chunk."""
-        chunk = _chunk(self._whole(self.source.blocks.block_of(self._rank)), axis, indices)
-        for peer, block, strides in self._receivers:
-            for box in self._boxes(chunk, block):
-                yield Part(
-                    peer, extents(box), self.source.corner(box, chunk), (self.target.corner(box, block), strides)
-                )
-
-    def receives(self, axis: int, indices: range) -> Iterator[Part]:
-        mine = self._whole(self.target.blocks.block_of(self._rank))
-        for peer, block in self._senders:
-            for box in self._boxes(_chunk(block, axis, indices), mine):
-                yield Part(peer, extents(box), self.target.corner(box, mine))
-
-    def _boxes(self, chunk: Block, block: Block) -> Iterator[Block]:
-        """What the two share, in boxes that no gap of a wide spectrum runs through."""
-        choices = [[indices] for indices in common(chunk, block)]
-        for transform in (*self.source.wide, *self.target.wide):
+    def _split(self, box: Block) -> Iterator[Block]:
+        """Cuts a box wherever the gap of a wide spectrum runs through it, and drops what is empty."""
+        if not self._wide:
+            return filter(all, [box])
+        choices = [[indices] for indices in box]
+        for transform in self._wide:
             pairs = itertools.product(choices[transform.axis], transform.runs)
             choices[transform.axis] = [common((indices,), (kept,))[0] for indices, (kept, _) in pairs]
-        return (box for box in itertools.product(*choices) if all(box))
-
-
-def _chunk(block: Block, axis: int, indices: range) -> Block:
-    chunk = list(block)
-    chunk[axis] = block[axis][indices.start : indices.stop]
-    return tuple(chunk)
+        return filter(all, itertools.product(*choices))

@@ -129,8 +129,8 @@ class Stream:
         block, piece = call.take(self._array, "a"), call.take(staged, "a")
         source, target = (self._blocks, dealt) if self._saving else (dealt, self._blocks)
         dst, src = (piece, block) if self._saving else (block, piece)
-        plan = Redistribution(call.state, source, target, self._itemsize)
-        schedule = plan.schedule((), dst.array.strides, src.array.strides)
+        plan = Redistribution(call.state.rank, source, target)
+        schedule = plan.schedule(self._itemsize, dst.array.strides, src.array.strides)
         schedule.streaming = not self._saving and block.nbytes > PIECE_BYTES  # so that the piece stays cached
         unpacks: list[Move] = []
         if _is_unreachable(block):  # a stand-in for all of it would be a second copy, so only these boxes get one

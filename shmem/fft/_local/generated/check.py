@@ -14,7 +14,7 @@ from shmem.fft._planning import routing
 from shmem.fft._planning.passes import Library, Pass, chain
 from shmem.fft._planning.problem import Form
 from shmem.fft._planning.stages import Multiply, Operation
-from shmem.fft._planning.transposes import Part
+from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import INPUT, OUTPUT, WORKSPACE, Memory, dense
 
 _LINES = 19  # more than a tile of strided ones, and no multiple of it
@@ -48,7 +48,7 @@ def difference(runtime: Runtime, work: GeneratedPass, library: Library) -> str |
     if work.store_axis is not None:
         whole = dense(OUTPUT, 0, work.result(form))
         corner = (0,) * len(shape)
-        packing = routing.to_send_buffer([Part(0, whole.shape, corner)], work.store_axis, whole, (), corner)
+        packing = routing.to_send_buffer([Parcel(0, whole.shape, corner)], work.store_axis, whole, (), corner)
         variants.append(work.routed(stores=packing))
     for variant in variants:
         error = math.sqrt((abs(result_of([variant]) - expected) ** 2).sum() / (abs(expected) ** 2).sum())
