@@ -26,11 +26,11 @@ from shmem.fft._local.gpu import GpuLibrary
 from shmem.fft._local.runtime import Runtime
 from shmem.fft._lowering import Program, Watcher
 from shmem.fft._planning import stages
-from shmem.fft._planning.design import Design
+from shmem.fft._planning.design import Design, design_of
 from shmem.fft._planning.passes import Library
 from shmem.fft._planning.problem import Form, Problem
 from shmem.fft._planning.stages import Cut, Stage
-from shmem.fft._planning.steps import Recipe, Setting
+from shmem.fft._planning.steps import Recipe, Setting, Task
 from shmem.fft._planning.views import Memory
 from shmem.fft._workspace import Workspace
 from shmem.layout._layout import Layout
@@ -153,7 +153,8 @@ class Executor:
             fault = self.library.fault([stage for op in ops for stage in self.stages(op)], self._state.rank)
         for op in ops if fault is None else ():
             path = self.stages(op)
-            designs = {flag: Design(path, batch, flag, self.recipe, self.library, setting) for flag in (False, True)}
+            tasks = [Task(path, batch, in_place, self.recipe, self.library, setting) for in_place in (False, True)]
+            designs = {task.in_place: design_of(task) for task in tasks}
             routines[op, batch] = _Routine(*self._signature(op, batch), designs)
             self._program(call, routines[op, batch], in_place=False)
 

@@ -24,13 +24,13 @@ from shmem.fft._planning.design import Design
 from shmem.fft._planning.passes import Library, Local
 from shmem.fft._planning.problem import Form
 from shmem.fft._planning.routing import packed_offsets
-from shmem.fft._planning.steps import Fence, Finish, Step, Transfer
+from shmem.fft._planning.steps import Fence, Finish, PlannedStep, TransposeChunk
 from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import INPUT, OUTPUT, WORKSPACE, Action, Memory, View, dense, memory_order
 
 _STREAMING_BYTES = 8 << 20
 
-Watcher = Callable[[int, Step], None]
+Watcher = Callable[[int, PlannedStep], None]
 """Is told of each step, with the number of its stage, once it has been queued."""
 
 
@@ -58,7 +58,7 @@ class Program:
         self._verdict = state.near.verdict_address if isinstance(state.near, KernelRoute) else 0
         self._steps = [self._compile(step) for _, step in design.steps]
 
-    def _compile(self, step: Step) -> Action | _Send | Finish:
+    def _compile(self, step: PlannedStep) -> Action | _Send | Finish:
         if isinstance(step, Local):
             return step.work.compile(step.dst, step.src, step.where)
         if isinstance(step, Fence):
@@ -70,7 +70,7 @@ class Program:
             return self._library.push_scaled(sends, step.src, step.scale)
         return self._transfer(step, sends)
 
-    def _transfer(self, step: Transfer, sends: list[Parcel]) -> _Send:
+    def _transfer(self, step: TransposeChunk, sends: list[Parcel]) -> _Send:
         dst, src = step.dst, step.src
         axes = memory_order(len(src.shape), step.order)
 
@@ -169,7 +169,7 @@ class Program:
         number, step = self.design.steps[numbered[0]]
         if isinstance(step, Local):
             return f"stage {number}: {self.design.stages[number].describe() or 'copy'}"
-        return f"stage {number}: {'transpose' if isinstance(step, Transfer) else 'wait'}"
+        return f"stage {number}: {'transpose' if isinstance(step, TransposeChunk) else 'wait'}"
 
     def _act(self, action: Action, memory: Memory) -> Exception | None:
         try:

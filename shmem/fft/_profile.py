@@ -17,7 +17,7 @@ from shmem.fft._executor import Executor
 from shmem.fft._planning import stages
 from shmem.fft._planning.passes import Local
 from shmem.fft._planning.stages import Stage
-from shmem.fft._planning.steps import Step
+from shmem.fft._planning.steps import PlannedStep
 from shmem.layout._blocks import common, extents
 from shmem.team import Team, _state_of
 
@@ -77,7 +77,7 @@ def _time_steps(team: Team, executor: Executor, op: Op, u: Array, out: Array) ->
     team.barrier()
     latest = time.perf_counter_ns()
 
-    def watch(number: int, step: Step) -> None:
+    def watch(number: int, step: PlannedStep) -> None:
         nonlocal latest
         backend.finish(stream)
         # A stage with no operations at most copies, which counts for the transpose next to it.

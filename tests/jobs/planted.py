@@ -29,9 +29,9 @@ def exchanged(world, temporary_on=None):
 def transformed(world):
     """Whether a plan is right whose transposes go through MPI in chunks, as tuning may choose."""
     whole, usual = np.random.default_rng(0).random((8, 6, 4)) + 0j, _tuning.default_recipe
+    choices = {"via": "staged", "chunks": 2, "smallest_message": 1}
     with (
-        mock.patch.object(_tuning, "default_recipe", lambda *a: usual(*a)._replace(via="staged", chunks=2)),
-        mock.patch("shmem.fft._planning.design._SMALLEST_MESSAGE", 1),
+        mock.patch.object(_tuning, "default_recipe", lambda *a: usual(*a)._replace(**choices)),
         shmem.fft.Plan(world, whole.shape, whole.dtype) as plan,
     ):
         found = plan.forward(world.device.xp.asarray(whole[plan.input.slices]))

@@ -12,7 +12,7 @@ from shmem.fft import Plan, _executor, _tuning
 from shmem.fft._local import gpu
 from shmem.fft._local.generated import generator, source
 from shmem.fft._planning.problem import KINDS
-from shmem.fft._planning.steps import Transfer
+from shmem.fft._planning.steps import TransposeChunk
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def vary(monkeypatch, chunks=None, small_bytes=1, **choices):
 
     def recipe(state, problem, grid, kernels):
         found = plain_recipe(state, problem, grid, kernels._replace(**choices))
-        return found._replace(chunks=chunks or found.chunks)
+        return found._replace(chunks=chunks or found.chunks, smallest_message=1)
 
     def make_library(*arguments):
         library = plain_library(*arguments)
@@ -52,7 +52,6 @@ def vary(monkeypatch, chunks=None, small_bytes=1, **choices):
 
     monkeypatch.setattr(_tuning, "default_recipe", recipe)
     monkeypatch.setattr(_executor, "make_library", make_library)
-    monkeypatch.setattr("shmem.fft._planning.design._SMALLEST_MESSAGE", 1)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +108,7 @@ def test_messages_need_no_packing(world):
         pytest.skip("needs an MPI route")
     with Plan(world, (20, 18, 35), "c8") as plan:
         designs = [routine.designs[False] for routine in plan._executor._routines.values()]
-    transfers = [step for design in designs for _, step in design.steps if isinstance(step, Transfer)]
+    transfers = [step for design in designs for _, step in design.steps if isinstance(step, TransposeChunk)]
     assert transfers and all(transfer.packed for transfer in transfers)
 
 

@@ -77,11 +77,11 @@ def vary_the_steps(monkeypatch, rng):
             landings if via or state.distant else 1,
             pruned and len(problem.shape) > 2 and not kernels,
             kernels,
+            smallest_message=1,
         )
 
     monkeypatch.setattr(_tuning, "default_recipe", recipe)
     monkeypatch.setattr(_executor, "make_library", make_library)
-    monkeypatch.setattr("shmem.fft._planning.design._SMALLEST_MESSAGE", 1)
 
 
 @pytest.mark.parametrize("seed", range(CASES))

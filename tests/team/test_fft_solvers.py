@@ -72,8 +72,7 @@ def test_padded_arrays_larger_than_tiles_and_chunks(world, dtype, kinds):
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
 def test_blocks_on_both_sides_of_every_chunk_size(world, monkeypatch, dtype):
     """With four chunks, the lengths from 3 to 9 leave some empty, some short and some full."""
-    monkeypatch.setattr(_tuning, "default_recipe", lambda _, __, grid, ___: Recipe(grid, 4))
-    monkeypatch.setattr("shmem.fft._planning.design._SMALLEST_MESSAGE", 1)
+    monkeypatch.setattr(_tuning, "default_recipe", lambda _, __, grid, ___: Recipe(grid, 4, smallest_message=1))
     for planes in (3, 4, 5, 7, 8, 9):
         with Plan(world, (planes * world.size - 1, planes * world.size + 1, 33), dtype) as plan:
             check(plan, rounds=1)

@@ -13,10 +13,10 @@ from shmem.fft._local.gpu import GpuLibrary
 from shmem.fft._local.host import HostLibrary
 from shmem.fft._local.runtime import ROCM_QUIRKS, Quirks
 from shmem.fft._planning import stages
-from shmem.fft._planning.design import Design
+from shmem.fft._planning.design import design_of
 from shmem.fft._planning.passes import Local
 from shmem.fft._planning.problem import as_problem
-from shmem.fft._planning.steps import Recipe, Setting, Transfer
+from shmem.fft._planning.steps import Recipe, Setting, Task, TransposeChunk
 from shmem.layout._blocks import TableDecomposition
 
 
@@ -96,7 +96,7 @@ def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=Fals
     setting = Setting(rank, math.prod(grid), uses_mpi, on_host and not uses_mpi, not on_host and not uses_mpi, cliques)
     recipe, path = Recipe(grid, chunks if uses_mpi else 64 if on_host else 1), stages.stages(case, grid)
     paths = path, stages.backward(path), stages.convolution(path)
-    return [Design(each, batch, in_place, recipe, made, setting) for each in paths]
+    return [design_of(Task(each, batch, in_place, recipe, made, setting)) for each in paths]
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -119,7 +119,7 @@ def test_the_workspace_is_little_more_than_a_block(dtype, grid, library, uses_mp
 
 
 def transfers(design):
-    steps = [step for _, step in design.steps if isinstance(step, Transfer)]
+    steps = [step for _, step in design.steps if isinstance(step, TransposeChunk)]
     return [list(step.transposition.sends(step.axis, step.indices)) for step in steps]
 
 
@@ -143,7 +143,7 @@ def test_generated_kernels_within_a_node_need_no_exchange_and_no_copy(dtype, gri
 def test_a_row_within_a_node_keeps_its_fused_transpose_among_many_nodes():
     forward, backward, _ = designs(problem((512,) * 3), (16, 4, 1), "generated", uses_mpi=True, rank=21)
     assert (forward.fused, backward.fused) == ({0}, {1})
-    assert all(step.packed for _, step in forward.steps if isinstance(step, Transfer)) and transfers(forward)
+    assert all(step.packed for _, step in forward.steps if isinstance(step, TransposeChunk)) and transfers(forward)
     assert not designs(problem((512,) * 3), (8, 8, 1), "generated", uses_mpi=True, rank=21)[0].fused
 
 

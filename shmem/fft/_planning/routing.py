@@ -16,8 +16,8 @@ from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import Order, View, dense_strides, memory_order
 
 
-class Piece(NamedTuple):
-    """A stretch of every line."""
+class Stretch(NamedTuple):
+    """The indices of every line that belong to one peer, and where they lie."""
 
     indices: range
     peer: int
@@ -31,7 +31,7 @@ class Routing(NamedTuple):
     """An array that is cut along an axis into pieces, which lie in one order and differ only in that axis's length."""
 
     axis: int
-    pieces: list[Piece]
+    pieces: list[Stretch]
     strides: tuple[int, ...]
     """In elements, of that axis and those inside it. The others have 0."""
     outer: tuple[int, ...]
@@ -52,33 +52,40 @@ def turned_axes(old: Cut, new: Cut) -> tuple[int, int] | None:
     return changed[0], changed[1]
 
 
-def stays_within(cliques: NDArray[np.int64], old: Cut, new: Cut, turned: tuple[int, int]) -> bool:
+def stays_within(cliques: NDArray[np.int64] | None, old: Cut, new: Cut, turned: tuple[int, int]) -> bool:
     """Whether all ranks that exchange data in that transpose have the same entry in `cliques`."""
-    assert isinstance(old, tuple) and isinstance(new, tuple)
+    if cliques is None or not (isinstance(old, tuple) and isinstance(new, tuple)):
+        return False
     rows = [np.moveaxis(cliques.reshape(grid), turned, (-2, -1)).reshape(-1, old[turned[1]]) for grid in (old, new)]
     return all((row == rows[0][:, :1]).all() for row in rows)
 
 
-def to_peers(parts: Sequence[Parcel], axis: int, form: Form, order: Order) -> Routing:
-    """For all of this rank's block, each part of which has a place in a peer's workspace."""
-    places = [part.remote for part in parts if part.remote]
+def to_peers(parcels: Sequence[Parcel], axis: int, form: Form, order: Order) -> Routing:
+    """Sends each parcel of this rank's whole block to its place in a peer's workspace."""
+    places = [parcel.remote for parcel in parcels if parcel.remote]
     offsets = [int(np.dot(corner, strides)) for corner, strides in places]
-    return _routing(parts, axis, form, order, offsets, [strides for _, strides in places], (0,) * len(form.shape), True)
+    origin = (0,) * len(form.shape)
+    return _routing(parcels, axis, form, order, offsets, [strides for _, strides in places], origin, remote=True)
 
 
-def to_send_buffer(parts: Sequence[Parcel], axis: int, buffer: View, order: Order, origin: tuple[int, ...]) -> Routing:
-    """For a chunk, whose parts are to lie one after another, each dense in that order."""
-    strides = [dense_strides(Form(part.shape, buffer.dtype), order) for part in parts]
-    return _routing(parts, axis, buffer.form, order, packed_offsets(parts, buffer), strides, origin, False)
+def to_send_buffer(
+    parcels: Sequence[Parcel], axis: int, buffer: View, order: Order, origin: tuple[int, ...]
+) -> Routing | None:
+    """Lays a chunk's parcels one after another, each dense in that order. None if they cut any other axis."""
+    forms = [Form(parcel.shape, buffer.dtype) for parcel in parcels]
+    if not forms or any(form != buffer.form.with_length(axis, form.shape[axis]) for form in forms):
+        return None
+    strides = [dense_strides(form, order) for form in forms]
+    return _routing(parcels, axis, buffer.form, order, packed_offsets(parcels, buffer), strides, origin, False)
 
 
-def packed_offsets(parts: Sequence[Parcel], buffer: View) -> list[int]:
-    sizes = (math.prod(part.shape) * buffer.dtype.itemsize for part in parts)
+def packed_offsets(parcels: Sequence[Parcel], buffer: View) -> list[int]:
+    sizes = (math.prod(parcel.shape) * buffer.dtype.itemsize for parcel in parcels)
     return list(itertools.accumulate(sizes, initial=buffer.offset))[:-1]
 
 
 def _routing(
-    parts: Sequence[Parcel],
+    parcels: Sequence[Parcel],
     axis: int,
     form: Form,
     order: Order,
@@ -90,15 +97,10 @@ def _routing(
     ndim, itemsize = len(form.shape), form.dtype.itemsize
     axes = memory_order(ndim, order)
     outside = axes[: axes.index(axis % ndim)]
-    pieces = [
-        Piece(
-            range(part.corner[axis], part.corner[axis] + part.shape[axis]),
-            part.peer,
-            offset,
-            steps[outside[-1]] // itemsize if outside else 0,
-        )
-        for part, offset, steps in zip(parts, offsets, strides, strict=True)
-    ]
+    pieces = []
+    for parcel, offset, steps in zip(parcels, offsets, strides, strict=True):
+        indices = range(parcel.corner[axis], parcel.corner[axis] + parcel.shape[axis])
+        pieces.append(Stretch(indices, parcel.peer, offset, steps[outside[-1]] // itemsize if outside else 0))
     steps = strides[0] if strides else (1,) * ndim
     inner = tuple(0 if a in outside else steps[a] // itemsize for a in range(ndim))
     outer = tuple(steps[a] // steps[outside[-1]] if a in outside else 0 for a in range(ndim))

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmem.fft._local.generated.generator import Choices
-from shmem.fft._planning.passes import Local
-from shmem.fft._planning.stages import Cut, name_cut
+from shmem.fft._planning.passes import Library, Local, Where
+from shmem.fft._planning.problem import Form
+from shmem.fft._planning.stages import Cut, Stage, blocks_of, largest, name_cut
 from shmem.fft._planning.transposes import Transposition
-from shmem.fft._planning.views import Order, View
+from shmem.fft._planning.views import OUTPUT, Order, View, dense
+from shmem.layout._blocks import extents
 
 
 class Recipe(NamedTuple):
@@ -27,11 +32,13 @@ class Recipe(NamedTuple):
     """For slabs on a GPU: whether the last axis is truncated before the next one is transformed."""
     kernels: Choices | None = None
     """None leaves all transforms to the FFT library."""
+    smallest_message: int = 32 << 10
+    """Over MPI, the chunks are made few enough for messages of so many bytes."""
 
     def __str__(self) -> str:
-        text = f"{name_cut(self.grid)}, {self.chunks} chunk{'s' * (self.chunks > 1)}, {self.via or 'team'} route"
-        text += ", 2 landings" * (self.landings == 2) + ", pruned" * self.pruned
-        return f"{text}, {self.kernels}" if self.kernels else text
+        chunks = f"{self.chunks} chunks" if self.chunks > 1 else "1 chunk"
+        options = "2 landings" if self.landings == 2 else None, "pruned" if self.pruned else None, self.kernels
+        return ", ".join([name_cut(self.grid), chunks, f"{self.via or 'team'} route", *map(str, filter(None, options))])
 
 
 class Setting(NamedTuple):
@@ -48,7 +55,40 @@ class Setting(NamedTuple):
     """For each rank, a number that it shares with those it is direct with. None if no kernel may use that."""
 
 
-class Transfer(NamedTuple):
+@dataclass(frozen=True)
+class Task:
+    """One kind of call on one rank: all that its design depends on."""
+
+    stages: Sequence[Stage]
+    batch: tuple[int, ...]
+    in_place: bool
+    """The input and the output begin at one address."""
+    recipe: Recipe
+    library: Library
+    setting: Setting
+
+    def batched(self, form: Form) -> Form:
+        return Form((*self.batch, *form.shape), form.dtype)
+
+    def own(self, cut: Cut, form: Form) -> Form:
+        """This rank's block of an array, with the leading axes."""
+        return self.batched(Form(extents(blocks_of(cut, form.shape).block_of(self.setting.rank)), form.dtype))
+
+    @functools.cached_property
+    def block_bytes(self) -> int:
+        """The size of the largest block that any rank has in any stage."""
+        return max(self.batched(largest(s.cut, form)).nbytes for s in self.stages for form in (s.before, s.after))
+
+    @functools.cached_property
+    def output(self) -> View:
+        return dense(OUTPUT, 0, self.own(self.stages[-1].cut, self.stages[-1].after))
+
+    @property
+    def everything(self) -> Where:
+        return (slice(None),) * len(self.output.shape)
+
+
+class TransposeChunk(NamedTuple):
     """One chunk of a transpose."""
 
     transposition: Transposition
@@ -57,15 +97,16 @@ class Transfer(NamedTuple):
     dst: View
     src: View
     manner: Literal["exchange", "begin", "push"]
+    """It is waited for at once, or by a later `Finish`, or stored into the peers with no handshake."""
     scale: float
-    order: Order = ()
-    """That in which a box's elements travel."""
-    packed: bool = False
+    order: Order
+    """The order of the axes in which a box's elements travel."""
+    packed: bool
     """`src` holds the boxes one after another, each dense in that order."""
 
 
 class Finish(NamedTuple):
-    """Waits for transfers that were begun, until only so many are left."""
+    """Waits for chunks that were begun, until only so many are left."""
 
     left: int
 
@@ -74,4 +115,4 @@ class Fence(NamedTuple):
     """A handshake of the direct ranks, before or after kernels reach into each other's workspaces."""
 
 
-Step = Local | Transfer | Finish | Fence
+PlannedStep = Local | TransposeChunk | Finish | Fence
