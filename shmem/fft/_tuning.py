@@ -31,7 +31,7 @@ from shmem.team import Team, _state_of
 
 _CACHED_CHUNK = 1 << 20  # bytes that a core's cache holds between a transform and its exchange
 _CHUNKS = (1, 2, 4, 8, 32, 128)
-_GPU_CHUNK_MEGABYTES = 128  # the transforms of less, which a chunk can hide, take no longer than its waits
+_GPU_CHUNK_MEGABYTES = 128  # a smaller chunk's waits take longer than the transforms that it hides
 _PRUNED_RUN = 32  # contiguous elements that a pruned plan's transpose should move at least
 _PRUNED_MEGABYTES = 4  # of a block, below which its further launches cost more than it saves
 _GENERATED_ELEMENTS = 1 << 15  # in the whole array, below which compiling would never pay
@@ -99,7 +99,7 @@ def maximum(state: TeamState, op: Op, *numbers: int) -> list[int]:
 
 
 class Tuner:
-    """All candidates use one workspace and one pair of arrays.
+    """Times the candidate recipes, all with one workspace and one pair of arrays.
 
     MPI caches its mappings of memory that it has seen, so what a candidate freed might stay in use.
     """
@@ -144,13 +144,8 @@ class Tuner:
     def _best_kernels(self, best: Recipe, usual: Choices) -> Recipe:
         """Other shapes of the kernels; then the FFT library for each stage, and for all."""
         values = usual_values(self._state.backend.name, self._problem.dtype)
-        best = self._best_of(
-            [
-                best._replace(kernels=usual._replace(values=n))
-                for n in (max(values // 2, 8), min(values * 2, 32))
-                if n != values
-            ]
-        )
+        others = [n for n in (max(values // 2, 8), min(values * 2, 32)) if n != values]
+        best = self._best_of([best._replace(kernels=usual._replace(values=n)) for n in others])
         best = self._best_of([best._replace(kernels=(best.kernels or usual)._replace(two_axes=False))])
         working = [stage for stage in stages.stages(self._problem, best.grid, self._output) if stage.operations]
         for stage in working if len(working) > 1 else ():
@@ -187,11 +182,12 @@ class Tuner:
         return min((recipe for recipe in self._seconds if recipe.grid in self._eligible), key=self._seconds.__getitem__)
 
     def _other_routes(self) -> list[str]:
-        """None if the user fixed the route. The worker may run the transposes, so MPI must allow threads."""
+        """Empty if the user fixed the route. The worker may run the transposes, so MPI must allow threads."""
         world = self._state.world
         if maximum(self._state, Op.PLAN, int(not mpi.has_threads()))[0] or world.settings.transport != "auto":
             return []
-        return ["mpi"] * world.topology.mpi_takes_arrays + ["staged"] * (world.backend.name != "host")
+        routes = {"mpi": world.topology.mpi_takes_arrays, "staged": world.backend.name != "host"}
+        return [route for route, works in routes.items() if works]
 
     def _time(self, recipe: Recipe) -> float:
         state, problem = self._state, self._problem

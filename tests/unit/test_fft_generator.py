@@ -10,14 +10,14 @@ from machine_code import Listing, unfinished_accesses, unfinished_invalidations,
 
 from shmem.fft._local.generated import source, tiling
 from shmem.fft._local.generated.source import Line, Target
-from shmem.fft._planning.problem import Transform
+from shmem.fft._planning.problem import Transform, TransformKind
 
 AMD, H100, TURING = Target("hip", 64 << 10), Target("cuda", 227 << 10), Target("cuda", 64 << 10)
 LENGTHS = [n for n in range(2, 4097) if tiling.is_smooth(n)]
 
 
 def along(axis, length, kind="fft", modes=None, inverse=False):
-    return Transform(axis, kind, length, modes or length, inverse)
+    return Transform(axis, TransformKind(kind), length, modes or length, inverse)
 
 
 def design(kind, dtype, *transforms, target=AMD):

@@ -1,6 +1,6 @@
 """The interface of the local transforms, and the memory for the results in between.
 
-A library turns the operations of a stage into passes, each of which reads an array once and writes one.
+A library turns the operations of a stage into passes.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ Start = tuple[int, int]
 
 
 class Pass(abc.ABC):
+    """Local work that reads an array once and writes one."""
+
     axes: tuple[int, ...] = ()
     """The axes that it needs whole."""
     in_place: bool = False
@@ -46,7 +48,7 @@ class Pass(abc.ABC):
         raise NotImplementedError
 
     def objection(self, dst: View, src: View) -> Literal["source", "result"] | None:
-        """The array that it cannot work on. None may be raised against a dense temporary in its own order."""
+        """The array that it cannot work on, if any. It must accept a dense temporary in its own order."""
         return None
 
     def scaled(self, factor: float) -> Pass | None:
@@ -73,7 +75,7 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:
-        """For data that starts with that dtype. There may be none."""
+        """The passes, possibly none, that apply the operations to an array of that dtype."""
 
     @abc.abstractmethod
     def copy(self) -> Pass: ...
@@ -83,7 +85,7 @@ class Library(abc.ABC):
         return None
 
     def name(self, stage: Stage) -> str:
-        """What computes it."""
+        """The name, for the report, of the code that computes the stage."""
         return "SciPy"
 
     def missing_scale(self, transforms: Sequence[Transform]) -> float:
@@ -155,7 +157,7 @@ def narrowed(where: Where, axis: int, indices: range) -> Where:
 
 
 def _reach(steps: Sequence[Local], start: Start) -> int:
-    """The bytes of their temporaries."""
+    """The bytes that the temporaries of these steps take."""
     return max((step.dst.end - start[1] for step in steps if step.dst.area == start[0]), default=0)
 
 
@@ -179,7 +181,7 @@ def _assign(
 
 
 def _place(passes: Sequence[Pass], dst: View, src: View, order: Order, where: Where, start: Start) -> list[Local]:
-    """The last pass that cannot work in place writes `dst`. Those before it take turns at two temporaries."""
+    """Gives each pass its arrays. The last that cannot work in place writes `dst`, and earlier ones temporaries."""
     last = max((number for number, work in enumerate(passes) if not work.in_place), default=0)
     temporaries: dict[int, tuple[int, View]] = {}
     form, writable = src.form, src.area != INPUT

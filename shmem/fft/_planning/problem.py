@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 import reprlib
@@ -16,7 +17,41 @@ from shmem._arguments import as_ints, as_items, as_shape
 from shmem.layout._layout import check_addressable
 
 DTYPES = ("float32", "float64", "complex64", "complex128")
-KINDS = ("fft", *(f"{family}{number}" for family in ("dct", "dst") for number in (1, 2, 3, 4)))
+
+
+class TransformKind(str, enum.Enum):
+    """A kind of transform under SciPy's name, with the rules that hold for it on every backend."""
+
+    FFT, RFFT = "fft", "rfft"
+    DCT1, DCT2, DCT3, DCT4 = "dct1", "dct2", "dct3", "dct4"
+    DST1, DST2, DST3, DST4 = "dst1", "dst2", "dst3", "dst4"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def number(self) -> int:
+        """The type of a cosine or sine transform, from 1 to 4. It is 0 for a Fourier transform."""
+        return 0 if self in (FFT, RFFT) else int(self[3])
+
+    @property
+    def inverse(self) -> TransformKind:
+        """The cosine or sine transform that undoes this one, but for the scale."""
+        return TransformKind(f"{self[:3]}{5 - self.number}") if self.number in (2, 3) else self
+
+    @property
+    def unpaired(self) -> list[int]:
+        """The modes that stand only once in the spectrum of the mirrored field: the first, the last, or both."""
+        return {TransformKind.DCT1: [0, -1], TransformKind.DCT2: [0], TransformKind.DST2: [-1]}.get(self, [])
+
+    def period(self, length: int) -> int:
+        """The number of points after which the field repeats. A cosine or sine transform mirrors it."""
+        return 2 * (length + {TransformKind.DCT1: -1, TransformKind.DST1: 1}.get(self, 0)) if self.number else length
+
+
+FFT, RFFT = TransformKind.FFT, TransformKind.RFFT
+KINDS = tuple(kind.value for kind in TransformKind if kind is not RFFT)
+"""The names that a user may give. A plan itself chooses the axis that it halves."""
 
 
 class Form(NamedTuple):
@@ -50,15 +85,14 @@ class Transform(NamedTuple):
 
     axis: int
     """Negative, so that it is the same with any leading axes."""
-    kind: str
-    """One of `KINDS`, or "rfft" for the halved axis."""
+    kind: TransformKind
     length: int
     modes: int
     inverse: bool = False
 
     @property
     def is_fourier(self) -> bool:
-        return self.kind in ("fft", "rfft")
+        return self.kind in (FFT, RFFT)
 
     @property
     def truncates(self) -> bool:
@@ -66,11 +100,11 @@ class Transform(NamedTuple):
 
     @property
     def wide(self) -> int:
-        return self.length // 2 + 1 if self.kind == "rfft" else self.length
+        return self.length // 2 + 1 if self.kind is RFFT else self.length
 
     @property
     def compact(self) -> int:
-        return self.modes // 2 + 1 if self.kind == "rfft" else self.modes
+        return self.modes // 2 + 1 if self.kind is RFFT else self.modes
 
     @property
     def nyquist(self) -> int | None:
@@ -80,7 +114,7 @@ class Transform(NamedTuple):
     @property
     def runs(self) -> list[tuple[range, range]]:
         """The stretches of the compact spectrum, each with its place in the wide one."""
-        if self.kind != "fft" or not self.truncates:
+        if self.kind is not FFT or not self.truncates:
             return [(range(self.compact), range(self.compact))]
         head, shift = self.modes // 2 + 1, self.length - self.modes
         runs = [(range(head), range(head)), (range(head, self.modes), range(head + shift, self.length))]
@@ -91,11 +125,11 @@ class Transform(NamedTuple):
         """The indices of the wide spectrum that count as zero."""
         if not self.is_fourier or not self.truncates:
             return range(self.compact, self.wide)
-        return range((self.modes + 1) // 2, self.length - (self.modes - 1) // 2 if self.kind == "fft" else self.wide)
+        return range((self.modes + 1) // 2, self.length - (self.modes - 1) // 2 if self.kind is FFT else self.wide)
 
     def scale(self, norm: str) -> float:
         """The factor by which the norm multiplies the plain sums."""
-        size = self.length if self.is_fourier else 2 * (self.length + {"dct1": -1, "dst1": 1}.get(self.kind, 0))
+        size = self.kind.period(self.length)
         if norm == "ortho":
             return 1 / math.sqrt(size)
         return 1 / size if self.inverse == (norm == "backward") else 1.0
@@ -104,16 +138,15 @@ class Transform(NamedTuple):
         return self._replace(inverse=not self.inverse)
 
     def result_dtype(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        return (real_dtype if self.inverse else complex_dtype)(dtype) if self.kind == "rfft" else dtype
+        return (real_dtype if self.inverse else complex_dtype)(dtype) if self.kind is RFFT else dtype
 
     def result(self, form: Form) -> Form:
-        shape = list(form.shape)
-        shape[self.axis] = self.length if self.inverse else self.compact
-        return Form(tuple(shape), self.result_dtype(form.dtype))
+        form = form._replace(dtype=self.result_dtype(form.dtype))
+        return form.with_length(self.axis, self.length if self.inverse else self.compact)
 
     def wavenumbers(self, indices: slice) -> NDArray[np.int64]:
         k = np.arange(indices.start, indices.stop, dtype=np.int64)
-        if self.kind == "fft":
+        if self.kind is FFT:
             k[k >= (self.modes + 1) // 2] -= self.modes
         return k
 
@@ -123,20 +156,18 @@ class Transform(NamedTuple):
         The full spectrum of a cosine or sine axis is that of the mirrored field. It has each mode twice, but for the
         constant and the Nyquist mode. "ortho" has already scaled that into the coefficients.
         """
-        if self.kind == "fft" or (norm == "ortho" and not self.is_fourier):
+        if self.kind is FFT or (norm == "ortho" and not self.is_fourier):
             return np.array([1])
-        last = self.length - 1
-        single = {
-            "rfft": [0] if self.modes % 2 else [0, self.modes // 2],
-            "dct1": [0, last],
-            "dct2": [0],
-            "dst2": [last],
-        }.get(self.kind)
+        single = [mode % self.length for mode in self.kind.unpaired]
+        if self.kind is RFFT:
+            single = [0] if self.modes % 2 else [0, self.modes // 2]
         return np.where(np.isin(self.wavenumbers(indices), single), 1, 2) if single else np.array([2])
 
 
 @dataclass(frozen=True)
 class Problem:
+    """The arguments of `Plan` that decide its result, with the defaults filled in."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     axes: tuple[int, ...]
@@ -152,10 +183,11 @@ class Problem:
     @functools.cached_property
     def transforms(self) -> dict[int, Transform]:
         """The forward transforms, by axis."""
-        return {
-            axis: Transform(axis - len(self.shape), "rfft" if axis == self.halved else kind, self.shape[axis], modes)
-            for axis, kind, modes in zip(self.axes, self.kinds, self.modes, strict=True)
-        }
+        found = {}
+        for axis, name, modes in zip(self.axes, self.kinds, self.modes, strict=True):
+            kind = RFFT if axis == self.halved else TransformKind(name)
+            found[axis] = Transform(axis - len(self.shape), kind, self.shape[axis], modes)
+        return found
 
     @property
     def field(self) -> Form:
@@ -173,8 +205,8 @@ class Problem:
         return Problem(shape, self.dtype, self.axes, self.norm, self.modes, self.kinds)
 
     def __str__(self) -> str:
-        modes = f", modes {self.modes}" * (self.unpadded.shape != self.shape)
-        kinds = f", kinds {self.kinds}" * (set(self.kinds) != {"fft"})
+        modes = f", modes {self.modes}" if self.unpadded.shape != self.shape else ""
+        kinds = f", kinds {self.kinds}" if set(self.kinds) != {"fft"} else ""
         return f"{self.shape} of {self.dtype}, axes {self.axes}, norm {self.norm!r}{modes}{kinds}"
 
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shmem.fft._planning.problem import Form, Problem, Transform
+from shmem.fft._planning.problem import FFT, RFFT, Form, Problem, Transform
 from shmem.layout._blocks import Decomposition, GridDecomposition, TableDecomposition, common, extents
 
 Grid = tuple[int, ...]
@@ -44,7 +45,7 @@ class Stage:
 
     def describe(self) -> str:
         ndim = len(self.before.shape)
-        return ", ".join(f"{'i' * t.inverse}{t.kind} on axis {t.axis + ndim}" for t in self.transforms)
+        return ", ".join(f"{'i' if t.inverse else ''}{t.kind} on axis {t.axis + ndim}" for t in self.transforms)
 
 
 def blocks_of(cut: Cut, shape: Sequence[int]) -> Decomposition:
@@ -59,29 +60,27 @@ def blocks_of(cut: Cut, shape: Sequence[int]) -> Decomposition:
 
 def largest(cut: Cut, form: Form) -> Form:
     """The largest block."""
-    return _extreme(cut, form, 1)
+    shapes = _block_shapes(cut, form.shape)
+    return Form(tuple(shapes[shapes.prod(axis=1).argmax()].tolist()), form.dtype)
 
 
 def smallest(cut: Cut, form: Form) -> Form:
     """The smallest block."""
-    return _extreme(cut, form, -1)
-
-
-def _extreme(cut: Cut, form: Form, sign: int) -> Form:
-    blocks = blocks_of(cut, form.shape)
-    if isinstance(blocks, TableDecomposition):
-        rank = int(np.argmax(sign * (blocks.stops - blocks.starts).prod(axis=1)))
-    else:
-        rank = 0 if sign > 0 else ranks_of(cut) - 1
-    return Form(extents(blocks.block_of(rank)), form.dtype)
+    shapes = _block_shapes(cut, form.shape)
+    return Form(tuple(shapes[shapes.prod(axis=1).argmin()].tolist()), form.dtype)
 
 
 def longest(cut: Cut, shape: Sequence[int]) -> tuple[int, ...]:
     """For each axis, the greatest length of any block."""
+    return tuple(_block_shapes(cut, shape).max(axis=0).tolist())
+
+
+def _block_shapes(cut: Cut, shape: Sequence[int]) -> NDArray[np.int64]:
+    """A row for each rank. Of a grid only the first and the last, whose blocks are the largest and the smallest."""
     blocks = blocks_of(cut, shape)
     if isinstance(blocks, TableDecomposition):
-        return tuple((blocks.stops - blocks.starts).max(axis=0).tolist())
-    return extents(blocks.block_of(0))
+        return blocks.stops - blocks.starts
+    return np.array([extents(blocks.block_of(rank)) for rank in (0, ranks_of(cut) - 1)], np.int64)
 
 
 def ranks_of(cut: Cut) -> int:
@@ -201,12 +200,13 @@ def _in_order(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
     Cosine and sine axes go before a halved axis that is not the last: on a GPU their reordering can then put that axis
     where the FFT library wants it.
     """
-    strided = any(t.kind == "rfft" and t.axis != -1 for t in transforms)
-    return tuple(sorted(transforms, key=lambda t: (t.is_fourier or not strided, t.kind != "rfft", -t.axis)))
+    strided = any(t.kind is RFFT and t.axis != -1 for t in transforms)
+    return tuple(sorted(transforms, key=lambda t: (t.is_fourier or not strided, t.kind is not RFFT, -t.axis)))
 
 
 def _needs_room(stage: Stage) -> bool:
-    plain = all(t.kind == "fft" and not t.truncates for t in stage.transforms)
+    """Whether it needs temporaries, and has no untransformed axis along which to keep them small."""
+    plain = all(t.kind is FFT and not t.truncates for t in stage.transforms)
     return len(stage.operations) == len(stage.before.shape) and not plain
 
 
@@ -218,6 +218,7 @@ def _halves(stage: Stage) -> list[Stage]:
 
 
 def _next_grid(problem: Problem, cut: Cut, left: Sequence[int]) -> Grid:
+    """A grid in which one more of the axes that are left to transform is whole."""
     plain = problem.unpadded
     done = [axis for axis in problem.axes if axis not in left]
     shape = plain.spectrum.shape if done else plain.shape

@@ -65,11 +65,10 @@ class View(NamedTuple):
         return self.offset + reach + self.dtype.itemsize
 
     def part(self, axis: int, indices: range) -> View:
-        """Like a slice, it ends where the array does."""
+        """A slice along one axis. Indices beyond the array's end are left out."""
         kept = range(self.shape[axis])[indices.start : indices.stop]
-        shape = list(self.shape)
-        shape[axis] = len(kept)
-        return self._replace(offset=self.offset + kept.start * self.strides[axis] * bool(kept), shape=tuple(shape))
+        offset = self.offset + kept.start * self.strides[axis] if kept else self.offset
+        return self._replace(offset=offset, shape=self.form.with_length(axis, len(kept)).shape)
 
     def overlaps(self, other: View) -> bool:
         return self.area == other.area and max(self.offset, other.offset) < min(self.end, other.end)

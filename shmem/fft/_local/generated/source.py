@@ -61,7 +61,7 @@ class Line:
     def length(self) -> int:
         """Of the FFT."""
         kind, length = self.transform.kind, self.transform.length
-        return {"dct1": 2 * length - 2, "dst1": 2 * length + 2}.get(kind, length // (1 + self.is_halved))
+        return kind.period(length) if kind.number == 1 else length // (1 + self.is_halved)
 
     @property
     def is_supported(self) -> bool:
