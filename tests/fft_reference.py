@@ -1,5 +1,7 @@
 """What a plan must compute, by SciPy on the whole array, and the check of a plan against it."""
 
+import re
+
 import numpy as np
 import scipy.fft
 from support import assert_same, pattern, poisoned
@@ -57,6 +59,17 @@ def assert_close(plan, found, whole, layout, size=0):
     assert found.shape == block(whole, layout).shape
     tolerance = 40 * np.finfo(found.dtype).eps * max(np.abs(whole).max(initial=0), size)
     np.testing.assert_allclose(found, block(whole, layout), rtol=0, atol=tolerance)
+
+
+def assert_generated(plan, library_axes=()):
+    """Generated kernels have transformed all axes but those. To be asserted after the calls, while the plan is open."""
+    stages = re.findall(r"^  (.* on axis \d+): ([\w ]+)", plan.report(), re.MULTILINE)
+    assert stages
+    for transforms, computed_by in stages:
+        axes = {int(axis) for axis in re.findall(r"axis (\d+)", transforms)}
+        assert ("generated" in computed_by) == bool(axes - set(library_axes)), plan.report()
+        assert ("FFT" in computed_by) == bool(axes & set(library_axes)), plan.report()
+    assert library_axes or not plan._executor.library._plans, "a call has made a plan of the FFT library"
 
 
 def noise(shape, dtype, *origin):

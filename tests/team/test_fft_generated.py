@@ -1,10 +1,11 @@
 """Plans whose transforms are generated kernels, on a GPU or its stand-in. FFT_CASES sets how many are random."""
 
+import contextlib
 import os
 
 import numpy as np
 import pytest
-from fft_reference import assert_close, block, check, check_convolve, forward, noise
+from fft_reference import assert_close, assert_generated, block, check, check_convolve, forward, noise
 from support import assert_same, poisoned, random_grid
 
 import shmem
@@ -29,12 +30,19 @@ def is_direct(team):
     return team.size > 1 and all(team.route(rank) == "direct" for rank in range(team.size))
 
 
+@contextlib.contextmanager
+def generated_plan(*arguments, library_axes=(), **options):
+    """A plan that must have run generated kernels by the end of the block."""
+    with Plan(*arguments, **options) as plan:
+        yield plan
+        assert_generated(plan, library_axes)
+
+
 def check_all(plan, seed=0, batch=()):
     check(plan, seed, rounds=2, batch=batch)
     check(plan, seed, rounds=2, batch=batch, in_place=True)
     check_convolve(plan, seed, batch)
     check_convolve(plan, seed + 1, batch, in_place=True)
-    assert "generated" in plan.report()
 
 
 def vary(monkeypatch, chunks=None, small_bytes=1, **choices):
@@ -64,12 +72,10 @@ def vary(monkeypatch, chunks=None, small_bytes=1, **choices):
     ],
 )
 def test_slabs(world, shape, dtype, options):
-    with Plan(world, shape, dtype, **options) as plan:
+    with generated_plan(world, shape, dtype, **options) as plan:
         check_all(plan)
         check_all(plan, batch=(2, 3))
-        report = plan.report()
-        assert "FFT:" not in report and "cuFFT" not in report and "hipFFT" not in report
-        assert report.count(FUSED) >= is_direct(world)
+        assert plan.report().count(FUSED) >= is_direct(world)
 
 
 @pytest.mark.parametrize(("dtype", "modes"), [("c8", None), ("f4", (12, 11, 24))])
@@ -77,7 +83,7 @@ def test_pencils(world, dtype, modes):
     """The second transpose is the last stage's loads, and so needs no second block of workspace."""
     if world.size not in (4, 6):
         pytest.skip("needs a grid of ranks")
-    with Plan(world, (18, 18, 36), dtype, grid=(0, 0, 1), modes=modes) as plan:
+    with generated_plan(world, (18, 18, 36), dtype, grid=(0, 0, 1), modes=modes) as plan:
         check_all(plan)
         check_all(plan, batch=(2,))
         assert plan.report().count(FUSED) == 2 or not is_direct(world)
@@ -86,27 +92,27 @@ def test_pencils(world, dtype, modes):
 @pytest.mark.parametrize("choices", [{"two_axes": False}, {"library_axes": (-1,)}, {"library_axes": (-3,)}])
 def test_each_choice_of_tune(world, monkeypatch, choices):
     vary(monkeypatch, chunks=3, **choices)
-    with Plan(world, (20, 18, 36), "f8", norm="ortho") as plan:
+    axes = [axis % 3 for axis in choices.get("library_axes", ())]
+    with generated_plan(world, (20, 18, 36), "f8", norm="ortho", library_axes=axes) as plan:
         check_all(plan)
 
 
 def test_an_axis_without_a_kernel_goes_to_the_library(world):
-    with Plan(world, (11, 18, 35), "c8") as plan:
+    with generated_plan(world, (11, 18, 35), "c8", library_axes=[0]) as plan:
         check_all(plan)
-        library = {"hip": "hipFFT", "cuda": "cuFFT"}[plan._executor.library.runtime.vendor]
-        assert library in next(line for line in plan.report().splitlines()[1:] if "axis 0" in line)
+        assert {"hip": "hipFFT", "cuda": "cuFFT"}[plan._executor.library.runtime.vendor] in plan.report()
 
 
 def test_the_ring_of_planes_wraps(world, monkeypatch):
     monkeypatch.setattr(generator.Generator, "lag", lambda *_: 1)
-    with Plan(world, (20, 18, 35), "c8") as plan:
+    with generated_plan(world, (20, 18, 35), "c8") as plan:
         check(plan, rounds=3, batch=(3,))
 
 
 def test_messages_need_no_packing(world):
     if world.size == 1 or is_direct(world):
         pytest.skip("needs an MPI route")
-    with Plan(world, (20, 18, 35), "c8") as plan:
+    with generated_plan(world, (20, 18, 35), "c8") as plan:
         designs = [routine.designs[False] for routine in plan._executor._routines.values()]
     transfers = [step for design in designs for _, step in design.steps if isinstance(step, TransposeChunk)]
     assert transfers and all(transfer.packed for transfer in transfers)
@@ -115,7 +121,7 @@ def test_messages_need_no_packing(world):
 @pytest.mark.parametrize("dtype", ["bool", "int8", "f4", "c8"])
 def test_a_factor_of_a_smaller_dtype(world, dtype):
     xp = world.device.xp
-    with Plan(world, (20, 18, 36), "f8", norm="ortho") as plan:
+    with generated_plan(world, (20, 18, 36), "f8", norm="ortho") as plan:
         whole = noise(plan.input.global_shape, "f8")
         u = xp.asarray(block(whole, plan.input))
         factor = xp.asarray((np.arange(plan.output.shape[-1]) % 3).astype(dtype))
@@ -177,7 +183,7 @@ def test_a_refused_call_overwrites_nothing(world):
     """Kernels are queued before the verdict is in."""
     if world.size == 1:
         pytest.skip("needs two ranks")
-    with Plan(world, (20, 18, 35), "c8") as plan:
+    with generated_plan(world, (20, 18, 35), "c8") as plan:
         u, spectrum = plan.empty_in_place()
         whole = noise(plan.input.global_shape, "c8")
         for _ in range(2):
@@ -191,7 +197,7 @@ def test_a_refused_call_overwrites_nothing(world):
 
 
 def test_a_repeated_call_follows_the_workspace(world):
-    with Plan(world, (20, 18, 35), "c8") as plan:
+    with generated_plan(world, (20, 18, 35), "c8") as plan:
         whole = noise(plan.input.global_shape, "c8")
         u, out = world.device.xp.asarray(block(whole, plan.input)), poisoned(world, plan.output.shape, "c8")
         for batch in (), (), (400,), ():
@@ -223,3 +229,5 @@ def test_random_plans(world, monkeypatch, seed):
         check(plan, seed, batch=batch)
         check(plan, seed, batch=batch, in_place=True)
         check_convolve(plan, seed, batch, in_place=rng.random() < 0.5)
+        lines = {axis: source.Line(t, plan.input_dtype, norm) for axis, t in plan._problem.transforms.items()}
+        assert_generated(plan, library_axes=[axis for axis, line in lines.items() if not line.is_supported])

@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import scipy.fft
+from fft_reference import assert_generated
 from support import pattern
 
 from shmem.fft import Plan
@@ -23,12 +24,12 @@ def errors(team, monkeypatch, kernels, values, axis):
     is_real, length, found = values.dtype.kind == "f", values.shape[axis], []
     there, back = (scipy.fft.rfft, scipy.fft.irfft) if is_real else (scipy.fft.fft, scipy.fft.ifft)
     with Plan(team, values.shape, values.dtype, axes=(axis,), norm="ortho") as plan:
-        assert ("generated" in plan.report()) == (kernels == "generated")
         spectrum = pattern(plan.output.shape, plan.output_dtype) - (0.75 + 0.5j)
         for call, reference, given in (plan.forward, there, values), (plan.backward, back, spectrum):
             expected = reference(given.astype(np.result_type(given, np.longdouble)), length, axis, "ortho")
             difference = team.device.to_host(call(team.device.xp.asarray(given))) - expected
             found.append(float(np.linalg.norm(difference) / np.linalg.norm(expected)))
+        assert_generated(plan, library_axes=[axis] if kernels == "library" else [])
     return np.array(found)
 
 
