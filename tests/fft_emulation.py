@@ -126,7 +126,7 @@ class EmulatedRuntime:
     def kernel(self, name, real, source_parts, result_parts):
         function = compiled_kernels()[f"{name}_{real.char}{source_parts}{result_parts}"]
 
-        def launch(grid, block, arguments):
+        def launch(grid, block, arguments, shared_bytes):
             assert 0 < block[0] * block[1] <= 256 and grid[0] > 0 and {*map(type, arguments)} <= {int, float}
             function(*grid[:2], *block[:2], b"".join(np.array(number).tobytes() for number in arguments))
 

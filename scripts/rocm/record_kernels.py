@@ -24,7 +24,7 @@ class Recorded:
 
     def __init__(self, code: str, name: str, options: tuple[str, ...] = (), **others: Any) -> None:
         kernels.setdefault(code, {"name": name, "code": code, "options": options})
-        self.kernel = self
+        self.kernel, self.ptr = self, id(self)
 
     def compile(self) -> None:
         pass

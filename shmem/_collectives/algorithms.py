@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from shmem._engine.program import Program
-from shmem._routes.base import Span
 from shmem._engine.state import TeamState
 from shmem._protocol.schedule import ANY_MPI_ROUTE, Box, Reduction, Schedule
+from shmem._routes.base import Span
 
 FEW_RANKS = 8  # up to here, one round with every peer beats several rounds
 FEW_LEADERS = 4  # up to here, a tree of whole arrays beats a scatter and a ring
@@ -170,9 +170,7 @@ def _fold_slices(
         receives = [_box(peer, out, 0, nbytes) for peer in ranks]
         if len(ranks) == 1 and out == src.after(start):
             sends = receives = []
-        program.exchange(
-            Schedule(sends, receives, reduction=reduction if len(ranks) > 1 else None), out, src
-        )
+        program.exchange(Schedule(sends, receives, reduction=reduction if len(ranks) > 1 else None), out, src)
         return
     others = [peer for peer in ranks if peer != state.rank]
     incoming = program.temporary(nbytes * len(others))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from shmem._routes.base import Span
 from shmem import _settings
 from shmem._arguments import as_rank
 from shmem._collectives import algorithms, with_verdict
@@ -14,6 +13,7 @@ from shmem._engine.program import DST, SRC, Program, describe, spans
 from shmem._heap import windows
 from shmem._protocol.schedule import Reduction, Schedule
 from shmem._protocol.signature import REDUCTIONS, Op, Signature, dtype_code
+from shmem._routes.base import Span
 from shmem._waiting.progress import Steps
 
 _KINDS = {"sum": "biufc", "prod": "biufc", "min": "biuf", "max": "biuf", "and": "biu", "or": "biu", "xor": "biu"}

@@ -135,4 +135,6 @@ def _deliver(program: Program, reduction: Reduction | None, src: Span, block: in
 def _runs(ranks: NDArray[np.intp]) -> dict[int, range]:
     """The indices at which each rank stands. Equal ones stand together."""
     starts = np.flatnonzero(np.diff(ranks, prepend=-1)).tolist()
-    return {int(ranks[start]): range(start, stop) for start, stop in zip(starts, [*starts[1:], len(ranks)], strict=True)}
+    return {
+        int(ranks[start]): range(start, stop) for start, stop in zip(starts, [*starts[1:], len(ranks)], strict=True)
+    }

@@ -10,7 +10,7 @@ import numpy as np
 from shmem import _settings
 from shmem._arguments import as_int, as_shape, brief
 from shmem._device.arrays import FLAT, Array, as_dtype, check_alike, dtype_label
-from shmem._device.backends import Backend, GpuBackend
+from shmem._device.backends import Backend
 from shmem._device.backends.base import KINDS, Block
 from shmem._device.backends.host import fill_host, host_array
 from shmem._device.operands import Operands

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -44,15 +44,11 @@ def are_on() -> bool:
     return _nvtx is not None
 
 
-def each(items: Iterable[T], name: Callable[[T], str]) -> Iterable[T]:
-    """The items of a `for` loop, whose every turn is a range. While ranges are off, `items` itself."""
-    return items if _nvtx is None else _each(items, name)
-
-
-def _each(items: Iterable[T], name: Callable[[T], str]) -> Iterator[T]:
-    for item in items:
-        _nvtx.RangePush(name(item))
+def each(names: Iterable[str]) -> Generator[None, None, None]:
+    """Yields within a range of each name. Ranges must be on."""
+    for name in names:
+        _nvtx.RangePush(name)
         try:
-            yield item
+            yield
         finally:
             _nvtx.RangePop()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import marshal
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,18 +12,13 @@ from numpy.typing import NDArray
 from shmem._device.arrays import Buffer
 from shmem._device.backends.base import RawEvent, RawStream
 from shmem._device.operands import Operands
-from shmem._engine import driver
-from shmem._engine.program import SCRATCH, Place
-from shmem._protocol.signature import REQUEST
-from shmem._engine import failures
-from shmem._engine.exchange import Exchange
-from shmem._engine.program import Program
+from shmem._engine import driver, failures
+from shmem._engine.program import SCRATCH, Place, Program
 from shmem._engine.state import TeamState
 from shmem._protocol.report import Account, Refusal
 from shmem._protocol.schedule import Box, Schedule
-from shmem._protocol.signature import BLOCKING, Flag, Op, Signature
+from shmem._protocol.signature import BLOCKING, REQUEST, Flag, Op, Signature
 from shmem._routes.base import Context
-from shmem._routes.host import HostPart
 from shmem._waiting import progress
 from shmem._waiting.progress import Steps, Task
 from shmem.errors import Error, UnsupportedError, agreed, is_agreed, uncounted
@@ -110,16 +105,15 @@ class Call(Operands):
 
     # Programs
 
-    def compiled(self, key: object, build: Callable[[], Program], owner: int | None = None) -> Program:
-        """The program for a key of plain values, from the team's cache if it is there. The operation owns it by default."""
+    def compiled(self, key: Any, build: Callable[[], Program], owner: int | None = None) -> Program:
+        """The program for a key of plain values, from the cache if it is there. By default the operation owns it."""
         cache, owner, name = self.state.cache, owner or self.op, marshal.dumps(key, 2)
-        if (program := cache.find(owner, name)) is None:
+        program: Program | None = cache.find(owner, name)
+        if program is None:
             cache.add(owner, name, program := build().seal())
         return program
 
-    def play(
-        self, program: Program, *arrays: Buffer | None, awaited: bool = False, given: object = None
-    ) -> Steps[Any]:
+    def play(self, program: Program, *arrays: Buffer | None, awaited: bool = False, given: object = None) -> Steps[Any]:
         """The steps of a program on its destination, its source and any further arrays."""
         return self._play(program, [(a.address, a.pointer) if a else _NOWHERE for a in arrays], awaited, given)
 
@@ -129,7 +123,11 @@ class Call(Operands):
 
     def _play(self, program: Program, arrays: list[Place], awaited: bool, given: object) -> Steps[Any]:
         self._moves_data = True
-        flags = Flag.CONTINUES if program.continues else self._first_flags(Flag.AWAITED * (awaited or program.awaits_verdict))
+        flags = (
+            Flag.CONTINUES
+            if program.continues
+            else self._first_flags(Flag.AWAITED * (awaited or program.awaits_verdict))
+        )
         places = [*arrays[:2], *program.places[2 : SCRATCH + 1], *arrays[2:]]
         if program.call_bytes:  # before the verdict, in which a rank that cannot get them says so
             temporaries = self.temporary(program.call_bytes)
@@ -283,9 +281,7 @@ class Call(Operands):
         def settle(task: Task[Any]) -> None:
             failures.settle_request(state, self.name, task, self)
 
-        return state.queue.submit(
-            Task(self.guarded(queued()), state, settle), begin_here=state.kernels_can_wait
-        )
+        return state.queue.submit(Task(self.guarded(queued()), state, settle), begin_here=state.kernels_can_wait)
 
     def run(self, steps: Steps[T]) -> T:
         """Runs the operation now, after the team's requests."""

@@ -8,8 +8,6 @@ import weakref
 from collections.abc import Callable
 from typing import TypeVar
 
-from shmem._routes.base import Context
-from shmem._protocol.signature import LABELS
 from shmem import _host
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import RawStream
@@ -21,7 +19,8 @@ from shmem._engine.program import Program
 from shmem._engine.state import TeamState
 from shmem._protocol.recovery import TOTAL
 from shmem._protocol.report import Refusal
-from shmem._protocol.signature import AMONG_NEIGHBOURS, BLOCKING, HANDS_TO_HOST, REQUEST, Op, quick_dtype_code
+from shmem._protocol.signature import AMONG_NEIGHBOURS, BLOCKING, HANDS_TO_HOST, LABELS, REQUEST, Op, quick_dtype_code
+from shmem._routes.base import Context
 from shmem._waiting import progress
 from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError, Error, UnsupportedError, agreed, is_agreed, is_uncounted, uncounted
@@ -211,7 +210,14 @@ class _Engine:
         return state
 
     def first_call(
-        self, op: int, owner: int, dst: object, src: object, argument: object, stream: object, prepare: Callable[..., Steps[T]]
+        self,
+        op: int,
+        owner: int,
+        dst: object,
+        src: object,
+        argument: object,
+        stream: object,
+        prepare: Callable[..., Steps[T]],
     ) -> T:
         return _run(self._state, Op(op), stream, remembering(owner, dst, src, argument, prepare))
 

@@ -73,7 +73,10 @@ class Program:
         state = self.state
         if state.kernel or self._scratch_bytes > _SCRATCH_BYTES:  # a capture cannot make the team's memory grow
             self.call_bytes, self._scratch_bytes = self._scratch_bytes, 0
-        for array, room, nbytes in (STAGING, state.staging, self._staging_bytes), (SCRATCH, state.scratch, self._scratch_bytes):
+        for array, room, nbytes in (
+            (STAGING, state.staging, self._staging_bytes),
+            (SCRATCH, state.scratch, self._scratch_bytes),
+        ):
             if nbytes:
                 self._held.append(block := room.reserve(nbytes))
                 self.places[array] = block.address, block.pointer
@@ -150,16 +153,21 @@ class Program:
             self.call(with_ufunc)
 
     def launch(
-        self, kernel: Any, grid: Sequence[int], block: Sequence[int], arguments: Iterable[Sequence[Word]], shared: int = 0
+        self,
+        kernel: Any,
+        grid: Sequence[int],
+        block: Sequence[int],
+        arguments: Sequence[Sequence[Word]],
+        shared: int = 0,
+        held: object = None,
     ) -> None:
         """Launches a kernel of `kernels.load`. Each argument is one or more words."""
-        arguments = list(arguments)
         words = list(itertools.chain(*arguments))
         starts = list(itertools.accumulate(map(len, arguments[:-1]), initial=0))
         patches = [(i, word) for i, word in enumerate(words) if isinstance(word, Span)]
         bits = [0 if isinstance(word, Span) else int(np.array(word).view(np.int64)) for word in words]
         sizes = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
-        self.add(_host.steps.launch(kernel.ptr, *sizes, shared, bits, starts, patches), held=kernel)
+        self.add(_host.steps.launch(kernel.ptr, *sizes, shared, bits, starts, patches), held=(kernel, held))
 
     def call(self, function: Callable[[Context], None]) -> None:
         """Calls back into Python, with the step's stream as the current one."""
@@ -177,7 +185,9 @@ class Program:
 
     # Verdicts and exchanges
 
-    def round(self, payloads: Mapping[int, tuple[Span, int]], own: Span, schedule: Schedule | None = None) -> list[Span]:
+    def round(
+        self, payloads: Mapping[int, tuple[Span, int]], own: Span, schedule: Schedule | None = None
+    ) -> list[Span]:
         """The next round of the verdict over MPI, with staged data for some ranks. Returns that of each part."""
         verdicts = self.state.verdicts
         assert verdicts is not None
@@ -242,7 +252,9 @@ class Program:
         )
         return payloads
 
-    def _vote_with_riders(self, schedule: Schedule, dst: Span, src: Span) -> tuple[Schedule, list[tuple[Span, Span, int]]]:
+    def _vote_with_riders(
+        self, schedule: Schedule, dst: Span, src: Span
+    ) -> tuple[Schedule, list[tuple[Span, Span, int]]]:
         """Returns the boxes that are left to send, and the moves that unpack the others."""
         assert self.state.verdicts is not None
         rounds, arrived = self.state.verdicts.rounds.each, []
@@ -252,7 +264,9 @@ class Program:
         for each in rounds:
             inboxes = [part for part in self.round(payloads, dst, schedule) if part is not dst]
             for peer, inbox in zip(each.hears, inboxes, strict=True):
-                arrived += [(span_of(dst, box), inbox.after(at), box.nbytes) for box, at in _in_a_row(received.get(peer, ()))]
+                arrived += [
+                    (span_of(dst, box), inbox.after(at), box.nbytes) for box, at in _in_a_row(received.get(peer, ()))
+                ]
         return without(schedule, sent, received), arrived
 
     def _greet(self, schedule: Schedule, dst: Span, src: Span) -> Schedule:

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
-from shmem._device.memory import Room
 from shmem import _host
 from shmem._comm import mpi
 from shmem._comm.deadlines import Deadlines
 from shmem._comm.world import Members, World
-from shmem._device.backends import GpuBackend
 from shmem._device.backends.base import RawStream
+from shmem._device.memory import Room
 from shmem._engine.late import LateErrors
 from shmem._heap.segments import Segment
 from shmem._protocol.recovery import Recovery, call_site
@@ -24,13 +22,12 @@ from shmem._protocol.schedule import ANY_MPI_ROUTE
 from shmem._protocol.signature import REQUEST
 from shmem._protocol.verdict import Verdicts
 from shmem._routes import kernel
-from shmem._routes.base import DirectRoute, Part, Route
+from shmem._routes.base import DirectRoute, Route
 from shmem._routes.host import HostRoute
 from shmem._routes.kernel import KernelRoute
-from shmem._routes.local import LocalRoute
 from shmem._routes.messages import MessageRoute
 from shmem._waiting import progress
-from shmem._waiting.progress import Queue, Steps, Task
+from shmem._waiting.progress import Queue, Steps
 
 _CACHED_PEERS = 1 << 17  # the schedule of an all-to-all takes about 1 KiB for each rank
 _OBJECT_ENTRIES = 48  # in the cache, for a halo, transpose or plan

@@ -19,7 +19,6 @@ from shmem._device.backends import GpuBackend
 from shmem._device.backends.base import Atomic, Block
 from shmem._heap.sharing import IPC_GRAIN
 from shmem._protocol.signature import Op, Signature
-from shmem._waiting import progress
 from shmem._waiting.progress import Steps
 from shmem.errors import DeviceError
 

@@ -10,16 +10,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmem._protocol.rounds import Rounds
 from shmem import _host
 from shmem._comm import mpi
 from shmem._comm.deadlines import Deadlines, awaited, unfinished
 from shmem._comm.group import Group, InFlight
 from shmem._protocol import report
 from shmem._protocol.report import Account
+from shmem._protocol.rounds import Rounds
 from shmem._protocol.schedule import Schedule, bytes_by_peer
-from shmem._protocol.signature import Flag, Signature, fingerprint
-from shmem._waiting import progress
+from shmem._protocol.signature import Flag, Signature
 from shmem._waiting.progress import Steps
 from shmem.errors import Error, MismatchError, agreed, contrast
 

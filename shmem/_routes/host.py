@@ -6,20 +6,15 @@ import functools
 import os
 from collections.abc import Sequence
 
-from shmem._routes.base import Compiled, Span
 from shmem import _host
 from shmem._comm.world import Members
-from shmem._device.backends import GpuBackend
-from shmem._device.backends.base import RawStream
 from shmem._heap import segments, sharing
 from shmem._heap.segments import Segment
 from shmem._protocol import report
 from shmem._protocol.schedule import Reduction, Schedule
-from shmem._protocol.signature import Flag
 from shmem._routes import channels
-from shmem._routes.base import Context, Place
+from shmem._routes.base import Compiled, Context, Span
 from shmem._routes.channels import clamp
-from shmem._waiting import progress
 from shmem._waiting.progress import Steps
 from shmem.errors import InternalError
 

@@ -8,13 +8,11 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from shmem._routes.base import Compiled, Span
 from shmem import _host
 from shmem._comm import abort
 from shmem._comm.deadlines import LEAVER_GRACE, ROLL_CALL
 from shmem._comm.world import Members
 from shmem._device.backends import GpuBackend
-from shmem._device.backends.base import RawStream
 from shmem._device.backends.finalizers import Owner
 from shmem._heap import segments
 from shmem._heap.segments import Segment
@@ -22,10 +20,10 @@ from shmem._protocol.report import explain_envelopes, investigate
 from shmem._protocol.schedule import Reduction, Schedule
 from shmem._protocol.signature import Flag, Op
 from shmem._routes import channels
-from shmem._routes.base import Context, Place
+from shmem._routes.base import Compiled, Context, Span
 from shmem._waiting import clock, progress
 from shmem._waiting.progress import Steps
-from shmem.errors import Error, InternalError
+from shmem.errors import Error
 
 if TYPE_CHECKING:
     from shmem import _gpu

@@ -5,28 +5,14 @@ No stream ever waits for MPI, which can stall both ranks. The host waits for a c
 
 from __future__ import annotations
 
-import functools
-from collections import deque
-from collections.abc import Callable, Sequence
-from itertools import starmap
-from typing import NamedTuple
-
 from shmem import _host
-from shmem._device.memory import Room
-from shmem._routes.base import Compiled, Span
-from shmem._comm import mpi
-from shmem._comm.deadlines import unfinished
 from shmem._comm.world import Members
-from shmem._device.arrays import FLAT, Move
-from shmem._device.backends.base import Block
+from shmem._device.memory import Room
 from shmem._protocol.schedule import Schedule, bytes_by_peer
-from shmem._protocol.verdict import DATA_TAG
-from shmem._routes.base import Context, Place
-from shmem._routes.batches import Batch, Message, make_batches
-from shmem._waiting import progress
-from shmem._waiting.progress import Steps
+from shmem._routes.base import Compiled, Span
+from shmem._routes.batches import make_batches
 
-SLOTS = 4  # batches in flight, as in native/engine/mpi_steps.h: 32 sends and 32 receives at most, like MPICH's all-to-all
+SLOTS = 4  # batches and windows in flight, as in native/engine/mpi_steps.h: 32 messages each way, like MPICH
 SMALL_BLOCK, SMALL_TOTAL = 32 << 10, 256 << 10  # bytes for one peer and for all, up to which host memory is faster
 
 
@@ -61,7 +47,9 @@ class MessageRoute:
         slot = max(batch.used for batch in batches)
         buffer = self._room.reserve(2 * slot * min(len(batches), SLOTS)) if slot else None
         address = buffer.address if buffer else 0
-        return Compiled(_host.steps.messages(team.native_comm, batches, dst, src, address, slot, self._staged), None, buffer)
+        return Compiled(
+            _host.steps.messages(team.native_comm, batches, dst, src, address, slot, self._staged), None, buffer
+        )
 
     def close(self) -> None:
         self._room.close()

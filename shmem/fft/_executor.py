@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import functools
 import math
 import warnings
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,37 +16,39 @@ from shmem._device import ranges
 from shmem._device.arrays import Array, Buffer
 from shmem._engine import entry
 from shmem._engine.entry import Call
+from shmem._engine.program import Program
 from shmem._engine.state import TeamState
 from shmem._protocol.signature import Op, Signature, dtype_code, fingerprint
 from shmem._waiting.progress import Steps
 from shmem.errors import OutOfMemoryError, UnsupportedError
 from shmem.fft import _operands
-from shmem.fft._local.generated.generator import Generator
+from shmem.fft._local.generated import generator
 from shmem.fft._local.gpu import GpuLibrary
 from shmem.fft._local.runtime import Runtime
-from shmem.fft._lowering import Program, Watcher
+from shmem.fft._lowering import Given, lower
 from shmem.fft._planning import stages
 from shmem.fft._planning.design import Design, design_of
-from shmem.fft._planning.passes import Library
+from shmem.fft._planning.passes import Library, Local
 from shmem.fft._planning.problem import Form, Problem
 from shmem.fft._planning.stages import Cut, Stage
-from shmem.fft._planning.steps import Recipe, Setting, Task
-from shmem.fft._planning.views import Memory
+from shmem.fft._planning.steps import PlannedStep, Recipe, Setting, Task, TransposeChunk
 from shmem.fft._workspace import Workspace
 from shmem.layout._layout import Layout
 from shmem.team import Team, _state_of
 
 _KEPT_ROUTINES = 24
-_tokens = itertools.count()  # tell plans apart in the team's call cache
 
 Batch = tuple[int, ...]
+
+Watcher = Callable[[Sequence[tuple[int, PlannedStep]]], Generator[object, None, None]]
+"""Takes the steps, each with the number of its stage, and yields while one is queued."""
 
 
 def make_library(state: TeamState, norm: str, recipe: Recipe) -> Library:
     if state.backend.cupy:
         runtime = Runtime(state.backend)
-        generator = recipe.kernels and Generator(runtime, norm, recipe.kernels, state.direct)
-        return GpuLibrary(runtime, norm, recipe.pruned, generator)
+        generated = recipe.kernels and generator.Generator(runtime, norm, recipe.kernels, state.direct)
+        return GpuLibrary(runtime, norm, recipe.pruned, generated)
     from shmem.fft._local.host import HostLibrary  # SciPy is slow to load, and a GPU program does not need it
 
     return HostLibrary(norm)
@@ -65,12 +67,11 @@ def setting_of(state: TeamState, recipe: Recipe) -> Setting:
 
 @dataclass
 class _Routine:
-    """One kind of call with one batch. Programs and designs are by whether the call is in place."""
+    """One kind of call with one batch. Designs are by whether the call is in place."""
 
     signature: Signature
     detail: str
     designs: dict[bool, Design]
-    programs: dict[bool, Program] = field(default_factory=dict)
 
 
 class _Arrangement(NamedTuple):
@@ -97,15 +98,15 @@ class Executor:
         self.workspace_bytes = self._reserved = 0
         """What this rank needs, and what the neediest does."""
         self._routines: dict[tuple[Op, Batch], _Routine] = {}
-        if self._state.backend.cupy:  # repeated calls would keep the workspace
-            weakref.finalize(self, _forget_calls, weakref.ref(self._state))
+        self._programs, self.calls = self._state.new_owner(self), self._state.new_owner(self)
+        """The owners in the team's cache of its programs, and of the calls that repeat them on this workspace."""
         self._follow(recipe, Op.PLAN)
 
     def _follow(self, recipe: Recipe, op: Op) -> None:
         """Collective: starts afresh with that recipe."""
         output = "" if self._output_cut is None else f", output {stages.name_cut(self._output_cut)}"
-        self.recipe, self.name, self._token = recipe, f"Plan({self.problem}, {recipe}{output})", next(_tokens)
-        self._routines.clear()
+        self.recipe, self.name = recipe, f"Plan({self.problem}, {recipe}{output})"
+        self._forget()
 
         def arrange(call: Call) -> Steps[_Arrangement]:
             with call.backend.current():
@@ -116,10 +117,17 @@ class Executor:
 
     def release(self, op: Op) -> None:
         """Collective."""
-        self._routines.clear()
-        _forget_calls(weakref.ref(self._state))
+        self._forget()
         self.workspace.needs.pop(self, None)
         self.workspace.shrink(op)
+
+    def _forget(self) -> None:
+        self._routines.clear()
+        self._state.cache.forget(self._programs)
+        self.forget_calls()
+
+    def forget_calls(self) -> None:
+        self._state.cache.forget(self.calls)
 
     def stages(self, op: Op) -> Sequence[Stage]:
         if op == Op.CONVOLVE:
@@ -156,7 +164,7 @@ class Executor:
             tasks = [Task(path, batch, in_place, self.recipe, self.library, setting) for in_place in (False, True)]
             designs = {task.in_place: design_of(task) for task in tasks}
             routines[op, batch] = _Routine(*self._signature(op, batch), designs)
-            self._program(call, routines[op, batch], in_place=False)
+            self._program(call, routines[op, batch], in_place=False, profiled=False)
 
         def steps() -> Steps[_Arrangement]:
             yield from call.agree(*self._signature(call.op, batch))
@@ -179,16 +187,21 @@ class Executor:
         self._routines |= routines
         if len(self._routines) > _KEPT_ROUTINES:  # the oldest but the plan's own two: the same on all ranks
             del self._routines[list(self._routines)[2]]
+            self.forget_calls()
 
-    def _program(self, call: Call, routine: _Routine, in_place: bool) -> Program:
-        if in_place not in routine.programs:
+    def _program(self, call: Call, routine: _Routine, *, in_place: bool, profiled: bool) -> Program:
+        """While it is profiled, nothing overlaps."""
+        watched = profiled or ranges.are_on()
+
+        def build() -> Program:
             if call.captured:
                 raise UnsupportedError("graph capture in place needs one earlier call in place, outside the capture")
+            program, design = Program(self._state, routine.signature, routine.detail), routine.designs[in_place]
             with call.backend.current(), call.stream:
-                routine.programs[in_place] = Program(
-                    self._state, self.library, routine.designs[in_place], self.recipe.via
-                )
-        return routine.programs[in_place]
+                return lower(program, self.library, design, self.recipe.via, watched=watched, overlaps=not profiled)
+
+        key = int(routine.signature.op), routine.detail, in_place, watched, profiled
+        return call.compiled(key, build, self._programs)
 
     def run(self, op: Op, stream: Any, prepare: Callable[[Call], Steps[Any]]) -> Array:
         """`prepare` leads to our method of that name. The first call with new leading axes makes its program."""
@@ -198,33 +211,8 @@ class Executor:
             result = entry.run(self._state, op, stream, prepare)
         return result
 
-    def repeat(self, op: Op, u: Any, out: Any, stream: Any) -> bool:
-        """Makes the call through the team's cache, if its arrays and leading axes allow that. True if it did."""
-        cupy = self._state.backend.cupy
-        if not cupy or type(u) is not cupy.ndarray or type(out) is not cupy.ndarray or ranges.are_on():
-            return False
-        source, target = u.data.ptr, out.data.ptr
-        is_ready = (op, u.shape[: -len(self.problem.shape)]) in self._routines
-        if (source | target) % 16 or not is_ready or self.workspace.buffer.nbytes < self._reserved:
-            return False
-        if _operands.in_place_extent(self._state, u, source, out, target) == "part":  # the cache would not refuse it
-            return False
-        token = self._token if source != target else (self._token, source)  # only some memory may be overwritten
-        entry.cache_of(self._state).run(op, out, u, token, stream, self._prepare_repeat)
-        return True
-
-    def _prepare_repeat(self, call: Call, out: object, u: object, token: object) -> Steps[Array]:
-        return self.prepare(call, call.op, u, out, repeats=True)
-
     def prepare(
-        self,
-        call: Call,
-        op: Op,
-        u: object,
-        out: object,
-        factor: object = None,
-        watch: Watcher | None = None,
-        repeats: bool = False,
+        self, call: Call, op: Op, u: object, out: object, factor: object = None, watch: Watcher | None = None
     ) -> Steps[Array]:
         backend = call.backend
         (before, in_dtype), (after, out_dtype) = self._ends[op]
@@ -254,8 +242,8 @@ class Executor:
             loads.append((source, call.reach(given)))
         if not _operands.is_usable(call, result):
             target, result = _operands.stand_in(call, result), call.reach(result, written=True)
-        peers, cast = self.workspace.peers, None
-        memory = Memory.of((source, target, self.workspace.buffer), peers.address if peers else 0)
+        workspace, peers, cast = self.workspace.buffer, self.workspace.peers, None
+        arrays = Given((source, target, workspace))
         if op == Op.CONVOLVE:
             spectrum = Form((*batch, *self.output.shape), self.problem.spectrum.dtype)
             values = _operands.take_factor(call, factor, spectrum)
@@ -265,31 +253,42 @@ class Executor:
             if self.recipe.kernels and (dtype := _operands.kernel_dtype(values.dtype, spectrum.dtype)) != values.dtype:
                 cast = _operands.stand_in(call, values, dtype), values
                 values = cast[0]
-            memory.factor = backend.xp.broadcast_to(values.array, spectrum.shape)
-        program = self._program(call, routine, in_place=overlaps and source is given and target is result)
-        if repeats and source is given and target is result and not call.captured:
-            call.program = program.repeat(routine.signature, routine.detail, memory, peers)
+            arrays.factor = backend.xp.broadcast_to(values.array, spectrum.shape)
+        is_direct = source is given and target is result
+        program = self._program(call, routine, in_place=overlaps and is_direct, profiled=watch is not None)
+        design = routine.designs[overlaps and is_direct]
+        turns = watch(design.steps) if watch else ranges.each(_range_name(design, *step) for step in design.steps)
+        arrays.watch = functools.partial(next, turns, None)
+        transform = call.play(program, target, source, workspace, peers, given=arrays)
+        is_repeatable = backend.cupy and op != Op.CONVOLVE and is_direct and not (watch or ranges.are_on())
 
         def steps() -> Steps[Array]:
-            call.keep(program, memory, peers)
-            call.ordered()  # after earlier calls on other streams, which use the same workspace
+            call.keep(arrays.areas, arrays.factor, peers)
+            if loads or cast:
+                call.ordered()  # after earlier calls on other streams, which may write what these read
             for to, original in loads:
                 backend.copy([(to.region(), original.region(), to.nbytes)], call.stream)
             if cast:
                 with backend.current(), call.stream:
                     backend.xp.copyto(cast[0].array, cast[1].array)
-            yield from program.run(call, routine.signature, routine.detail, memory, watch)
+            with contextlib.closing(turns):
+                yield from transform
+            if not backend.cupy:  # on a GPU the steps only launch kernels
+                yield from call.conclude(arrays.failure)
             if target is not result:
                 backend.copy([(result.region(), target.region(), result.nbytes)], call.stream)
-            call.ordered()
+                call.ordered()
+            if is_repeatable and not call.captured:
+                entry.entry_of(self._state).remember(op, self.calls, out, u, None, program, (program, workspace, peers))
             return out
 
         return steps()
 
 
-def _forget_calls(reference: weakref.ref[TeamState]) -> None:
-    if (state := reference()) and state.cache:
-        state.cache.clear()
+def _range_name(design: Design, number: int, step: PlannedStep) -> str:
+    if isinstance(step, Local):
+        return f"stage {number}: {design.stages[number].describe() or 'copy'}"
+    return f"stage {number}: {'transpose' if isinstance(step, TransposeChunk) else 'wait'}"
 
 
 def _needs(routines: dict[tuple[Op, Batch], _Routine]) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import math
 import time
+from collections.abc import Generator, Sequence
 
 import numpy as np
 
@@ -77,13 +78,15 @@ def _time_steps(team: Team, executor: Executor, op: Op, u: Array, out: Array) ->
     team.barrier()
     latest = time.perf_counter_ns()
 
-    def watch(number: int, step: PlannedStep) -> None:
+    def watch(steps: Sequence[tuple[int, PlannedStep]]) -> Generator[None, None, None]:
         nonlocal latest
-        backend.finish(stream)
-        # A stage with no operations at most copies, which counts for the transpose next to it.
-        row = (number, isinstance(step, Local)) if path[number].operations else (min(number, len(path) - 2), False)
-        times[row] += time.perf_counter_ns() - latest
-        latest = time.perf_counter_ns()
+        for number, step in steps:
+            yield
+            backend.finish(stream)
+            # A stage with no operations at most copies, which counts for the transpose next to it.
+            row = (number, isinstance(step, Local)) if path[number].operations else (min(number, len(path) - 2), False)
+            times[row] += time.perf_counter_ns() - latest
+            latest = time.perf_counter_ns()
 
     entry.run(state, op, None, lambda call: executor.prepare(call, op, u, out, watch=watch))
     return times

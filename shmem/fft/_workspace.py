@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -19,6 +19,10 @@ from shmem.team import Team, _state_of
 _SLACK = 1.15  # a workspace that is at most this much too large is not worth replacing
 
 
+class User(Protocol):
+    def forget_calls(self) -> None: ...
+
+
 class Workspace:
     """It lives as long as any user does. Ranks may drop theirs at different times, so sizes are always agreed on."""
 
@@ -26,7 +30,7 @@ class Workspace:
 
     def __init__(self, team: Team) -> None:
         self._team, self._state = team, _state_of(team)
-        self.needs: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self.needs: weakref.WeakKeyDictionary[User, int] = weakref.WeakKeyDictionary()
         """The bytes that each user needs on the rank that needs most."""
         self.peers: Buffer | None = None
         self.buffer = self._nothing = Buffer(np.empty(0, np.uint8))
@@ -46,8 +50,9 @@ class Workspace:
 
         If this fails there is none, until the next call of a plan makes one.
         """
-        team, backend = self._team, self._state.backend
-        entry.cache_of(self._state).clear()  # repeated calls have its address
+        team = self._team
+        for user in list(self.needs):
+            user.forget_calls()  # they have its address
         if entry.run(self._state, op, None, self._anyone_has_one):
             self.buffer, self.peers = self._nothing, None
             team.trim()
@@ -58,10 +63,7 @@ class Workspace:
         except OutOfMemoryError as error:
             raise agreed(OutOfMemoryError(f"{op.label} needs {nbytes} bytes of workspace: {error}")) from None
         addresses = np.array([team.peer_pointer(buffer.array, rank) or 0 for rank in self._state.direct], np.uint64)
-        with backend.current(), backend.side:
-            self.peers = Buffer(backend.xp.asarray(addresses))
-        backend.finish(backend.side)
-        self.buffer = buffer
+        self.peers, self.buffer = self._state.backend.upload(addresses), buffer
 
     def _anyone_has_one(self, call: Call) -> Steps[bool]:
         yield from call.agree()

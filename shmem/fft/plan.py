@@ -52,6 +52,9 @@ def _largest_value(dtype: np.dtype[Any]) -> float:
     return float(np.iinfo(dtype).max if dtype.kind in "iu" else np.finfo(dtype).max)
 
 
+_FORWARD, _BACKWARD = int(Op.FORWARD), int(Op.BACKWARD)  # plain integers reach native code faster
+
+
 class Plan:
     """The Fourier, cosine or sine transform of an array that is distributed over a team.
 
@@ -168,6 +171,7 @@ class Plan:
 
         executor = entry.guarded(self._state, Op.PLAN, make)
         self._executor, self._problem, self._name = executor, executor.problem, executor.name
+        self._repeat, self._calls = entry.entry_of(self._state).repeat, executor.calls
         self.input: Layout = grid if isinstance(grid, Layout) else executor.input
         self.output: Layout = output_grid if isinstance(output_grid, Layout) else executor.output
         self.input_dtype: np.dtype[Any] = self._problem.dtype
@@ -395,6 +399,8 @@ class Plan:
         ClosedError
             If the plan has been closed.
         """
+        if self._repeat(_FORWARD, self._calls, out, u, stream):
+            return out
         return self._call(Op.FORWARD, stream, u, out)
 
     def backward(self, u: Array, out: Array | None = None, stream: Any = None) -> Array:
@@ -419,6 +425,8 @@ class Plan:
         TypeError, ValueError, OutOfMemoryError, ClosedError
             As `forward` does.
         """
+        if self._repeat(_BACKWARD, self._calls, out, u, stream):
+            return out
         return self._call(Op.BACKWARD, stream, u, out)
 
     def convolve(self, u: Array, factor: Array, out: Array | None = None, stream: Any = None) -> Array:
@@ -464,8 +472,6 @@ class Plan:
         executor = self._executor
         if executor is None:
             return entry.run(self._state, op, stream, prepare)  # which tells the other ranks
-        if op != Op.CONVOLVE and executor.repeat(op, u, out, stream):
-            return out
         return entry.guarded(self._state, op, lambda: executor.run(op, stream, prepare))
 
     def _open(self) -> Executor:

@@ -11,19 +11,14 @@ from typing import Any
 import numpy as np
 
 from shmem import _host
-from shmem._engine.call import Call
-from shmem._engine.program import Word
-from shmem._protocol.schedule import Reduction
-from shmem._routes.base import Span
 from shmem._device import kernels
 from shmem._device.arrays import Buffer, c_strides
-from shmem._device.backends import Backend
-from shmem._engine.exchange import Exchange
-from shmem._engine.program import DST, Program
+from shmem._engine.call import Call
+from shmem._engine.program import DST, Program, Word
 from shmem._engine.state import TeamState
-from shmem._protocol.schedule import Box, Schedule
+from shmem._protocol.schedule import Box, Reduction, Schedule
 from shmem._protocol.signature import Op, Signature, dtype_code, fingerprint
-from shmem._routes.base import Context, Place
+from shmem._routes.base import Context, Span
 from shmem._waiting.progress import Steps
 from shmem.errors import UnsupportedError
 from shmem.halo._geometry import Mirror, Mirrors
@@ -76,7 +71,9 @@ class Ghosts:
         shape = batch + self._shape
         exposed = all(a == b for a, b, n in zip(strides, c_strides(shape, itemsize), shape, strict=True) if n > 1)
         receives = self._ghost_boxes(batch, strides)
-        program.exchange(Schedule(sends, receives, strided=True, exposed=exposed, among_neighbours=True), _ARRAY, _ARRAY)
+        program.exchange(
+            Schedule(sends, receives, strided=True, exposed=exposed, among_neighbours=True), _ARRAY, _ARRAY
+        )
 
     def _add_accumulate(self, program: Program, batch: tuple[int, ...], strides: tuple[int, ...]) -> None:
         """The buffer is not symmetric, since allocating such a one for a new batch would wait for the whole team."""

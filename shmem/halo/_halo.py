@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from shmem._device.arrays import c_strides
 from shmem._arguments import as_ints, as_items, brief
-from shmem._device.arrays import Array, as_dtype, dtype_label
+from shmem._device.arrays import Array, as_dtype, c_strides, dtype_label
 from shmem._engine import entry, request
 from shmem._engine.entry import Call
 from shmem._engine.request import Request

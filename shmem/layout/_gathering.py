@@ -9,7 +9,6 @@ import numpy as np
 
 from shmem._device.arrays import Array, Buffer
 from shmem._engine.entry import Call
-from shmem._engine.exchange import Exchange
 from shmem._protocol.signature import Signature, dtype_code, dtype_name, fingerprint
 from shmem._waiting.progress import Steps
 from shmem.layout._blocks import Decomposition, TableDecomposition, extents
@@ -40,11 +39,11 @@ def gather(call: Call, blocks: Decomposition, local: Buffer, root: int | None) -
     signature, detail = _describe(call, blocks, root, local)
     dst, src = call.reach(call.take(whole, "the result"), written=True), call.reach(local)
     boxes = Redistribution(state.rank, blocks, targets, batch)
-    exchange = Exchange(state, boxes.schedule(local.dtype.itemsize, dst.array.strides, src.array.strides))
+    schedule = boxes.schedule(local.dtype.itemsize, dst.array.strides, src.array.strides)
+    exchange = call.exchange(schedule, signature, dst, src, detail, awaited=True)
 
     def steps() -> Steps[Array | None]:
-        yield from call.agree(signature, detail)
-        yield from call.exchange(exchange, signature, dst, src)
+        yield from exchange
         return whole if root in (None, state.rank) else None
 
     return steps()
@@ -76,6 +75,6 @@ def scatter(call: Call, blocks: Decomposition, local: Array, whole: Array | None
     given = whole if root == state.rank else np.empty((*local.shape[:-ndim], *[0] * ndim), local.dtype)
     dst, src = call.take(local, "a"), call.reach(call.take(given, "whole"))
     boxes = Redistribution(state.rank, _whole_on(root, blocks.shape, state.size), blocks, local.shape[:-ndim])
-    exchange = Exchange(state, boxes.schedule(local.dtype.itemsize, dst.array.strides, src.array.strides))
+    schedule = boxes.schedule(local.dtype.itemsize, dst.array.strides, src.array.strides)
     signature, detail = _describe(call, blocks, root, dst)
-    return call.exchange(exchange, signature, dst, src, detail)
+    return call.exchange(schedule, signature, dst, src, detail)

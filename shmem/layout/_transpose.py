@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
-from shmem._device.arrays import Array, as_dtype, check_apart
+from shmem._device.arrays import Array, as_dtype, c_strides, check_apart
 from shmem._engine import entry
 from shmem._engine.entry import Call
-from shmem._engine.exchange import Exchange
 from shmem._engine.program import Program
 from shmem._protocol.signature import Op, Signature, dtype_code, dtype_name, fingerprint
 from shmem._protocol.verdict import same_everywhere
@@ -19,7 +17,7 @@ from shmem.layout._layout import Layout
 from shmem.layout._redistribution import Redistribution
 from shmem.team import _state_of
 
-_tokens = itertools.count()  # tell transposes apart in the team's caches
+_TRANSPOSE = int(Op.TRANSPOSE)  # a plain integer reaches native code faster
 
 
 class Transpose:
@@ -64,7 +62,7 @@ class Transpose:
             raise TypeError(f"Transpose takes two layouts, not {type(source).__name__} and {type(target).__name__}")
         self.source, self.target = source, target
         self._state = _state_of(known.team)
-        self._token: int | None = None  # None once closed
+        self._run, self._owner, self._closed = entry.entry_of(self._state).run, self._state.new_owner(self), False
         entry.run(self._state, Op.MAKE_TRANSPOSE, None, lambda call: self._make(call, dtype))
         self._state.dependents.add(self)
 
@@ -77,7 +75,7 @@ class Transpose:
         if source.global_shape != target.global_shape:
             raise ValueError(f"the target has shape {target.global_shape}, but {source.global_shape} is expected")
         self.dtype = as_dtype(dtype)
-        self._token = next(_tokens)
+        self._program(call, (), *(c_strides(layout.shape, self.dtype.itemsize) for layout in (target, source)))
 
         def steps() -> Steps[None]:
             yield from call.agree()
@@ -113,10 +111,10 @@ class Transpose:
         ClosedError
             If the transpose or its team has been closed.
         """
-        entry.cache_of(self._state).run(Op.TRANSPOSE, dst, src, self._token, stream, self._exchange)
+        self._run(_TRANSPOSE, self._owner, dst, src, None, stream, self._exchange)
 
     def _exchange(self, call: Call, dst: object, src: object, _: object) -> Steps[None]:
-        if self._token is None:
+        if self._closed:
             raise ClosedError("the transpose has been closed")
         to, source = self.target._take(call, dst, "dst", written=True), self.source._take(call, src, "src")
         for name, buffer in ("dst", to), ("src", source):
@@ -127,17 +125,25 @@ class Transpose:
             raise ValueError(f"dst has leading axes {dst_batch} and src has {batch}. They must be the same")
         check_apart(to, source)
         to, source = call.reach(to, written=True), call.reach(source)
-        detail = f"arrays {f'with leading axes {batch} ' if batch else ''}to {self}"
-        size = math.prod((*batch, *self.source.global_shape))
-        program = Program(self._state, Signature(call.op, dtype_code(self.dtype), size, fingerprint(detail)), detail)
-        boxes = Redistribution(self._state.rank, self.source._blocks, self.target._blocks, batch)
-        schedule = boxes.schedule(self.dtype.itemsize, to.array.strides, source.array.strides)
-        program.exchange(Exchange(self._state, schedule))
-        return call.play(program, to, source)
+        return call.play(self._program(call, batch, to.array.strides, source.array.strides), to, source)
+
+    def _program(self, call: Call, batch: tuple[int, ...], *strides: tuple[int, ...]) -> Program:
+        """For a destination and a source with those leading axes and strides."""
+
+        def build() -> Program:
+            state, size = self._state, math.prod((*batch, *self.source.global_shape))
+            detail = f"arrays {f'with leading axes {batch} ' if batch else ''}to {self}"
+            program = Program(state, Signature(Op.TRANSPOSE, dtype_code(self.dtype), size, fingerprint(detail)), detail)
+            boxes = Redistribution(state.rank, self.source._blocks, self.target._blocks, batch)
+            program.exchange(boxes.schedule(self.dtype.itemsize, *strides))
+            return program
+
+        return call.compiled((batch, strides), build, self._owner)
 
     def close(self) -> None:
         """Release the transpose. It waits for no other rank, and closing twice is harmless."""
-        self._token = None
+        self._closed = True
+        self._state.cache.forget(self._owner)
 
     _discard = close
 

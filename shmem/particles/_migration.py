@@ -13,7 +13,6 @@ from shmem._arguments import nested_shape
 from shmem._device import kernels, memory
 from shmem._device.arrays import Array, Buffer, c_strides
 from shmem._engine.call import Call
-from shmem._engine.exchange import Exchange
 from shmem._protocol.schedule import Box, Schedule
 from shmem._protocol.signature import Op, Signature, dtype_code, dtype_name, fingerprint
 from shmem._waiting.progress import Steps

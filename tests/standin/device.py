@@ -24,6 +24,8 @@ _busy = {}  # the streams that have work, as an ordered set
 _running = False
 _fault = None
 streams = {}
+kernels = {}
+"""By their address."""
 
 
 class Work:

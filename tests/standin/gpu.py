@@ -1,15 +1,20 @@
 """shmem._gpu, as shmem/_gpu.pyi describes it. The host's channel does the work of the exchange kernel."""
 
 import ctypes
+import functools
 import operator
 import os
 import time
 import weakref
 
+import numpy as np
+
 from shmem import _host
 from shmem._protocol.signature import Flag
 from shmem.errors import DeviceError, OutOfMemoryError
-from standin import BACKEND, IS_HIP, SHARING, device, memory
+from standin import BACKEND, IS_HIP, SHARING, build, device, memory
+
+adapters = build.adapters()
 
 MAX_KERNEL_RANKS = 64
 STATE_BYTES = 1024
@@ -90,8 +95,12 @@ def advise_coarse_grain(index, address, nbytes):
     pass
 
 
-def transfer(index, to, source, nbytes, stream):
-    device.stream_at(stream).add(lambda: ctypes.memmove(to, source, nbytes))
+def transfer(index, moves, stream):
+    """A single contiguous move may touch pageable memory."""
+    if len(moves) == 1 and all(shape.contiguous for _, shape, _ in moves[0][:2]):
+        device.stream_at(stream).add(lambda: _host.copy(moves))
+    else:
+        copy(index, moves, stream)
 
 
 def fill(index, to, byte, nbytes, stream):
@@ -165,11 +174,32 @@ class Event:
         return later.work.finished - self.work.finished
 
 
-class Holds:
-    def __init__(self, index):
+def Device(index):
+    return adapters.Device(Gpu())
+
+
+class Gpu:
+    """As `Device` in native/engine/device.h."""
+
+    copy, transfer, is_idle, new_marker = (staticmethod(functools.partial(f, 0)) for f in (copy, transfer, is_idle, Event))
+
+    def __init__(self):
         self._holds = []
 
-    def add(self, stream, *objects):
+    def fold(self, dtype, op, out, sources, nbytes, stream):
+        def run():
+            for address in out, *sources:
+                memory.check_reachable(address)
+            adapters.fold(dtype, op, out, sources, nbytes)
+
+        device.stream_at(stream).add(run)
+
+    def launch(self, function, grid, block, shared_bytes, addresses, stream):
+        kernel = device.kernels[function]
+        values = [np.void(ctypes.string_at(at, n)) for at, n in zip(addresses, kernel.argument_bytes(), strict=True)]
+        device.stream_at(stream).add(kernel.bind(grid, block, values, shared_bytes))
+
+    def hold(self, stream, objects):
         event = Event(0)
         event.record(stream)
         self._holds.append((event, objects))
@@ -245,15 +275,16 @@ class Memory:
     __del__ = release
 
 
-class Channel:
+class Channel(adapters.Channel):
     """Keeps the state that native/kernels/kernels.h gives a channel."""
 
     _waiting = 0, []
 
     def __init__(self, index, roster, mailboxes, state, ungated, most, one_gpu, timeout):
-        behind = _host.adapters.geometry(roster).mailbox_bytes
+        super().__init__()
+        behind = adapters.geometry(roster).mailbox_bytes
         self._channel = _host.Channel(roster, mailboxes, [at + behind for at in mailboxes], None, 1 << 62)
-        self._holds, self._timeout, self._neighbours = Holds(index), timeout, []
+        self._timeout, self._neighbours = timeout, []
         self._words = (ctypes.c_uint32 * 3).from_address(state)  # sequence, failed, broken
         self._operations, self._faults, self._answer = set(), [], (False, [])
         self._alarm, self._failures, self.exchanges, self.tag = ctypes.c_uint32(), set(), 0, 0
@@ -263,27 +294,23 @@ class Channel:
     def set_neighbours(self, places):
         self._neighbours = places
 
-    def start(self, exchange, stream, captured, owner, first, second, third):
-        (exchange, op, flags), neighbours = _host.adapters.snapshot(exchange), self._neighbours
+    def launch(self, exchange, op, flags, stream, captured):
         if not captured:
-            self._holds.precede(stream)
             self.exchanges += 1
-        arguments = exchange, op, flags, neighbours, self.tag, 0 if captured else self.exchanges
-        device.stream_at(stream).add(lambda: self._exchange(*arguments))
-        if not captured:
             self._operations.add(op)
-            if owner is not None:
-                self._holds.add(stream, owner, first, second, third)
+        arguments = exchange, op, flags, self._neighbours, self.tag, 0 if captured else self.exchanges
+        device.stream_at(stream).add(lambda: self._exchange(*arguments))
 
-    def revoke(self, op, flags, stream, owner):
+    def succeeded(self):
+        return not self._stall and not self._answer[0]
+
+    def revoke(self, op, flags, stream):
         def run():
             if not self._stall:
                 self._channel.revoke(op, flags)
                 self._failed = self._words[1] = True
 
-        self._holds.precede(stream)
         device.stream_at(stream).add(run)
-        self._holds.add(stream, owner)
 
     def restore(self):
         self._channel.restore()
@@ -295,7 +322,7 @@ class Channel:
         self._channel.tag = tag
         self._channel.start(exchange)
         began = time.monotonic()
-        while (status := self._channel.advance(2, True)) == _WAITING:
+        while (status := self._channel.advance()) == _WAITING:
             if self._gives_up(began, op, self._channel.missing):
                 return
             self._waiting = op, self._channel.missing()
@@ -330,13 +357,6 @@ class Channel:
 
         device.stream_at(stream).add(run)
 
-    def admit(self, stream, owner, held):
-        self._holds.precede(stream)
-        self._holds.add(stream, owner, held)
-
-    def reap(self):
-        return self._holds.reap()
-
     def has_run(self, op):
         return op in self._operations
 
@@ -362,24 +382,12 @@ class Channel:
         return self._stall
 
 
-def Mover(index):
-    def start(moves, stream):
-        work = copy(index, moves, stream)
-        return lambda: device.is_done(work)
-
-    return _host.adapters.Mover(start)
-
-
 def Intake(index, encode_dtype, find_stream, array_type, current_stream):
     def address_of(array):
-        return array.data.ptr if type(array) is array_type and array.flags.c_contiguous else None
+        return array.data.ptr if type(array) is array_type else None
 
     def uncaptured(given):
         stream = current_stream(index) if given is None else find_stream(given)
         return None if stream is None or is_capturing(index, stream.ptr) else stream
 
-    return _host.adapters.Intake(encode_dtype, address_of, uncaptured)
-
-
-def Launcher(channel):
-    return _host.adapters.Launcher(channel.start)
+    return adapters.Intake(encode_dtype, address_of, uncaptured)

@@ -10,6 +10,7 @@ import pytest
 from support import assert_same, delay, need_ranks, pattern, poisoned, scatter_strides, upload
 
 import shmem
+from shmem._protocol import rounds
 from shmem._collectives import algorithms, with_verdict
 from shmem._engine import entry, state
 from shmem._engine.exchange import Exchange
@@ -23,13 +24,14 @@ from shmem._routes.messages import SMALL_BLOCK, chunk_bytes
 @pytest.fixture(scope="module", params=["few ranks", "many ranks"])
 def sized(request, world):
     """A team whose collectives take the rounds of a small team, or those of one of any size."""
-    with pytest.MonkeyPatch.context() as patch, world.split(0, -world.rank) as team:
+    with pytest.MonkeyPatch.context() as patch:
         if request.param == "many ranks":
             patch.setattr(algorithms, "FEW_RANKS", 1)
             patch.setattr(algorithms, "FEW_LEADERS", 1)
             patch.setattr(algorithms, "SCATTERED_BROADCAST", 1 << 16)
-            patch.setattr(with_verdict, "RADIX", 2)
-        yield team
+            patch.setattr(rounds, "RADIX", 2)
+        with world.split(0, -world.rank) as team:
+            yield team
 
 
 def arranged(team, values, form):
@@ -119,10 +121,10 @@ def test_several_boxes_to_a_peer(team, columns, symmetric):
     pairs = [(peer, row) for peer in range(team.size) for row in (0, 2, 4)]
     sends = [Box.within(p, extents, 8, (p, r, 0, 1), strides, ((team.rank, 4 - r, 0, 1), strides)) for p, r in pairs]
     receives = [Box.within(p, extents, 8, (p, 4 - r, 0, 1), strides) for p, r in pairs]
-    exchange = Exchange(state, Schedule(sends, receives, strided=True))
+    schedule = Schedule(sends, receives, strided=True)
 
     def prepare(call):
-        return call.exchange(exchange, Signature(Op.TRANSPOSE), call.take(dst, "dst"), call.take(src, "src"))
+        return call.exchange(schedule, Signature(Op.TRANSPOSE), call.take(dst, "dst"), call.take(src, "src"))
 
     entry.run(state, Op.TRANSPOSE, None, prepare)
     expected = np.full(shape, -1)

@@ -7,8 +7,9 @@ from fft_reference import assert_close, check, forward
 from support import assert_same, delay, need_ranks, pattern, poisoned, random_grid, scatter_strides, upload
 
 import shmem
+from shmem.fft import _executor
 from shmem.fft import Plan, _tuning
-from shmem.fft._lowering import Program
+from shmem.fft import _lowering
 from shmem.fft._planning.steps import Recipe
 from shmem.fft._workspace import Workspace
 
@@ -34,9 +35,14 @@ def test_every_recipe_gives_the_same_result(team, monkeypatch, dtype, via):
 def test_a_slow_rank_is_neither_overtaken_nor_read_early(team, monkeypatch, dtype):
     """Calls follow each other with no barrier, and on the host most chunks have no handshake of their own."""
     monkeypatch.setattr(_tuning, "default_recipe", lambda _, __, grid, ___: Recipe(grid, 6))
-    act = Program._act
+    lower = _lowering.lower
+
+    def lower_with_delays(program, *arguments, watched, **options):
+        return lower(program, *arguments, watched=True, **options)
+
     if team.rank == team.size // 2:
-        monkeypatch.setattr(Program, "_act", lambda *arguments: delay(team.device, 0.002) or act(*arguments))
+        monkeypatch.setattr(_executor, "lower", lower_with_delays)
+        monkeypatch.setattr(_lowering, "_watch", lambda _: delay(team.device, 0.002))
     wholes = [pattern((6 * team.size + 1, 2 * team.size, 5), dtype, number) for number in range(3)]
     with Plan(team, wholes[0].shape, dtype) as plan:
         results = [plan.forward(upload(team, whole[plan.input.slices])) for whole in wholes]

@@ -168,8 +168,7 @@ def test_a_faulty_kernel_on_one_rank_sends_all_to_the_library(world, monkeypatch
         assert old in text
         return text.replace(old, new) if kernel.kind == kind and world.rank == 0 else text, constants
 
-    monkeypatch.setattr(source, "generate", generate)
-    monkeypatch.setattr(generator, "_compiled", generator._compiled.__wrapped__)
+    monkeypatch.setattr(generator, "_generate", generate)
     monkeypatch.setattr(gpu, "_sound", set())
     with pytest.warns(RuntimeWarning, match="another rank" if world.rank else cause):
         plan = Plan(world, (20, 18, 35), "c8")

@@ -14,7 +14,7 @@ from support import assert_same, is_poison, need_ranks, poisoned, scatter_stride
 import shmem
 from shmem.fft import Plan, _tuning
 from shmem.fft._local.runtime import Quirks
-from shmem.fft._lowering import Program
+from shmem.fft import _lowering
 from shmem.fft._planning.problem import KINDS
 from shmem.fft._planning.steps import Recipe
 
@@ -409,25 +409,24 @@ def test_a_failure_in_one_ranks_transform_raises_on_all(world, monkeypatch, erro
     if world.device.backend != "host":
         pytest.skip("on a GPU the steps allocate nothing and raise no floating-point error")
     monkeypatch.setattr(_tuning, "default_recipe", lambda _, __, cut, ___: Recipe(cut, 3))
+    act, taken, failing_step = _lowering._call_back, [], 0
+
+    def failing(executor, areas, action, *others):
+        def fail(memory):
+            raise error("no luck")
+
+        taken.append(action)
+        return act(executor, areas, fail if len(taken) == failing_step else action, *others)
+
+    if world.rank == 0:
+        monkeypatch.setattr(_lowering, "_call_back", failing)
     with Plan(world, (12, 12, 12), "f8", grid=grid) as plan:
-        u, act, taken = np.ones(plan.input.shape), Program._act, []
-
-        def failing(program, action, memory):
-            def fail(memory):
-                raise error("no luck")
-
-            taken.append(action)
-            return act(program, fail if len(taken) == failing_step else action, memory)
-
-        with monkeypatch.context() as patch:
-            if world.rank == 0:
-                patch.setattr(Program, "_act", failing)
-            failing_step = 0
-            plan.forward(u)
-            for failing_step in range(1, world.comm.bcast(len(taken)) + 1):  # noqa: B007
-                taken.clear()
-                with pytest.raises(error, match=r"forward FFT.*rank 0.*no luck"):
-                    plan.forward(u)
+        u = np.ones(plan.input.shape)
+        plan.forward(u)
+        for failing_step in range(1, world.comm.bcast(len(taken)) + 1):  # noqa: B007
+            taken.clear()
+            with pytest.raises(error, match=r"forward FFT.*rank 0.*no luck"):
+                plan.forward(u)
         check(plan, rounds=1)
 
 

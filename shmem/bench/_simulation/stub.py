@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from shmem._comm import mpi
 from shmem._comm.group import digest
-from shmem._protocol.verdict import DATA_TAG
 
 RANKS_PER_NODE = 8
+DATA_TAG = 0
 
 
 @dataclasses.dataclass

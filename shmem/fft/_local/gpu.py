@@ -87,7 +87,7 @@ class GpuLibrary(Library):
     def clear(self, axis: int, indices: range) -> Pass:
         return Gather(self.runtime, tables.zeros(indices), axis)
 
-    def push_scaled(self, parts: Sequence[Parcel], src: View, scale: float) -> Action:
+    def push_scaled(self, parts: Sequence[Parcel], src: View, scale: float) -> list[Action]:
         return gather.push_scaled(self.runtime, parts, src, scale)
 
     def passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:
@@ -180,10 +180,10 @@ class _Product(Pass):
     def scaled(self, factor: float) -> Pass:
         return _Product(self._runtime, self._scale * factor)
 
-    def compile(self, dst: View, src: View, where: Where) -> Action:
+    def compile(self, dst: View, src: View, where: Where) -> list[Action]:
         runtime = self._runtime
 
         def run(memory: Memory) -> None:
             runtime.multiply(runtime.array(dst, memory), runtime.array(src, memory), memory.factor[where], self._scale)
 
-        return run
+        return [run]

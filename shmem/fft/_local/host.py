@@ -64,8 +64,8 @@ class HostLibrary(Library):
 
 
 class _Copy(Pass):
-    def compile(self, dst: View, src: View, where: Where) -> Action:
-        return lambda memory: np.copyto(dst.on_host(memory), src.on_host(memory))
+    def compile(self, dst: View, src: View, where: Where) -> list[Action]:
+        return [lambda memory: np.copyto(dst.on_host(memory), src.on_host(memory))]
 
 
 class _Tiled(Pass):
@@ -85,7 +85,7 @@ class _Tiled(Pass):
     def result(self, form: Form) -> Form:
         return functools.reduce(lambda before, transform: transform.result(before), self._transforms, form)
 
-    def compile(self, dst: View, src: View, where: Where) -> Action:
+    def compile(self, dst: View, src: View, where: Where) -> list[Action]:
         library, ndim = self._library, len(src.shape)
         axes = list(range(-ndim, 0))
         if self._halved:  # real rows must be contiguous in the tile
@@ -109,7 +109,7 @@ class _Tiled(Pass):
                 result = dst.on_host(memory)
                 transform(result, result if dst == src else src.on_host(memory), result, factor_of(memory), False)
 
-            return run_in_result
+            return [run_in_result]
 
         steps = _tile_shape(wide, list(lengths))
         padded = (*steps[:-1], steps[-1] + library.padding(steps[-1], wide.dtype.itemsize))
@@ -125,7 +125,7 @@ class _Tiled(Pass):
             for tile, used in tiles:
                 transform(result[tile], source[tile], room[used], None if factor is None else factor[tile], streaming)
 
-        return run_in_tiles
+        return [run_in_tiles]
 
 
 class _TileTransform:

@@ -5,22 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmem._device import kernels
 from shmem._device.arrays import Array, Buffer
 from shmem._device.backends import Backend
 from shmem.errors import DeviceError, OutOfMemoryError
 from shmem.fft._planning.problem import complex_dtype, real_dtype
 from shmem.fft._planning.views import Memory, View
 
-Kernel = Callable[[tuple[int, ...], tuple[int, ...], tuple[Any, ...]], None]
-"""Takes the grid, the block and the arguments. An `int` is passed as 64 bits, and a `float` as a double."""
-
-SOURCE = Path(__file__).parent / "vendor" / "gather.hip"
 _AMD_SHARED_BYTES = 64 << 10
 _TYPES = {"FF": "C2C", "fF": "R2C", "Ff": "C2R", "DD": "Z2Z", "dD": "D2Z", "Dd": "Z2D"}
 
@@ -92,7 +88,7 @@ class Runtime:
         self._backend, self._cupy = backend, backend.cupy
         self._cufft = importlib.import_module("cupy.cuda.cufft")
         self.vendor, self.index, self.multiprocessors = backend.name, backend.index, backend.properties.multiprocessors
-        self.load = _loader(self._cupy, backend.name)
+        self.load = functools.partial(kernels.load, backend)
         self.quirks = ROCM_QUIRKS if backend.name == "hip" else Quirks()
 
     def plan(self, batch: Batch) -> LibraryPlan:
@@ -110,18 +106,13 @@ class Runtime:
         except (self._cufft.CuFFTError, OverflowError) as error:
             raise DeviceError(f"the FFT library made no plan for {count} transforms of {lengths}: {error}") from None
 
-    def kernel(self, name: str, real: np.dtype[Any], source_parts: int, result_parts: int) -> Kernel:
+    def kernel(self, name: str, real: np.dtype[Any], source_parts: int, result_parts: int) -> Any:
         """Loaded now, since a load can wait for a running exchange kernel."""
-        module = _module(self._cupy, self._backend.index, source_text(real, source_parts, result_parts))
-        return module.get_function(name).kernel  # type: ignore[no-any-return]
+        return self.load(source_text(real, source_parts, result_parts), name)
 
     def upload(self, table: Array) -> Buffer:
-        """The bytes of a NumPy array, in device memory and ready for use on any stream."""
-        backend = self._backend
-        with backend.side:
-            array = self._cupy.asarray(np.frombuffer(table.tobytes(), np.uint8))
-        backend.finish(backend.side)
-        return Buffer(array)
+        """The bytes of a NumPy array, whatever its dtype."""
+        return self._backend.upload(np.frombuffer(table.tobytes(), np.uint8))
 
     def allocate(self, nbytes: int) -> Buffer:
         with self._backend.side:
@@ -154,32 +145,11 @@ def shared_bytes(backend: Backend) -> int:
     return int(backend.cupy.cuda.Device(backend.index).attributes["MaxSharedMemoryPerBlockOptin"])
 
 
-@functools.cache
-def _loader(cupy: Any, vendor: str) -> Callable[[str, str, int], Any]:
-    def load(text: str, name: str, shared_bytes: int) -> Any:
-        """A function of the grid, the block, the arguments and the bytes of shared memory."""
-        kernel = cupy.RawKernel(text, name, options=("--std=c++17",))
-        if vendor == "cuda":
-            kernel.max_dynamic_shared_size_bytes = shared_bytes
-        return kernel.kernel
-
-    return load
-
-
 def source_text(real: np.dtype[Any], source_parts: int, result_parts: int) -> str:
-    names = {"REAL": "float" if real.itemsize == 4 else "double", "SOURCE_PARTS": source_parts}
-    names["RESULT_PARTS"] = result_parts
-    return "".join(f"#define {name} {value}\n" for name, value in names.items()) + _source()
-
-
-@functools.cache
-def _source() -> str:
-    return SOURCE.read_text()
-
-
-@functools.cache
-def _module(cupy: Any, device: int, text: str) -> Any:
-    return cupy.RawModule(code=text, options=("--std=c++17",))
+    name = "float" if real.itemsize == 4 else "double"
+    return kernels.source(
+        "fft/_local/vendor/gather.hip", REAL=name, SOURCE_PARTS=source_parts, RESULT_PARTS=result_parts
+    )
 
 
 @functools.cache

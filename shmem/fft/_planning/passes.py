@@ -56,8 +56,8 @@ class Pass(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def compile(self, dst: View, src: View, where: Where) -> Action:
-        """Makes all plans and tables, so that the action allocates nothing."""
+    def compile(self, dst: View, src: View, where: Where) -> list[Action]:
+        """Makes all plans and tables, so that the actions allocate nothing."""
 
 
 class Library(abc.ABC):
@@ -96,7 +96,7 @@ class Library(abc.ABC):
         """Sets these indices to zero, in place. Needed only if passes resize."""
         raise NotImplementedError
 
-    def push_scaled(self, parts: Sequence[Parcel], src: View, scale: float) -> Action:
+    def push_scaled(self, parts: Sequence[Parcel], src: View, scale: float) -> list[Action]:
         """Stores the parts of `src`, scaled, into the peers' workspaces. Needed only if a scale is missing."""
         raise NotImplementedError
 

@@ -12,8 +12,13 @@ import numpy as np
 from shmem._device.arrays import Array, Buffer
 from shmem.fft._planning.problem import Form
 
-INPUT, OUTPUT, WORKSPACE, PEERS = range(4)
-"""The areas of memory that a call has. The last stands for the peers' workspaces, which only a `Routing` reaches."""
+INPUT, OUTPUT, WORKSPACE, PEERS, PEER_TABLE, VERDICT = range(6)
+"""The areas of memory that a call has.
+
+`PEERS` stands for the peers' workspaces, which only a `Routing` reaches, and has the address 0. `PEER_TABLE` has the
+address of each direct rank's workspace. `VERDICT` has two words, of which one is set if the call must not go on; its
+address is 0 if the host would know.
+"""
 
 Order = tuple[int, ...]
 """The axes that lie outermost in memory. The others follow in C order."""
@@ -27,20 +32,39 @@ class Memory:
     """Of the areas, which are contiguous."""
     areas: Sequence[Buffer] = ()
     """A repeated call on a GPU has only their addresses."""
-    peers: int = 0
-    """The address of a table with that of each direct rank's workspace."""
-    verdict: int = 0
-    """The address of two words, of which one is set if the call must not go on. 0 if the host would know."""
     factor: Array = None
     """That of `convolve`, broadcast to this rank's spectrum."""
-
-    @classmethod
-    def of(cls, areas: Sequence[Buffer], peers: int = 0) -> Memory:
-        return cls((*(area.address for area in areas), 0), areas, peers)
 
 
 Action = Callable[[Memory], None]
 """Local work, which runs on the current stream."""
+
+
+class Address(NamedTuple):
+    area: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """An action that launches a kernel, and that native code can therefore repeat."""
+
+    function: Any
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    arguments: Sequence[Sequence[int | float | Address]]
+    """Each is one word of 64 bits, or a struct of several integers."""
+    held: object = None
+    """The tables that the arguments point to."""
+    shared_bytes: int = 0
+
+    def __call__(self, memory: Memory) -> None:
+        values: list[object] = []
+        for argument in self.arguments:
+            words = [memory.addresses[w.area] + w.offset if isinstance(w, Address) else w for w in argument]
+            # CuPy is slow to pass a dtype with fields.
+            values.append(np.array(words, np.int64).view(f"V{8 * len(words)}") if len(words) > 1 else words[0])
+        self.function(self.grid, self.block, tuple(values), self.shared_bytes)
 
 
 class View(NamedTuple):

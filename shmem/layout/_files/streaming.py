@@ -16,7 +16,6 @@ from shmem._device.arrays import FLAT, Array, Buffer, Move
 from shmem._device.backends import GpuBackend
 from shmem._device.operands import Operands
 from shmem._engine.entry import Call
-from shmem._engine.exchange import Exchange
 from shmem._protocol.signature import Signature
 from shmem._waiting.progress import Steps
 from shmem.layout._blocks import Block, Decomposition, extents
@@ -145,10 +144,10 @@ class Stream:
                 schedule.sends, src, unpacks = flat, packed, []
             else:
                 schedule.receives, schedule.exposed, dst = flat, False, packed
-        exchange = Exchange(call.state, schedule)
+        exchange = call.exchange(schedule, Signature(call.op), dst, src)
 
         def steps() -> Steps[None]:
-            yield from call.exchange(exchange, Signature(call.op), dst, src)
+            yield from exchange
             yield from call.state.settle(call.stream)
             _host.copy(unpacks)
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import functools
-import os
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +40,7 @@ class Choices(NamedTuple):
 
 
 class Generator:
-    """`direct` are the ranks in `Memory.peers`."""
+    """`direct` are the ranks in `PEER_TABLE`."""
 
     def __init__(self, runtime: Runtime, norm: str, choices: Choices, direct: Sequence[int]) -> None:
         self._runtime, self._norm, self._choices = runtime, norm, choices
@@ -85,7 +81,8 @@ class Generator:
 
     def loaded(self, kernel: Kernel) -> Loaded:
         if kernel not in self._loaded:
-            function, constants = _compiled(self._runtime.load, self._runtime.index, kernel)
+            text, constants = _generate(kernel)
+            function = self._runtime.load(text, source.ENTRY, kernel.shared_bytes)
             self._loaded[kernel] = Loaded(function, self.upload(constants))
         return self._loaded[kernel]
 
@@ -101,17 +98,4 @@ class Generator:
         return max(min(running * 3 // 2, round(_RING_BYTES / 2 / plane_bytes)), running)
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(load: Any, device: int, kernel: Kernel) -> tuple[Any, Any]:
-    text, constants = source.generate(kernel)
-    with _one_on_this_node(text):
-        return load(text, source.ENTRY, kernel.shared_bytes), constants
-
-
-@contextlib.contextmanager
-def _one_on_this_node(text: str) -> Iterator[None]:
-    """The first process compiles. The others then find the kernel in CuPy's cache on disk."""
-    descriptor = os.open(f"/dev/shm/shmem-fft-{os.getuid()}.lock", os.O_CREAT | os.O_WRONLY | os.O_NOFOLLOW, 0o600)
-    with open(descriptor, "wb") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX, 1, zlib.crc32(text.encode()))
-        yield
+_generate = functools.lru_cache(maxsize=256)(source.generate)

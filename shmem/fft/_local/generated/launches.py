@@ -16,11 +16,11 @@ from shmem.fft._local.generated.tiling import LINE_BYTES
 from shmem.fft._planning.passes import Pass, Where, narrowed
 from shmem.fft._planning.problem import Form
 from shmem.fft._planning.routing import Routing
-from shmem.fft._planning.views import Action, Memory, View, equal_parts
+from shmem.fft._planning.views import PEER_TABLE, VERDICT, Action, Address, Launch, View, equal_parts
 
 _LOOPS = 3
 _MAX_THREADS = 1 << 31  # of a launch: HIP counts them in 32 bits, and so do the kernels their lines
-_FACTOR_WORDS = slice(4, 14)  # of `Launch`
+_FACTOR_WORDS = 10  # of `Launch` in kernels.h
 
 
 class Loaded(NamedTuple):
@@ -43,7 +43,7 @@ class Resources(Protocol):
         """How many planes of so many tiles the second axis must be behind the first, not to wait for it."""
 
     def place(self, rank: int) -> int:
-        """That of its workspace in `Memory.peers`."""
+        """That of its workspace in `PEER_TABLE`."""
 
 
 class _Side(NamedTuple):
@@ -103,25 +103,20 @@ class GeneratedPass(Pass):
             return "source"
         return None if _can_pair(self._last, dst) else "result"
 
-    def compile(self, dst: View, src: View, where: Where) -> Action:
+    def compile(self, dst: View, src: View, where: Where) -> list[Action]:
         loops = [a for a in range(-1, -len(dst.shape) - 1, -1) if a not in self.axes and dst.shape[a] > 1]
         is_deep = len(loops) + len(self.axes) - 1 > _LOOPS
         if not is_deep and (not loops or self._blocks(dst, src) * self.kernel.threads < _MAX_THREADS):
-            return self._launch(dst, src, where, loops)
+            return [self._launch(dst, src, where, loops)]
         axis = (min if is_deep else max)(loops, key=dst.shape.__getitem__)
-        actions = [
-            self.compile(dst.part(axis, indices), src.part(axis, indices), narrowed(where, axis, indices))
+        return [
+            action
             for indices in equal_parts(dst.shape[axis], dst.shape[axis] if is_deep else 2)
+            for action in self.compile(dst.part(axis, indices), src.part(axis, indices), narrowed(where, axis, indices))
         ]
 
-        def run(memory: Memory) -> None:
-            for action in actions:
-                action(memory)
-
-        return run
-
     def _blocks(self, dst: View, src: View) -> int:
-        """No fewer than a launch would have."""
+        """An upper bound on the number of blocks that this pass launches."""
         planes = math.prod(n for axis, n in enumerate(dst.shape, -len(dst.shape)) if axis not in self.axes)
         if self.kernel.kind != "two_axes":
             return 2 * planes // self.kernel.tilings[0].lines + 1
@@ -142,21 +137,19 @@ class GeneratedPass(Pass):
         if routing:
             held.append(self._resources.upload(self._routes(routing, where)))
         tables = constants.address, held[-1].address if routing else 0
-        scale = np.float64(self._scale).view(np.int64)
-        array = np.array([*[0] * _FACTOR_WORDS.stop, *tables, scale, *phases, *ring], np.int64)
-        words, arguments = array.data, (array.view(f"V{array.nbytes}"),)  # CuPy is slow to pass a dtype with fields
-        grid, block, shared = (blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes
-        write_at, read_at = 0 if self._stores else dst.offset, src.offset
-        is_remote, multiplies = bool(routing and routing.remote), kernel.kind == "convolution"
+        arrays = Address(dst.area, 0 if self._stores else dst.offset), Address(src.area, src.offset)
+        head = [*arrays, Address(VERDICT), Address(PEER_TABLE) if routing and routing.remote else 0]
+        tail = [*tables, int(np.float64(self._scale).view(np.int64)), *phases, *ring]
 
-        def run(memory: Memory, held: object = held) -> None:
-            words[0], words[1] = memory.addresses[dst.area] + write_at, memory.addresses[src.area] + read_at
-            words[2], words[3] = memory.verdict, memory.peers * is_remote
-            if multiplies:
-                array[_FACTOR_WORDS] = _factor_words(memory.factor[where], self.axes[0], loops)
-            function(grid, block, arguments, shared)
+        def launch(factor: Sequence[int]) -> Launch:
+            words: list[Any] = [*head, *factor, *tail]
+            return Launch(
+                function, (blocks, 1, 1), (kernel.threads, 1, 1), [words], (constants, held), kernel.shared_bytes
+            )
 
-        return run
+        if kernel.kind == "convolution":  # each call brings a factor with strides of its own
+            return lambda memory: launch(_factor_words(memory.factor[where], self.axes[0], loops))(memory)
+        return launch([0] * _FACTOR_WORDS)
 
     def _pitch(self, length: int, result: _Side, loops: Sequence[int]) -> int:
         """Where the result's rows begin at cache lines, so do the tiles."""

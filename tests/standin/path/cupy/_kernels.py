@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from standin import device
 
 from cupy import cuda
 from cupy._core import ndarray
@@ -74,6 +75,8 @@ class RawKernel:
     @property
     def kernel(self):
         self.compile()
+        self.ptr = id(self)
+        device.kernels[self.ptr] = self
         return self
 
     def compile(self):
@@ -81,9 +84,16 @@ class RawKernel:
         library.standin_sizes.restype, library.standin_begin.restype = ctypes.POINTER(ctypes.c_int), ctypes.c_void_p
         return library
 
+    def argument_bytes(self):
+        return list(itertools.takewhile(bool, self.compile().standin_sizes()))
+
     def __call__(self, grid, block, arguments, shared_mem=0, stream=None):
+        with stream or cuda.get_current_stream():
+            cuda.current().add(self.bind(grid, block, arguments, shared_mem))
+
+    def bind(self, grid, block, arguments, shared_mem):
         library, values = self.compile(), [_by_value(argument) for argument in arguments]
-        expected = list(itertools.takewhile(bool, library.standin_sizes()))
+        expected = self.argument_bytes()
         if [value.nbytes for value in values] != expected:
             raise TypeError(f"the kernel takes arguments of {expected} bytes, not {[v.nbytes for v in values]}")
         sizes = [*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3]]
@@ -100,8 +110,7 @@ class RawKernel:
             while not library.standin_resume(ctypes.c_void_p(launch)):
                 yield
 
-        with stream or cuda.get_current_stream():
-            cuda.current().add(run)
+        return run
 
 
 class RawModule:
