@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 T = TypeVar("T")
 
 SUITES = (
-    *("alltoall", "allreduce", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"),
+    *("alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"),
     *("scale", "spectral", "files", "halo", "migrate"),
 )
 """Each is a module of this package with a function `suite(run)`."""

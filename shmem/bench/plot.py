@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from shmem.bench.report import Report, Row
 
-_SWEEPS = ("alltoall", "allreduce", "collectives")
+_SWEEPS = ("alltoall", "collectives")
 _COLOURS = (*(f"C{i}" for i in range(10)), "indigo", "gold", "lightgreen", "salmon", "teal", "tan", "magenta")
 
 

@@ -9,7 +9,7 @@ from support import run_job
 from shmem.bench import options
 
 # The suites for halos, files and the like are tested beside what they measure.
-SUITES = ["alltoall", "allreduce", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"]
+SUITES = ["alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"]
 QUICK = ["--budget", "0.002", "--samples", "2"]
 
 # Each call runs as usual, and then one element on the last rank goes wrong.
