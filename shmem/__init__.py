@@ -23,7 +23,7 @@ if importlib.util.find_spec("shmem._host") is None:
 from shmem import fft, system
 from shmem._device import ranges as _ranges
 from shmem._device.arrays import Array
-from shmem.calls import Request
+from shmem._engine.request import Request
 from shmem.device import Device
 from shmem.errors import (
     ClosedError,

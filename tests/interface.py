@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import importlib
 import inspect
 import re
@@ -14,11 +15,10 @@ import numpy as np
 
 import shmem
 
-COMMANDS = ["shmem.demo", "shmem.info", "shmem.bench"]
-MODULES = ["team", "device", "errors", "layout", "transpose", "streams", "mapping", "fft.plan", "calls"]
+COMMANDS = ["shmem.demo", "shmem.check", "shmem.info", "shmem.bench"]
 SPECIAL = {"__call__", "__enter__", "__exit__", "__eq__", "__hash__", "__cuda_stream__"}
 # The others are made by shmem, and their constructors are private.
-MADE_BY_USERS = {"Device", "Layout", "Transpose", "Plan", "WaitTimeoutError"}
+MADE_BY_USERS = {"Device", "Layout", "Transpose", "Halo", "Plan"}
 
 
 def parameters(function):
@@ -27,8 +27,22 @@ def parameters(function):
     return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in found]
 
 
+@functools.cache
+def modules():
+    """Those from which the manual takes names. PyTorch need not be installed."""
+    with mock.patch.dict(sys.modules, torch=mock.MagicMock()):
+        return [shmem, shmem.fft, shmem.system, importlib.import_module("shmem.torch")]
+
+
 def public_names():
-    return {name: getattr(module, name) for module in (shmem, shmem.fft) for name in module.__all__}
+    """Those of `shmem.system` and `shmem.torch` come with their module's name."""
+    prefixes = ["", "", "system.", "torch."]
+    pairs = zip(prefixes, modules(), strict=True)
+    return {prefix + name: getattr(module, name) for prefix, module in pairs for name in module.__all__}
+
+
+def is_method(value):
+    return inspect.isfunction(value) or inspect.ismethod(value)
 
 
 def signatures():
@@ -36,7 +50,7 @@ def signatures():
     for name, value in public_names().items():
         if inspect.isfunction(value):
             found[name] = parameters(value)
-        for member, function in inspect.getmembers(value, inspect.isfunction) if inspect.isclass(value) else ():
+        for member, function in inspect.getmembers(value, is_method) if inspect.isclass(value) else ():
             if not member.startswith("_") or member == "__call__" or (member == "__init__" and name in MADE_BY_USERS):
                 found[f"{name}.{member}"] = parameters(function)
     return found
@@ -50,6 +64,7 @@ def members():
         request.wait()
         objects = [world, device, device.high, device.event(), device.map(np.zeros(1)), request, layout]
         objects += [shmem.Transpose(layout, layout, float), shmem.fft.Plan(world, (2, 2), float)]
+        objects += [shmem.Halo(layout, 1, float)]
         found = {
             type(item).__name__: sorted(
                 name for name in dir(item) if not name.startswith("_") or name in SPECIAL & set(vars(type(item)))
@@ -62,15 +77,6 @@ def members():
 def error_bases():
     errors = {name: v for name, v in public_names().items() if inspect.isclass(v) and issubclass(v, Exception)}
     return {name: [base.__name__ for base in error.__mro__] for name, error in errors.items()}
-
-
-def exports():
-    """Where each public class can be imported from, apart from `shmem` itself."""
-    modules = {name: importlib.import_module(f"shmem.{name}") for name in MODULES}
-    return {
-        name: sorted(public for public, value in public_names().items() if getattr(module, public, None) is value)
-        for name, module in modules.items()
-    }
 
 
 def flags(command):
@@ -101,11 +107,13 @@ def header():
 
 
 def describe():
+    names = {module.__name__: sorted(module.__all__) for module in modules()}
+    if hasattr(shmem.system, "MPI"):  # not in `__all__`, since importing it starts MPI
+        names["shmem.system"].append("MPI")
     return {
-        "names": {module.__name__: sorted(module.__all__) for module in (shmem, shmem.fft)},
+        "names": names,
         "members": members(),
         "error bases": error_bases(),
-        "exports": exports(),
         "flags": {command: flags(command) for command in COMMANDS},
         "header": {"shmem_device.h": header()},
         "signatures": signatures(),

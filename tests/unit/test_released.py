@@ -1,4 +1,4 @@
-"""Programs written against a release keep working. `released.json` describes commit c2269b6; we may only add."""
+"""Programs written against a release keep working. `released.json` has what the manual of commit 96f8d1a shows."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, run_job
 
 from shmem import _settings
+from shmem.bench.options import SUITES
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 DESCRIBE = "import interface, json, sys; json.dump(interface.describe(), open(sys.argv[1], 'w'))"
@@ -19,7 +20,7 @@ def today(tmp_path_factory):
     status, output = run_job(None, "-c", f"import sys; sys.path.append({str(ROOT / 'tests')!r}); {DESCRIBE}", path)
     assert status == 0, output
     values = {"variables": _settings.VARIABLES, "backends": _settings.BACKENDS, "transports": _settings.TRANSPORTS}
-    return json.loads(path.read_text()) | {"settings": values}
+    return json.loads(path.read_text()) | {"settings": values, "suites": {"shmem.bench": SUITES}}
 
 
 @pytest.mark.parametrize("part", [part for part in RELEASED if part != "signatures"])

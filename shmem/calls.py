@@ -1,5 +1,0 @@
-"""Calls that are in progress."""
-
-from shmem._engine.request import Request
-
-__all__ = ["Request"]
