@@ -166,7 +166,7 @@ def take_in(value: Any, name: str, cupy: Any, *, written: bool = False) -> Buffe
             f"{name} must be writable in place, but {framework}'s arrays are immutable. Pass a NumPy or CuPy array, "
             "and convert that afterwards"
         )
-    elif dlpack.is_lazy(value):
+    elif frameworks.is_lazy(value):
         copied = "is a lazily negated or conjugated tensor. Pass the tensor that it views, or a resolved copy"
         buffer = _import(value.clone(), name, cupy)
     else:

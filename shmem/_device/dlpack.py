@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from ctypes import PYFUNCTYPE, c_char_p, c_int32, c_uint8, c_uint64, c_void_p, py_object
 from typing import Any
 
 import numpy as np
@@ -19,13 +20,28 @@ STAND_INS: dict[tuple[int, int], np.dtype[Any]] = {
 }
 """By DLPack's type code and width, for the types that NumPy lacks: a record that equals no other dtype."""
 
-# Where the type code lies in a DLManagedTensor and in a DLManagedTensorVersioned. Bits and lanes follow it.
-_TYPE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
-_FLAGS_OFFSET, _READ_ONLY, _IS_COPIED = 24, 1, 2  # in a DLManagedTensorVersioned
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+
+class _Tensor(ctypes.Structure):
+    """The start of `DLTensor`, and so of `DLManagedTensor`, which a capsule named `dltensor` holds."""
+
+    _fields_ = (("data", c_void_p), ("device", c_int32 * 2), ("ndim", c_int32), ("code", c_uint8), ("bits", c_uint8))
+
+
+class _Versioned(ctypes.Structure):
+    """The start of `DLManagedTensorVersioned`, which a capsule named `dltensor_versioned` holds."""
+
+    _fields_ = (
+        ("version", c_int32 * 2),
+        ("manager_ctx", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("dl_tensor", _Tensor),
+    )
+
+
+_READ_ONLY, _IS_COPIED = 1, 2  # bits of `flags`
+_capsule_name = PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 class Export:
@@ -45,25 +61,19 @@ class Export:
         capsule = self._producer.__dlpack__(**options)
         name = _capsule_name(capsule)
         if name == b"dltensor_versioned":
-            flags = ctypes.c_uint64.from_address(_capsule_pointer(capsule, name) + _FLAGS_OFFSET).value
-            self.read_only, self.copied = bool(flags & _READ_ONLY), bool(flags & _IS_COPIED)
-        if name in _TYPE_OFFSETS:
-            code_and_bits = (ctypes.c_uint8 * 2).from_address(_capsule_pointer(capsule, name) + _TYPE_OFFSETS[name])
-            self.stand_in = STAND_INS.get((code_and_bits[0], code_and_bits[1]))
-            if self.stand_in is not None:
-                code_and_bits[0] = _UNSIGNED
+            managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+            self.read_only, self.copied = bool(managed.flags & _READ_ONLY), bool(managed.flags & _IS_COPIED)
+            tensor = managed.dl_tensor
+        elif name == b"dltensor":
+            tensor = _Tensor.from_address(_capsule_pointer(capsule, name))
+        else:
+            return capsule  # `from_dlpack` refuses it
+        self.stand_in = STAND_INS.get((tensor.code, tensor.bits))
+        if self.stand_in is not None:
+            tensor.code = _UNSIGNED
         return capsule
 
 
 def on_gpu(value: Any) -> bool:
     """Whether it is a DLPack array outside host memory."""
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _HOST_DEVICES
-
-
-def is_lazy(value: Any) -> bool:
-    """Whether it is a PyTorch tensor whose memory holds the negatives or conjugates of its values, or that has none.
-
-    DLPack has no flag for these. PyTorch exports a negated tensor without a word, and so it does the zeros without
-    memory that autograd passes around, as the gradient of `sgn`.
-    """
-    return hasattr(value, "is_neg") and bool(value.is_neg() or value.is_conj() or value._is_zerotensor())

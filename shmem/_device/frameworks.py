@@ -28,6 +28,15 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_lazy(value: Any) -> bool:
+    """Whether it is a PyTorch tensor whose memory holds the negatives or conjugates of its values, or that has none.
+
+    DLPack has no flag for these. PyTorch exports a negated tensor without a word, and so it does the zeros without
+    memory that autograd passes around, as the gradient of `sgn`.
+    """
+    return hasattr(value, "is_neg") and bool(value.is_neg() or value.is_conj() or value._is_zerotensor())
+
+
 def mark_overwritten(value: Any) -> None:
     """Makes autograd refuse a tensor's old values, if it has saved them. An inference tensor has no version."""
     if is_tensor(value) and not value.is_inference():

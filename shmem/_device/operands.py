@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from shmem._device import dlpack, frameworks
+from shmem._device import frameworks
 from shmem._device.arrays import Buffer
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import RawEvent, RawStream
@@ -84,7 +84,7 @@ class Operands:
         self._may_move = False
         if is_cupy:
             return backend.buffer(value, name, written=written)
-        if self.captured and dlpack.is_lazy(value):
+        if self.captured and frameworks.is_lazy(value):
             raise UnsupportedError(f"{name} is lazily negated or conjugated, so it cannot be captured in a graph")
         with backend.current(), self.stream:  # taking an array orders the current stream after its producer's
             return backend.buffer(value, name, written=written)
