@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmem._comm.abort import Blocking
 from shmem._comm.world import World
 from shmem._engine.entry import Call
 from shmem._waiting.progress import Steps
@@ -66,11 +65,11 @@ class Comparison:
 
         def lock() -> None:
             if first:
-                with self._time_limit():
+                with descriptors.time_limit(self._state.deadlines, self._operation):
                     self._file.try_to_lock(byte)
 
         def look() -> bool:
-            with self._time_limit():
+            with descriptors.time_limit(self._state.deadlines, self._operation):
                 return first or self._file.is_locked_by_another(byte)
 
         yield from self._attempt(lock)
@@ -85,7 +84,7 @@ class Comparison:
         def add(start: int) -> None:
             nonlocal checksum
             data = staging[: self._nbytes - start]
-            with self._time_limit():
+            with descriptors.time_limit(self._state.deadlines, self._operation):
                 self._file.read(start, data)
             digest = hashlib.sha256(start.to_bytes(8, "little"))
             digest.update(data)
@@ -94,6 +93,3 @@ class Comparison:
         own = starts[len(starts) * reader // readers : len(starts) * (reader + 1) // readers]
         yield from streaming.for_each(self._call, self._attempt, add, iter(own))
         return checksum
-
-    def _time_limit(self) -> Blocking:
-        return descriptors.time_limit(self._state.deadlines, self._operation)

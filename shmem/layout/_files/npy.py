@@ -34,25 +34,23 @@ class Header(NamedTuple):
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
 
 
-class _HeaderWritten(Exception):
-    pass
+class _FirstWrite(Exception):
+    """A file that stops its writer, by raising what is first written to it."""
 
-
-class _HeaderCatcher:
     def write(self, header: bytes) -> None:
-        raise _HeaderWritten(header)
+        raise _FirstWrite(header)
 
 
 def encode(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     """The bytes that `numpy.save` puts before a C-ordered array.
 
-    NumPy has no public function for a header of version 3, so it starts on an array without memory, and is stopped.
+    NumPy has no function that writes just a header of version 3. So it saves an array without memory, and is stopped.
     """
     hollow = np.broadcast_to(np.empty((), dtype), shape)
     for version in _VERSIONS:
         try:
-            _format.write_array(_HeaderCatcher(), hollow, version, allow_pickle=False)
-        except _HeaderWritten as written:
+            _format.write_array(_FirstWrite(), hollow, version, allow_pickle=False)
+        except _FirstWrite as written:
             return bytes(written.args[0])
         except ValueError as error:
             reason = error
@@ -83,26 +81,23 @@ def read(file: BinaryIO) -> Header:
     if length > _LONGEST_HEADER:
         raise ValueError(f"has a header of {length} bytes, and the limit is {_LONGEST_HEADER}")
     file.seek(prefix)
-    header = Header(*_parse(file.read(length), "utf-8" if version == (3, 0) else "latin-1"), prefix + length)
-    if header.dtype.hasobject:
-        raise ValueError("holds pickled Python objects, which shmem never loads")
-    if size < header.end:
-        promised = header.end if header.end < 1 << 63 else "more than any file holds"
-        raise ValueError(f"is truncated: it has {size} bytes, and its header promises {promised}")
-    return header
-
-
-def _parse(text: bytes, encoding: str) -> tuple[tuple[int, ...], np.dtype[Any], bool]:
-    """Versions differ only in the encoding, so with escapes in the field names one parser reads them all."""
+    text = file.read(length)
     try:
-        text = text.decode(encoding).encode("ascii", "backslashreplace")
+        # NumPy has no reader for version 3 either. That differs only in being UTF-8, so escapes make it version 2.
+        text = text.decode("utf-8" if version == (3, 0) else "latin-1").encode("ascii", "backslashreplace")
         stream = io.BytesIO(len(text).to_bytes(4, "little") + text)
         shape, fortran_order, dtype = _format.read_array_header_2_0(stream, max_header_size=len(text))
     except Exception as error:  # Python's parser has many ways to refuse
         raise ValueError(f"has a damaged header ({textwrap.shorten(str(error), 200)})") from None
     if len(shape) > 32 or not all(0 <= n < 1 << 63 for n in shape) or dtype.shape:
         raise ValueError("has a damaged header (its shape is impossible)")
-    return tuple(map(int, shape)), dtype, fortran_order
+    header = Header(tuple(map(int, shape)), dtype, fortran_order, prefix + length)
+    if dtype.hasobject:
+        raise ValueError("holds pickled Python objects, which shmem never loads")
+    if size < header.end:
+        promised = header.end if header.end < 1 << 63 else "more than any file holds"
+        raise ValueError(f"is truncated: it has {size} bytes, and its header promises {promised}")
+    return header
 
 
 def convert_byte_order(array: NDArray[Any], stored: np.dtype[Any]) -> None:

@@ -17,7 +17,7 @@ from shmem._waiting.progress import Steps
 from shmem.errors import MismatchError, OutOfMemoryError, agreed, contrast, name_ranks
 from shmem.layout._blocks import Decomposition
 from shmem.layout._files import copies, descriptors, npy, paths
-from shmem.layout._files.streaming import Stream
+from shmem.layout._files.streaming import BlockMover
 
 T = TypeVar("T")
 
@@ -103,7 +103,7 @@ def save(call: Call, blocks: Decomposition, path: object, array: Array) -> Steps
             stack.callback(draft.discard)  # on every rank, since rank 0 may be the one that is lost
             yield from access.step(functools.partial(draft.create, start, header.end), only_first=True)
             file = yield from access.step(functools.partial(open_draft, draft, stack))
-            yield from Stream(call, blocks, header, array, access.attempt, saving=True).run(file)
+            yield from BlockMover(call, blocks, header, array, access.attempt, saving=True).run(file)
             yield from access.step(file.sync)
             yield from _check_arrival(access, draft, file.sample or (None if call.state.rank else (0, start[0])))
             yield from access.step(functools.partial(draft.publish, file.descriptor), only_first=True)
@@ -216,7 +216,7 @@ class Load:
 
         def steps() -> Steps[None]:
             yield from access.agree(self._blocks, f"out of {dtype_name(out.dtype)}")  # the byte order may still differ
-            yield from Stream(call, self._blocks, header, out, access.attempt, saving=False).run(self._file)
+            yield from BlockMover(call, self._blocks, header, out, access.attempt, saving=False).run(self._file)
             yield from access.step(self._check_unchanged)
 
         return steps()

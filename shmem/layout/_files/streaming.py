@@ -59,18 +59,11 @@ def for_each(call: Call, attempt: Attempt, action: Callable[[T], None], pieces: 
         pass
 
 
-class Stream:
-    """One save or load of this rank's `array`."""
+class BlockMover:
+    """Moves this rank's `array` to a file or from it, for one save or load."""
 
     def __init__(
-        self,
-        call: Call,
-        blocks: Decomposition,
-        header: npy.Header,
-        array: Array,
-        attempt: Attempt,
-        *,
-        saving: bool,
+        self, call: Call, blocks: Decomposition, header: npy.Header, array: Array, attempt: Attempt, *, saving: bool
     ) -> None:
         self._call, self._header, self._attempt, self._saving = call, header, attempt, saving
         self._blocks = StoredBlocks(blocks, header.shape[: -len(blocks.shape)], header.fortran_order)
