@@ -118,7 +118,7 @@ class Board:
         return _HEADER.pack(self.team, news, size, author, len(words)) + words + zlib.compress(np.packbits(ranks).data)
 
 
-class _Transfer:
+class _Message:
     """A message on its way in or out. It is listed before it is posted, so that no exception can free its buffer."""
 
     def __init__(self, team: int | None, buffer: bytes | bytearray) -> None:
@@ -133,8 +133,8 @@ class Notices:
         self.comm = comm
         self.boards: dict[int, Board] = {}
         self._due: set[tuple[Board, News]] = set()
-        self._sending: list[_Transfer] = []
-        self._receiving: list[_Transfer] = []
+        self._sending: list[_Message] = []
+        self._receiving: list[_Message] = []
         self._poller: dict[None, int] = {}  # holds the thread that is polling, if any
         self._open = True
         channels.append(self)
@@ -164,7 +164,7 @@ class Notices:
         A message left in a freed communicator would turn up in the next one that gets its number.
         """
         self.poll()
-        waiting = [board.team for board, _ in list(self._due)] + [transfer.team for transfer in self._sending]
+        waiting = [board.team for board, _ in list(self._due)] + [message.team for message in self._sending]
         return not waiting if team is None else team not in waiting
 
     def poll(self) -> None:
@@ -187,8 +187,8 @@ class Notices:
         channels.remove(self)
         progress.pollers.remove(self.poll)
         progress.wait(lambda: self._poller.setdefault(None, threading.get_ident()) == threading.get_ident())
-        for transfer in self._receiving:
-            mpi.MPI.Request.Waitall(transfer.requests)
+        for message in self._receiving:
+            mpi.MPI.Request.Waitall(message.requests)
         self.comm.Free()
 
     def _receive(self) -> None:
@@ -196,18 +196,18 @@ class Notices:
         # Twice, because a probe may answer first and make progress afterwards.
         while comm.Iprobe() or comm.Iprobe():
             comm.Probe(status=(status := mpi.MPI.Status()))
-            self._receiving.append(transfer := _Transfer(None, bytearray(status.count)))
+            self._receiving.append(message := _Message(None, bytearray(status.count)))
             # Through `map`, so that Ctrl-C cannot come between posting the request and storing it.
-            transfer.requests.extend(map(comm.Irecv, [transfer.buffer], [status.source]))
-        for transfer in self._receiving[:]:
-            if mpi.MPI.Request.Testall(transfer.requests):
-                if transfer.requests:
-                    self._read(transfer.buffer)
-                self._receiving.remove(transfer)
+            message.requests.extend(map(comm.Irecv, [message.buffer], [status.source]))
+        for message in self._receiving[:]:
+            if mpi.MPI.Request.Testall(message.requests):
+                if message.requests:
+                    self._read(message.buffer)
+                self._receiving.remove(message)
 
-    def _read(self, message: bytes | bytearray) -> None:
-        team, number, size, author, length = _HEADER.unpack_from(message)
-        words, bitmap = message[_HEADER.size :][:length], message[_HEADER.size + length :]
+    def _read(self, data: bytes | bytearray) -> None:
+        team, number, size, author, length = _HEADER.unpack_from(data)
+        words, bitmap = data[_HEADER.size :][:length], data[_HEADER.size + length :]
         ranks = np.unpackbits(np.frombuffer(zlib.decompress(bitmap), np.uint8), count=size).view(bool)
         board, news = self.boards.setdefault(team, Board(team)), News(number)
         board.merge(news, ranks, (author, words.decode(errors="replace")) if length else None)
@@ -220,8 +220,8 @@ class Notices:
                 found = board.heard.get(news)
                 state = news in board.told, found.count if found else 0, clock.now()
                 peers = [board.members[rank] for rank in neighbours(board.rank, len(board.members))]
-                self._sending.append(transfer := _Transfer(board.team, board.message(news)))
-                transfer.requests.extend(map(self.comm.Issend, itertools.repeat(transfer.buffer), peers))
+                self._sending.append(message := _Message(board.team, board.message(news)))
+                message.requests.extend(map(self.comm.Issend, itertools.repeat(message.buffer), peers))
                 board.sent[news] = state
             if board.next_message(news) is None:
                 self._due.discard((board, news))
@@ -229,11 +229,11 @@ class Notices:
                     self._due.add((board, news))
         # In each team only the oldest is tested, so a neighbour that never answers does not make polls slower.
         blocked: set[int | None] = set()
-        for transfer in self._sending[:]:
-            if transfer.team not in blocked and mpi.MPI.Request.Testall(transfer.requests):
-                self._sending.remove(transfer)
+        for message in self._sending[:]:
+            if message.team not in blocked and mpi.MPI.Request.Testall(message.requests):
+                self._sending.remove(message)
             else:
-                blocked.add(transfer.team)
+                blocked.add(message.team)
 
 
 channels: list[Notices] = []

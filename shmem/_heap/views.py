@@ -10,10 +10,12 @@ from shmem._device.arrays import Array, Buffer, owner_of
 from shmem._device.backends.base import Block
 from shmem._heap import ragged, sharing
 from shmem._heap.allocator import Allocation, Lease
+from shmem._heap.windows import Window
+from shmem.errors import UnsupportedError
 
 
 @dataclass(slots=True)
-class View:
+class SymmetricView:
     """A view of a symmetric array, as seen by the team that makes a call."""
 
     team: Members
@@ -21,7 +23,7 @@ class View:
     buffer: Buffer
     name: str
     offset: int
-    """Of its first element, from the start of the segment."""
+    """The bytes from the start of the segment to its first element."""
     low: int
     end: int
     """The bytes that it spans, from the start of the allocation."""
@@ -87,6 +89,18 @@ class View:
         """That rank's segment, if loads and stores reach it."""
         return self.allocation.arena.segment.blocks.get(self.owner(rank))
 
+    def window(self, rank: int, *, captured: bool) -> Window:
+        """The MPI window that reaches the view on that rank. Raises if there is none, or a graph is being captured."""
+        arena = self.allocation.arena
+        if captured:
+            raise UnsupportedError(f"rank {rank} is reached through MPI, which cannot be captured in a graph")
+        if arena.window is None:
+            remedy = ". kind='pinned' needs no GPU-aware MPI" if self.on_device else ""
+            raise UnsupportedError(
+                f"rank {rank}'s {arena.segment.kind} memory is reached through MPI, but {arena.why_no_window}{remedy}"
+            )
+        return arena.window
+
     def in_block(self, block: Block) -> Array:
         """An array of the same offsets in that block."""
         allocation, array, backend = self.allocation, self.buffer.array, self.team.backend
@@ -96,8 +110,8 @@ class View:
         return backend.view(kind, block.pointer + self.offset, array.shape, array.dtype, array.strides, lease)
 
 
-def find(team: Members, buffer: Buffer, name: str = "a") -> View | None:
-    """None unless the buffer lies in an array of this team, or of one that it was split from."""
+def find(team: Members, buffer: Buffer, name: str = "a") -> SymmetricView | None:
+    """Where the buffer lies, or None if not in a symmetric array of this team or of one that it was split from."""
     low, nbytes = buffer.span()
     # An empty view may point anywhere, even into the next allocation.
     lease = None if nbytes else owner_of(buffer.array)
@@ -106,7 +120,8 @@ def find(team: Members, buffer: Buffer, name: str = "a") -> View | None:
     if allocation is None or allocation.team.deadlines.team not in team.lineage:
         return None
     inside = buffer.address - start
-    return View(team, allocation, buffer, name, allocation.offset + inside, inside + low, inside + low + nbytes)
+    low += inside
+    return SymmetricView(team, allocation, buffer, name, allocation.offset + inside, low, low + nbytes)
 
 
 def declare_carved(team: Members, flat: Array, shapes_on: Callable[[int], object]) -> None:
@@ -119,7 +134,7 @@ def declare_carved(team: Members, flat: Array, shapes_on: Callable[[int], object
     allocation.publish(0)
 
 
-def locate(team: Members, buffer: Buffer, name: str) -> View:
+def locate(team: Members, buffer: Buffer, name: str) -> SymmetricView:
     """Like `find`, for an argument that must be symmetric."""
     if buffer.copied:
         raise TypeError(f"{name} must be a view of a symmetric array, but {buffer.copied}")

@@ -6,11 +6,12 @@ recorded before the call is posted and forgotten only after it has completed.
 
 from __future__ import annotations
 
+import math
 import random
 import textwrap
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +23,6 @@ from shmem._comm.group import Group
 from shmem._device import machine
 from shmem._device.arrays import Array, Buffer
 from shmem._device.backends.base import Atomic, Block
-from shmem._heap.pieces import pieces
 from shmem._waiting import progress
 from shmem._waiting.progress import Steps
 from shmem.errors import contrast
@@ -32,6 +32,7 @@ from shmem.errors import contrast
 MAX_MPICH_WINDOWS = 1000
 # Open MPI on UCX takes three of the process's 1,024 thread-local keys for a window, and crashes later if it got none.
 _SPARE_THREAD_KEYS = 32
+_LARGEST_CALL = 1 << 30  # bytes: counts are 32-bit before MPI 4
 _NATIVE = (Atomic.LOAD, Atomic.ADD, Atomic.SWAP, Atomic.COMPARE_SWAP)
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ _creator: dict[str, object] = {}
 
 
 class Window:
-    """Ranks here are those of the team that made the segment."""
+    """An MPI window on one segment. Ranks here are those of the team that made the segment."""
 
     def __init__(self, win: mpi.MPI.Win, group: Group, block: Block, dirty: Dirty) -> None:
         _open.add(self)
@@ -62,7 +63,7 @@ class Window:
         """The threads that are flushing it. Any thread flushes all windows, those of other threads' teams too."""
 
     def free(self) -> None:
-        """Collective and blocking."""
+        """Free the window. Collective and blocking."""
         for key in list(self._dirty):
             if key[0] is self:
                 self._dirty.pop(key, None)
@@ -82,7 +83,7 @@ class Window:
     def put(
         self, deadlines: Deadlines, operation: str, local: Buffer, rank: int, offset: int, remote: Array
     ) -> Steps[None]:
-        """From contiguous `local` to elements laid out like `remote`'s, whose strides are not negative."""
+        """Copy from contiguous `local` to elements laid out like `remote`'s, whose strides are not negative."""
         self._dirty[self, rank, None] = None  # in case the put is interrupted
         yield from self._move(self._win.Rput, deadlines, operation, local, rank, offset, remote)
         self._dirty[self, rank, None] = None  # in case another thread has flushed meanwhile
@@ -105,7 +106,7 @@ class Window:
     ) -> Steps[None]:
         MPI, missing, done = mpi.MPI, self._naming(deadlines, rank), 0
         _in_use[token := object()] = local
-        for start, nbytes, datatype in pieces(offset, (*remote.shape, remote.itemsize), (*remote.strides, 1)):
+        for start, nbytes, datatype in _cut_into_calls(offset, (*remote.shape, remote.itemsize), (*remote.strides, 1)):
             origin = [MPI.buffer.fromaddress(local.pointer + done, nbytes), MPI.BYTE]
             target = (start, nbytes, MPI.BYTE) if datatype is None else (start, 1, datatype)
             request = _blocking(deadlines, operation, missing, post, origin, rank, target)
@@ -126,7 +127,7 @@ class Window:
         value: int,
         expected: int,
     ) -> Steps[int]:
-        """Returns the old bits.
+        """Apply an atomic operation to an element on that rank, and return its old bits.
 
         MPI is asked only for what networks do in hardware on unsigned integers. The rest goes by
         compare-and-swap: under `acc_single_intrinsic`, Open MPI on UCX adds floats as integers in
@@ -187,7 +188,7 @@ class Window:
             raise
 
     def _read(self, deadlines: Deadlines, operation: str, rank: int, offset: int, width: int) -> Steps[int]:
-        """A round trip that can time out and raise, ahead of an MPI call that can only be aborted."""
+        """Read a word. Ahead of a blocking call this shows that the rank answers, in a wait that can time out."""
         word, missing = np.empty(width, np.uint8), self._naming(deadlines, rank)
         _in_use[token := object()] = word
         request = _blocking(deadlines, operation, missing, self._win.Rget, word, rank, offset)
@@ -200,10 +201,34 @@ class Window:
         return lambda: [r for r, member in enumerate(deadlines.members) if member == self._deadlines.members[rank]]
 
 
+def _cut_into_calls(
+    offset: int, extents: Sequence[int], strides: Sequence[int]
+) -> Iterator[tuple[int, int, mpi.MPI.Datatype | None]]:
+    """The offset, bytes and datatype (None if contiguous) of each MPI call that moves a strided array of bytes."""
+    nbytes = math.prod(extents)
+    if nbytes > _LARGEST_CALL:
+        rows = max(_LARGEST_CALL // (nbytes // extents[0]), 1)
+        for row in range(0, extents[0], rows):
+            count = min(rows, extents[0] - row)
+            part = (extents[1:], strides[1:]) if count == 1 else ((count, *extents[1:]), strides)
+            yield from _cut_into_calls(offset + row * strides[0], *part)
+        return
+    run, datatype = 1, None
+    for extent, stride in zip(reversed(extents), reversed(strides), strict=True):
+        if extent == 1 or (datatype is None and stride == run):
+            run *= extent
+        elif datatype is None:
+            datatype = mpi.MPI.BYTE.Create_hvector(extent, run, stride)
+        else:
+            inner, datatype = datatype, datatype.Create_hvector(extent, 1, stride)
+            inner.Free()
+    yield offset, nbytes, datatype and datatype.Commit()
+
+
 def make(
     group: Group, operation: str, block: Block, nbytes: int, dirty: Dirty, obstacle: str | None
 ) -> Steps[Window | str]:
-    """Collective. A window on every rank, or on every rank the reason why not, such as any rank's `obstacle`."""
+    """Collective. Make a window. If any rank has an `obstacle` or fails, all ranks return the reason instead."""
     if len(_open) >= MAX_MPICH_WINDOWS and "Open MPI" not in mpi.library():
         obstacle = obstacle or (
             f"this MPI has room for only {MAX_MPICH_WINDOWS} windows beside the teams' communicators. Close teams "
@@ -227,7 +252,7 @@ def make(
 
 
 def _create(group: Group, operation: str, block: Block, nbytes: int) -> mpi.MPI.Win | str:
-    """Collective and blocking. Returns MPI's error as text."""
+    """Collective and blocking. Create and lock an MPI window, or return MPI's error as text."""
     MPI = mpi.MPI
     # Our atomics are on single integers. Unless told, Open MPI wraps each in a lock and a fence, in
     # which two ranks on UCX can wait for each other for ever.
@@ -263,13 +288,14 @@ def _exclusively(group: Group, operation: str, action: Callable[[], T]) -> Steps
     while True:
         try:
             refused = yield from group.anyone(operation, _creator.setdefault("token", token) is not token)
-            results = [] if refused else [action()]
+            if not refused:
+                result = action()
+                release()
+                return result
             release()
-        except BaseException:
+        except BaseException:  # unlike `finally`, this also covers Ctrl-C within `release`
             release()
             raise
-        if results:
-            return results[0]
         yield from progress.within(random.SystemRandom().uniform(0, 0.01))  # the user's generator may be seeded alike
 
 

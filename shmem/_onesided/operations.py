@@ -11,8 +11,8 @@ from shmem._device.operands import Operands, torch_is_capturing
 from shmem._engine.entry import alone, run_bare
 from shmem._engine.state import TeamState
 from shmem._heap import windows
-from shmem._onesided.atomics import Condition, Update
-from shmem._onesided.transfers import Transfer
+from shmem._onesided.atomics_and_signals import AtomicUpdate, SignalCondition
+from shmem._onesided.put_and_get import PutOrGet
 from shmem._protocol.signature import quick_dtype_code
 from shmem._waiting import progress
 
@@ -40,11 +40,11 @@ def direct_calls(state: TeamState) -> _host.OneSided:
 
 
 def put(state: TeamState, dst: object, src: object, rank: object, stream: object) -> None:
-    alone(state, "put", stream, lambda o: Transfer(state, o, "put", dst, src, as_rank(rank, state.size)).run())
+    alone(state, "put", stream, lambda o: PutOrGet(state, o, "put", dst, src, as_rank(rank, state.size)).run())
 
 
 def get(state: TeamState, dst: object, src: object, rank: object, stream: object) -> None:
-    alone(state, "get", stream, lambda o: Transfer(state, o, "get", dst, src, as_rank(rank, state.size)).run())
+    alone(state, "get", stream, lambda o: PutOrGet(state, o, "get", dst, src, as_rank(rank, state.size)).run())
 
 
 def quiet(state: TeamState, stream: object, operation: str = "quiet") -> None:
@@ -67,11 +67,11 @@ def put_signal(
     def action(operands: Operands) -> None:
         peer = as_rank(rank, state.size)
         how = Atomic.ADD if _settings.choice("op", op, ("set", "add")) == "add" else Atomic.SWAP
-        transfer = Transfer(state, operands, "put_signal", dst, src, peer)
-        update = Update(state, operands, "put_signal", signal, peer, how, value)
-        transfer.run()
-        if transfer.window:
-            run_bare(state, "put_signal", transfer.window.flush(state.deadlines, "put_signal"))
+        payload = PutOrGet(state, operands, "put_signal", dst, src, peer)
+        update = AtomicUpdate(state, operands, "put_signal", signal, peer, how, value)
+        payload.run()
+        if payload.window:
+            run_bare(state, "put_signal", payload.window.flush(state.deadlines, "put_signal"))
         update.post()
 
     alone(state, "put_signal", stream, action)
@@ -79,7 +79,7 @@ def put_signal(
 
 def wait_until(state: TeamState, signal: object, cmp: object, value: object, stream: object) -> None:
     def action(operands: Operands) -> None:
-        condition = Condition(state, operands, signal, cmp, value)
+        condition = SignalCondition(state, operands, signal, cmp, value)
         # The data behind the signal may be a tensor. The default stream stays free, since it may cause the signal.
         operands.follow_torch(on_default_stream=False)
         condition.hold_stream()
@@ -88,13 +88,14 @@ def wait_until(state: TeamState, signal: object, cmp: object, value: object, str
 
 
 def test(state: TeamState, signal: object, cmp: object, value: object, stream: object) -> bool:
-    return alone(state, "test", stream, lambda o: Condition(state, o, signal, cmp, value).test())
+    return alone(state, "test", stream, lambda o: SignalCondition(state, o, signal, cmp, value).test())
 
 
 def wait_any(state: TeamState, signals: object, cmp: object, value: object, stream: object) -> int:
-    return alone(
-        state, "wait_any", stream, lambda o: Condition(state, o, signals, cmp, value, several=True).wait("wait_any")
-    )
+    def action(operands: Operands) -> int:
+        return SignalCondition(state, operands, signals, cmp, value, several=True).wait("wait_any")
+
+    return alone(state, "wait_any", stream, action)
 
 
 def atomic(
@@ -103,6 +104,7 @@ def atomic(
     """Returns the old value, as an `int` or a `float`."""
 
     def action(operands: Operands) -> Any:
-        return Update(state, operands, operation, a, as_rank(rank, state.size), Atomic(op), value, expected).fetch()
+        peer = as_rank(rank, state.size)
+        return AtomicUpdate(state, operands, operation, a, peer, Atomic(op), value, expected).fetch()
 
     return alone(state, operation, stream, action)

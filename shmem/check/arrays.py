@@ -53,21 +53,21 @@ def halos(trial: Trial) -> None:
     layout = shmem.Layout(world, _SHAPE, (0, 0, 0))
     cells = np.pad(np.arange(whole.size).reshape(_SHAPE), width, "wrap")
 
-    def window(rank: int) -> Array:
+    def cells_of(rank: int) -> Array:
         """The numbers of the cells that a rank's block and ghosts stand for."""
         return cells[tuple(slice(part.start, part.stop + 2 * width) for part in layout.slices_of(rank))]
 
     if world.comm.allreduce(0 in layout.shape):
         raise Skipped("there are more ranks than its array has blocks")
     with shmem.Halo(layout, width, np.float64) as halo:
-        array, expected = halo.empty(), whole.ravel()[window(world.rank)]
+        array, expected = halo.empty(), whole.ravel()[cells_of(world.rank)]
         for name in ("update", "iupdate"):
             world.device.copy(trial.poison(array)[halo.interior], whole[layout.slices])
             if request := getattr(halo, name)(array):
                 request.wait()
             trial.expect(name, array, expected)
         halo.accumulate(array)
-        copies = np.bincount(np.concatenate([window(rank).ravel() for rank in range(world.size)]))
+        copies = np.bincount(np.concatenate([cells_of(rank).ravel() for rank in range(world.size)]))
         trial.expect("accumulate", array[halo.interior], (whole * copies.reshape(_SHAPE))[layout.slices], 1e-12)
 
 

@@ -17,19 +17,19 @@ import shmem
 from shmem import Array
 from shmem.check.trial import Check, Skipped, Trial, labels
 
-_BATCH = 100  # rounds that are queued before the host looks
+_QUEUED = 100  # rounds that are queued before the host looks
 _WORDS = 1500
 _SECONDS = 1.5  # slow routes stop early
 
-Batch = Callable[[Array, Array, int], None]
+Rounds = Callable[[Array, Array, int], None]
 """Runs a round for each row of what is sent, and fills the same row of the log. The number is the first round's."""
 
 
-def _repeat(trial: Trial, batch: Batch, to: Array, senders: Array, me: int, words: int) -> int:
-    """Run batches beside large copies, on all ranks of the world, and return the number of rounds."""
+def _repeat(trial: Trial, run_rounds: Rounds, to: Array, senders: Array, me: int, words: int) -> int:
+    """Run rounds beside large copies, on all ranks of the world, and return the number of rounds."""
     world, device = trial.world, trial.world.device
     load = device.xp.empty((2, 1 << (20 if device.backend == "host" else 24)), np.uint8)
-    log = device.xp.empty((min(_BATCH, trial.limits.rounds), len(senders), words), np.int64)
+    log = device.xp.empty((min(_QUEUED, trial.limits.rounds), len(senders), words), np.int64)
     done, deadline = 0, None
     while done < trial.limits.rounds:
         steps = np.arange(done, done + len(log))[:, None]
@@ -37,7 +37,7 @@ def _repeat(trial: Trial, batch: Batch, to: Array, senders: Array, me: int, word
         trial.poison(log)
         for _ in range(16):
             device.copy(load[0], load[1], device.low)
-        batch(sent, log, done)
+        run_rounds(sent, log, done)
         trial.expect(f"rounds from {done} on", log, labels(senders, me, words, steps))
         device.low.synchronize()
         done, deadline = done + len(log), deadline or time.monotonic() + _SECONDS
@@ -57,12 +57,12 @@ def exchanges(trial: Trial) -> None:
     for words in (2, max(min(_WORDS, 4 * _WORDS // world.size), 1)):  # inside the envelope, and behind a flag
         inbox = world.empty((world.size, words), np.int64)
 
-        def batch(sent: Array, log: Array, first: int, inbox: Array = inbox) -> None:
+        def run_rounds(sent: Array, log: Array, first: int, inbox: Array = inbox) -> None:
             for src, entry in zip(sent, log, strict=True):
                 world.alltoall(inbox, src)
                 device.copy(entry, inbox, _stream(device))
 
-        rounds += _repeat(trial, batch, ranks, ranks, world.rank, words)
+        rounds += _repeat(trial, run_rounds, ranks, ranks, world.rank, words)
     trial.note = f"{rounds} rounds"
 
 
@@ -71,7 +71,7 @@ def _signal_rounds(trial: Trial, team: shmem.Team, kind: str) -> int:
     device, peers = team.device, [(team.rank + 1) % team.size, (team.rank - 1) % team.size]
     inboxes, flags = team.empty((2, 2, _WORDS), np.int64, kind=kind), team.zeros((2, 1), np.int64, kind=kind)
 
-    def batch(sent: Array, log: Array, first: int) -> None:
+    def run_rounds(sent: Array, log: Array, first: int) -> None:
         for number, (src, entry) in enumerate(zip(sent, log, strict=True), first + 1):
             inbox = inboxes[number % 2]
             for side, peer in enumerate(peers):
@@ -80,7 +80,7 @@ def _signal_rounds(trial: Trial, team: shmem.Team, kind: str) -> int:
                 team.wait_until(flags[side], ">=", number)
             device.copy(entry, inbox, _stream(device))
 
-    rounds = _repeat(trial, batch, np.array(peers), np.array(peers[::-1]), team.rank, _WORDS)
+    rounds = _repeat(trial, run_rounds, np.array(peers), np.array(peers[::-1]), team.rank, _WORDS)
     team.barrier()
     return rounds
 
@@ -113,11 +113,11 @@ def _kernel_rounds(trial: Trial, team: shmem.Team) -> None:
     tables = team.peer_table(inbox), team.peer_table(flags)
     left, right = (team.rank - 1) % team.size, (team.rank + 1) % team.size
 
-    def batch(sent: Array, log: Array, first: int) -> None:
+    def run_rounds(sent: Array, log: Array, first: int) -> None:
         numbers = map(np.int64, (_WORDS, first, len(log), left, team.rank, right))
         kernel((1,), (256,), (*tables, sent, log, *numbers, np.float64(trial.limits.wait)))
 
-    trial.note = f"{_repeat(trial, batch, np.array([right]), np.array([left]), team.rank, _WORDS)} rounds"
+    trial.note = f"{_repeat(trial, run_rounds, np.array([right]), np.array([left]), team.rank, _WORDS)} rounds"
 
 
 CHECKS: dict[str, Check] = {

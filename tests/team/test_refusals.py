@@ -8,7 +8,7 @@ import pytest
 from support import assert_same, need_ranks, pattern, poisoned, upload
 
 import shmem
-from shmem._heap import pieces, sharing
+from shmem._heap import sharing, windows
 
 
 def assert_usable(team):
@@ -254,7 +254,7 @@ def test_a_segment_that_one_rank_cannot_share_fails_on_all(world, monkeypatch, s
 @pytest.mark.parametrize("largest", [7, 64, 200])
 def test_a_strided_put_and_get_that_need_several_mpi_calls(world, monkeypatch, largest):
     """As with arrays past 1 GiB: the limit cuts an element, a row, or between rows."""
-    monkeypatch.setattr(pieces, "_LARGEST", largest)
+    monkeypatch.setattr(windows, "_LARGEST_CALL", largest)
     ahead, behind = (world.rank + 1) % world.size, (world.rank - 1) % world.size
     a, part = world.zeros((7, 6, 8), "i8", kind="pinned"), np.s_[1:, ::-2, 1:5]
     world.put(a[part], pattern(a[part].shape, "i8", world.rank), ahead)

@@ -9,12 +9,9 @@ from shmem._device.operands import Operands
 from shmem._engine.entry import run_bare
 from shmem._engine.state import TeamState
 from shmem._heap import views
-from shmem._heap.views import View
-from shmem._heap.windows import Window
-from shmem.errors import UnsupportedError
 
 
-class Transfer:
+class PutOrGet:
     """A put or get whose arguments have been checked. `operation` is the user's call."""
 
     def __init__(
@@ -30,7 +27,7 @@ class Transfer:
         remote.check_end(rank)
         remote.check_elements(rank, in_c_order=True)
         self._owner, self._block = remote.owner(rank), remote.block(rank)
-        self.window = None if self._block else window_of(remote, operands, rank)
+        self.window = None if self._block else remote.window(rank, captured=operands.captured)
 
     def run(self) -> None:
         local, operands = self._local, self._operands
@@ -75,16 +72,3 @@ class Transfer:
         operands.backend.finish(operands.stream)
         bytewise = operands.backend.buffer(packed, "the packed array")
         operands.copy(*((bytewise, self._local) if to_wire else (self._local, bytewise)))
-
-
-def window_of(view: View, operands: Operands, rank: int) -> Window:
-    """The window through which MPI reaches the view on that rank. Raises if there is none."""
-    arena = view.allocation.arena
-    if operands.captured:
-        raise UnsupportedError(f"rank {rank} is reached through MPI, which cannot be captured in a graph")
-    if arena.window is None:
-        remedy = ". kind='pinned' needs no GPU-aware MPI" if view.on_device else ""
-        raise UnsupportedError(
-            f"rank {rank}'s {arena.segment.kind} memory is reached through MPI, but {arena.why_no_window}{remedy}"
-        )
-    return arena.window

@@ -1,4 +1,4 @@
-"""Single elements of symmetric arrays: atomic updates on any rank, and waits for this rank's signals."""
+"""Atomic updates of one element of a symmetric array on any rank, and waits for this rank's signals."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from shmem._device.operands import Operands
 from shmem._engine.entry import run_bare
 from shmem._engine.state import TeamState
 from shmem._heap import views
-from shmem._onesided.transfers import window_of
 from shmem._waiting import progress
 from shmem.errors import UnsupportedError
 
@@ -37,7 +36,7 @@ _TAKE_FLOATS = (Atomic.LOAD, Atomic.ADD, Atomic.SWAP)
 _MASKS = (Atomic.AND, Atomic.OR, Atomic.XOR)
 
 
-class _Words:
+class _Elements:
     """Aligned 32- or 64-bit numbers of a symmetric array.
 
     Whatever team makes the call, the allocation decides how they are updated: a CPU's, a GPU's and
@@ -47,7 +46,8 @@ class _Words:
     def __init__(self, state: TeamState, operands: Operands, buffer: Buffer, name: str, *, floats: bool) -> None:
         dtype = buffer.dtype
         if dtype.kind not in ("iuf" if floats else "iu") or dtype.itemsize not in (4, 8) or not dtype.isnative:
-            raise TypeError(f"{name} must be a 32- or 64-bit integer{' or float' * floats}, not {dtype_label(dtype)}")
+            allowed = "integer or float" if floats else "integer"
+            raise TypeError(f"{name} must be a 32- or 64-bit {allowed}, not {dtype_label(dtype)}")
         if buffer.address % dtype.itemsize or (buffer.size > 1 and buffer.array.strides[0] % dtype.itemsize):
             raise ValueError(f"{name} is not aligned to its {dtype.itemsize} bytes")
         self._state, self._operands, self._view = state, operands, views.locate(state, buffer, name)
@@ -56,12 +56,12 @@ class _Words:
         self._needs_mpi = not self._on_device and len(allocation.arena.segment.blocks) < allocation.team.size
 
     def _bits(self, value: object, name: str, op: Atomic = Atomic.SWAP) -> int:
-        """An addend may be negative for an unsigned word too, and a mask may have either sign."""
+        """The value as an element's bits. A mask may have either sign, and so may what is added to an unsigned one."""
         if self._kind == "f":
             return self._float_bits(value, name)
         number, modulus = as_int(value, name), 1 << 8 * self._width
-        low, high = (-modulus // 2, modulus // 2) if self._kind == "i" else (-modulus * (op == Atomic.ADD), modulus)
-        if op in _MASKS:
+        low, high = (-modulus // 2, modulus // 2) if self._kind == "i" else (0, modulus)
+        if op in _MASKS or (op == Atomic.ADD and self._kind == "u"):
             low, high = -modulus, modulus
         if not low <= number < high:
             raise ValueError(f"{name} {brief(number)} does not fit dtype {self._view.buffer.dtype}")
@@ -91,7 +91,7 @@ def _take_one(operands: Operands, array: object, name: str, *, written: bool) ->
     return buffer
 
 
-class Update(_Words):
+class AtomicUpdate(_Elements):
     """An atomic operation on one element of one rank, checked before anything is written."""
 
     def __init__(
@@ -125,7 +125,7 @@ class Update(_Words):
         is_load_or_store = op == Atomic.LOAD or (is_signal and op == Atomic.SWAP)
         if self._on_device and not is_load_or_store and (obstacle := state.world.topology.atomics_obstacle):
             raise UnsupportedError(f"{obstacle}. {remedy}")
-        self._window = window_of(view, operands, rank) if self._needs_mpi else None
+        self._window = view.window(rank, captured=operands.captured) if self._needs_mpi else None
         if operands.captured and not (is_signal and self._on_device):
             raise UnsupportedError("only signals in device memory can be captured in a graph")
 
@@ -147,7 +147,7 @@ class Update(_Words):
         return self._number(_host.atomic(self._block.pointer + offset, *arguments))
 
     def post(self) -> None:
-        """Like `fetch`, without waiting where the stream can do it."""
+        """Apply it after the stream's work. In device memory it is queued on the stream, and the host does not wait."""
         backend, stream = self._state.backend, self._operands.stream
         if not self._on_device:
             backend.finish(stream)
@@ -159,7 +159,7 @@ class Update(_Words):
         backend.hold(stream, self._view.buffer.array)
 
 
-class Condition(_Words):
+class SignalCondition(_Elements):
     """A comparison of this rank's signal, or with `several` each of a 1-D array of them, with a value."""
 
     def __init__(
@@ -214,7 +214,7 @@ class Condition(_Words):
         _finish(self._operands)
 
     def _first(self) -> int | None:
-        """The lowest index that passes. A plain read finds candidates, and an atomic load decides."""
+        """The lowest index of a signal that passes, if any. A plain read finds candidates, and an atomic load decides."""
         buffer, window, compare = self._view.buffer, self._view.allocation.arena.window, COMPARISONS[self._comparison]
         if window and not self._on_device:
             window.refresh()
