@@ -60,6 +60,8 @@ def digest(data: bytes) -> tuple[int, int]:
 
 
 class Group:
+    """A team's communicator and time limit, with the small collectives that use them."""
+
     def __init__(self, comm: mpi.MPI.Intracomm, deadlines: Deadlines) -> None:
         self.comm = comm
         """A private duplicate, so that the user's messages never match ours."""

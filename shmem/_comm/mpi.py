@@ -10,6 +10,7 @@ import functools
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -109,7 +110,7 @@ def check_launcher() -> None:
 
 
 def _number(variable: str) -> int:
-    """0 if the variable is not set to a number."""
+    """The variable's value, or 0 if it is not set to a number."""
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else 0
 
@@ -199,6 +200,15 @@ def check_thread(title: str) -> None:
         )
 
 
+def translate_ranks(ranks: Iterable[int], source: MPI.Comm, target: MPI.Comm) -> list[int]:
+    """The numbers in `target` of those `ranks` of `source` that belong to it."""
+    ours, theirs = source.Get_group(), target.Get_group()
+    found = ours.Translate_ranks(list(ranks), theirs)
+    ours.Free()
+    theirs.Free()
+    return [rank for rank in found if rank != start().UNDEFINED]
+
+
 def gpu_awareness(backend: str) -> tuple[bool, str]:
     """Whether this MPI takes device pointers, and the evidence. When unsure, it does not."""
     if _is_cray(start().Get_library_version()):
@@ -235,7 +245,7 @@ def thread_level_warning() -> str | None:
 
 
 def _symbols() -> ctypes.CDLL:
-    """mpi4py's extension sees the MPI's symbols; the process's global scope does not."""
+    """A handle to the MPI's symbols, which mpi4py's extension sees and the process's global scope does not."""
     return ctypes.CDLL(start().__file__)
 
 

@@ -237,4 +237,4 @@ class Notices:
 
 
 channels: list[Notices] = []
-"""Those that are open, one for each world."""
+"""The `Notices` of every open world."""

@@ -34,7 +34,7 @@ class _UcxAttributes(ctypes.Structure):
 
 
 def major_version(version: str) -> int | None:
-    """From `Get_library_version`; None for another MPI."""
+    """Open MPI's major version in the text of `Get_library_version`, or None for another MPI."""
     match = re.match(r"Open MPI v(\d+)", version)
     return int(match[1]) if match else None
 

@@ -50,20 +50,6 @@ def report(
                 continue
             ranks = [board.members[rank] for rank in closers(board)]
             if ranks and channel.comm is not comm:
-                ranks = _translate(ranks[:_SAMPLE], channel.comm, comm)
+                ranks = mpi.translate_ranks(ranks[:_SAMPLE], channel.comm, comm)
             if ranks and (awaited is None or not set(ranks).isdisjoint(awaited())):
                 channel.tell(board, News.BLOCKED, title)
-
-
-def report_init(comm: mpi.MPI.Intracomm, waited: float) -> None:
-    """For the first wait of `init`, which has no team yet and has lasted `waited` seconds."""
-    if waited > GRACE:
-        report("init", comm)
-
-
-def _translate(ranks: list[int], source: mpi.MPI.Intracomm, target: mpi.MPI.Intracomm) -> list[int]:
-    ours, theirs = source.Get_group(), target.Get_group()
-    found = ours.Translate_ranks(ranks, theirs)
-    ours.Free()
-    theirs.Free()
-    return [rank for rank in found if rank != mpi.MPI.UNDEFINED]

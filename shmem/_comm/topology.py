@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Topology:
-    """Ranks here are the world's."""
+    """The places of a world's ranks, and the routes between them. Ranks here are the world's."""
 
     transport: str
     places: Sequence[Place]
@@ -57,7 +57,7 @@ class Topology:
         return self.gpu_aware_evidence
 
     def route(self, rank: int, peer: int) -> str:
-        """The same from both ends."""
+        """The route between two ranks, which is the same from both ends."""
         if self.transport != "auto":
             return self.transport
         if self.is_direct(rank, peer):

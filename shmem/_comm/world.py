@@ -77,8 +77,4 @@ class Members(Group):
         """That rank's number in `other`, which may belong to another world."""
         if other.world is self.world:
             return other.rank_of.get(self.deadlines.members[rank])
-        ours, theirs = self.comm.Get_group(), other.comm.Get_group()
-        (found,) = ours.Translate_ranks([rank], theirs)
-        ours.Free()
-        theirs.Free()
-        return None if found == mpi.MPI.UNDEFINED else found
+        return next(iter(mpi.translate_ranks([rank], self.comm, other.comm)), None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -50,12 +49,6 @@ class Buffer:
 
     def region(self, start: int = 0) -> Region:
         return self.address, self.shape, start
-
-    def detached(self) -> Buffer:
-        """The addresses alone, which keep nothing alive."""
-        twin = copy.copy(self)
-        twin.array = None
-        return twin
 
     def span(self) -> tuple[int, int]:
         if self.shape.contiguous:

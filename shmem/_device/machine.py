@@ -77,7 +77,8 @@ def terminal() -> TextIO | None:
     """The terminal on which stderr ends, if any.
 
     A launcher gives its ranks a pipe, and copies from it to its own stderr. Open MPI 5 copies only whole lines, which
-    a progress bar never writes, so the launcher's terminal is opened instead.
+    a progress bar never writes, so the launcher's terminal is opened instead. That is not /dev/tty: MPICH's ranks have
+    none, and it would ignore a redirection to a log.
     """
     if not Path("/proc/self/fd/2").is_fifo():
         return sys.stderr if os.isatty(2) else None

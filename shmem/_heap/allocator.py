@@ -34,14 +34,14 @@ class Arena:
 
 
 class Lease:
-    """Kept alive by this rank's views of an allocation. Once it is freed, the next allocation tells the other ranks."""
+    """The object that this rank's views of an allocation keep alive. The next allocation reports that it has gone."""
 
     def __init__(self, memory: object, address: int) -> None:
         self.memory, self.address = memory, address
 
 
 class PeerLease:
-    """Kept alive by a view of a peer's memory. It holds the mapping and this rank's own lease."""
+    """The object that a view of a peer's memory keeps alive. It holds the mapping and this rank's own lease."""
 
     def __init__(self, lease: Lease, memory: object) -> None:
         self.lease, self.memory = lease, memory
@@ -55,7 +55,7 @@ class Shapes:
     itemsize: int
     ragged: bool
     by_rank: Sequence[tuple[int, ...]] | None
-    """None if all are equal."""
+    """Each rank's shape, or None if all are equal."""
 
     def on(self, rank: int) -> tuple[int, ...]:
         return self.own if self.by_rank is None else self.by_rank[rank]
@@ -148,7 +148,7 @@ class Heap:
             world.atlas.remove(allocation.address)
 
     def allocate(self, operation: str, kind: str, shapes: Shapes) -> Steps[tuple[Allocation, Lease]]:
-        """Collective, after a handshake and `reclaim`."""
+        """Reserve room for an array, growing if need be. Collective, after a handshake and `reclaim`."""
         team = self.team
         distinct = shapes.distinct
         common = min(ragged.shared_prefix(shapes.own, shape, shapes.itemsize) for shape in distinct)
@@ -174,11 +174,9 @@ class Heap:
         return None
 
     def _grow(self, operation: str, kind: str, reserved: int) -> Steps[None]:
-        """Grows by a quarter at least, so that segments, mappings and MPI windows stay few."""
+        """Add an arena. The heap grows by a quarter at least, so that segments, mappings and MPI windows stay few."""
         team, world = self.team, self.team.world
-        yield from self.trim(
-            operation, kind
-        )  # unused segments of this kind are too small; other kinds' may serve again
+        yield from self.trim(operation, kind)  # its unused segments are too small; other kinds' may serve again
         total = sum(arena.segment.nbytes for arena in self.arenas if arena.segment.kind == kind)
         exact, ample = (
             segments.rounded(world, kind, n) for n in (reserved, max(reserved, total // 4, _SMALLEST_ARENA))
@@ -186,7 +184,7 @@ class Heap:
         try:
             segment = yield from segments.make(world, team, operation, kind, ample)
         except OutOfMemoryError as error:
-            if not is_agreed(error) or (ample == exact and not any(arena.gaps.is_everything for arena in self.arenas)):
+            if not is_agreed(error) or (ample == exact and not any(arena.gaps.is_all_free for arena in self.arenas)):
                 raise
             yield from self.trim(operation)
             segment = yield from segments.make(world, team, operation, kind, exact)
@@ -209,8 +207,8 @@ class Heap:
             arena.window = outcome
 
     def trim(self, operation: str, kind: str | None = None) -> Steps[None]:
-        """Collective, after `reclaim`: returns unused segments to the system."""
-        unused = [arena for arena in self.arenas if arena.gaps.is_everything and kind in (None, arena.segment.kind)]
+        """Return unused segments to the system. Collective, after `reclaim`."""
+        unused = [arena for arena in self.arenas if arena.gaps.is_all_free and kind in (None, arena.segment.kind)]
         if unused:
             self.arenas = [arena for arena in self.arenas if arena not in unused]
             for arena in unused:

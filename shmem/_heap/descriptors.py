@@ -79,7 +79,7 @@ def _ask(ticket: Ticket) -> int:
 
 
 def _new_socket() -> socket.socket:
-    """With an abstract address, so that not even a killed job leaves anything behind."""
+    """A socket with an abstract address, so that not even a killed job leaves anything behind."""
     new = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     new.settimeout(None)  # whatever `socket.setdefaulttimeout` says
     new.bind(b"\0shmem-" + secrets.token_hex(12).encode())
@@ -88,7 +88,7 @@ def _new_socket() -> socket.socket:
 
 @contextlib.contextmanager
 def _serve(descriptor: int, secret: bytes) -> Iterator[bytes]:
-    """Yields the address. A thread answers, since ranks ask each other at the same time."""
+    """Serve the descriptor, and yield the address. A thread answers, since ranks ask each other at the same time."""
     stop, rights = secrets.token_bytes(len(secret)), descriptor.to_bytes(4, sys.byteorder)
 
     def answer() -> None:

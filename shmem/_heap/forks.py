@@ -21,10 +21,10 @@ class Claim:
 
 
 class _Fork:
-    """The child inherits the only mapping of a locked file. Linux drops the lock when that mapping goes.
+    """The claims of one forked child, and a way to tell when it has ended.
 
-    That is when the child and its own forks have exited or called `exec`. Unlike a pipe, a mapping
-    also outlasts a daemon that closes all its descriptors.
+    It inherits the only mapping of a locked file, so Linux drops the lock when it and its own forks have exited or
+    called `exec`. Unlike a pipe, a mapping also outlasts a daemon that closes all its descriptors.
     """
 
     def __init__(self, claims: list[Claim]) -> None:
@@ -87,7 +87,7 @@ def _in_parent() -> None:
 
 
 def _in_child() -> None:
-    """The parent's descriptors are not the child's to use: it may have closed them."""
+    """Keep the inherited mappings, but never probe them again: the child may close their descriptors."""
     _viewed.clear()
     _inherited.extend([*_forks, *_starting.values()])
     _forks.clear()

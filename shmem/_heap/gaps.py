@@ -6,7 +6,7 @@ import bisect
 
 
 class Gaps:
-    """Best fit, in a time that does not depend on the number of gaps.
+    """The free ranges of a segment, handed out by best fit in a time that does not depend on their number.
 
     The same calls in the same order give the same offsets on every rank.
     """
@@ -17,12 +17,11 @@ class Gaps:
         self._start_of: dict[int, int] = {}
         self._starts_by_size: dict[int, dict[int, None]] = {}
         self._sizes: list[int] = []
-        """Sorted and distinct, so there are few: n of them take up at least n² / 2 units."""
+        """The gaps' distinct sizes, sorted. They are few: n of them take up at least n² / 2 units."""
         self._add(0, nbytes)
 
     @property
-    def is_everything(self) -> bool:
-        """Whether nothing is taken."""
+    def is_all_free(self) -> bool:
         return self._free == self._total
 
     def take(self, nbytes: int) -> int | None:
@@ -52,7 +51,7 @@ class Gaps:
         self._starts_by_size.setdefault(stop - start, {})[start] = None
 
     def _remove(self, start: int) -> int:
-        """Returns the gap's end."""
+        """Remove the gap that begins at `start`, and return its end."""
         stop = self._stop_of.pop(start)
         del self._start_of[stop]
         starts = self._starts_by_size[stop - start]

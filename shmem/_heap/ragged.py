@@ -22,7 +22,7 @@ def shared_prefix(own: Shape, theirs: Shape, itemsize: int) -> int:
 
 
 def means_same(view: Buffer, low: int, own: Shape, theirs: Shape, itemsize: int) -> bool:
-    """`low` is the view's lowest byte in the array. Whether it passes the peer's end is not judged here."""
+    """Whether the view, whose lowest byte is `low`, means the same under both shapes. It may pass the peer's end."""
     own, theirs = _in_bytes(own, theirs, itemsize)
     if len(own) == 1 or not view.nbytes or not all(own) or not all(theirs):
         return True

@@ -11,7 +11,7 @@ from shmem._comm.group import Group
 from shmem._comm.world import World
 from shmem._device import machine
 from shmem._device.arrays import FLAT
-from shmem._device.backends import GpuBackend
+from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import Block
 from shmem._device.backends.host import host_block
 from shmem._heap import sharing
@@ -21,6 +21,8 @@ from shmem.errors import DeviceError, Error, OutOfMemoryError, agreed, contrast
 
 @dataclass(eq=False)
 class Segment:
+    """This rank's block of a segment, and the peers' blocks that it has mapped."""
+
     kind: str
     nbytes: int
     own: Block
@@ -40,7 +42,7 @@ def rounded(world: World, kind: str, nbytes: int) -> int:
 
 
 def make(world: World, group: Group, operation: str, kind: str, nbytes: int, *, zeroed: int = 0) -> Steps[Segment]:
-    """Collective, after a handshake. Fails on every rank or none. The first `zeroed` bytes are zero."""
+    """Make a segment whose first `zeroed` bytes are zero. Collective, after a handshake; all fail or none."""
     backend, topology, members = world.backend, world.topology, group.deadlines.members
     direct = group.ranks_of(topology.cliques[world.rank])
     peers = [rank for rank in direct if rank != group.rank and sharing.is_shareable(backend, kind)]
@@ -62,7 +64,7 @@ def make(world: World, group: Group, operation: str, kind: str, nbytes: int, *, 
                 blocks[group.rank], handle = offers.enter_context(sharing.offer(backend, kind, nbytes))
             else:
                 blocks[group.rank] = host_block(nbytes) if kind == sharing.CONTROL else backend.allocate(kind, nbytes)
-            _clear(world, kind, blocks[group.rank], zeroed)
+            clear(backend, kind, blocks[group.rank], zeroed)
         except (OSError, Error) as error:
             handle, failure = None, _failure(error)
         handles = yield from group.trade(operation, dict.fromkeys(peers, handle))
@@ -122,9 +124,8 @@ def _shortage(world: World, group: Group, kind: str, nbytes: int, is_shared: boo
     return None
 
 
-def _clear(world: World, kind: str, block: Block, nbytes: int) -> None:
+def clear(backend: Backend, kind: str, block: Block, nbytes: int) -> None:
     """Zero the start of device memory. Shared host memory is zero already, and unshared holds no mailbox in use."""
-    backend = world.backend
     if nbytes and isinstance(backend, GpuBackend) and sharing.is_ipc(backend, kind):
         backend.native.fill(backend.index, (block.address, FLAT, 0), 0, nbytes, backend.side.ptr)
         backend.finish(backend.side)

@@ -12,7 +12,7 @@ from shmem._device import machine
 
 
 class Options(NamedTuple):
-    """What one rank may take."""
+    """The GPUs that one rank may take."""
 
     first_core: int
     gpus: dict[int, tuple[str, int]]
@@ -20,7 +20,7 @@ class Options(NamedTuple):
 
 
 def options(buses: Sequence[str], fixed: int | None) -> Options:
-    """This process's, from the PCI addresses of the GPUs that it sees. A `fixed` index leaves only that one."""
+    """This process's options, from the PCI addresses of the GPUs that it sees. A `fixed` index leaves only one."""
     cores = os.sched_getaffinity(0)
     gpus = {index: (bus, len(machine.cores_near(bus) & cores)) for index, bus in enumerate(buses)}
     return Options(min(cores), {index: gpu for index, gpu in gpus.items() if fixed in (None, index)})

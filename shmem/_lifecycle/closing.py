@@ -29,7 +29,7 @@ from shmem.device import Device
 from shmem.errors import Error, MismatchError, UnsupportedError, WaitTimeoutError, agreed, is_agreed
 
 MAX_TEAMS = 500
-"""In one process. Each has two communicators, and most have a window or two where peers are reached through MPI."""
+"""The live teams in one process. Each has two communicators, and usually a window or two if it has distant peers."""
 
 _MPICH_CONTEXTS = 2030  # of its 2,048 for communicators and windows together; the rest let a refusal be agreed
 
@@ -144,7 +144,7 @@ def make(state: TeamState, device: Device, parent: TeamResources | None, operati
 
 
 def _check_contexts(state: TeamState, operation: str) -> Steps[None]:
-    """A world has a third communicator, so hundreds of them, with windows, can exhaust MPICH below `MAX_TEAMS`."""
+    """Raise if MPICH has no room for a world's three communicators. With windows, that can be below `MAX_TEAMS`."""
     used = 2 * len(all_teams()) + len(worlds) + len(windows._open)
     if (yield from state.anyone(operation, used + 3 > _MPICH_CONTEXTS and "Open MPI" not in mpi.library())):
         raise agreed(
@@ -173,7 +173,8 @@ def retire(group: Group, operation: str, candidates: Sequence[TeamResources]) ->
         for key in report.keys() & offered.keys():
             votes[key] += copies[id(report)]
             viewed[key].update(report[key][0])
-            revoked.update([key] if report[key][1] else [])
+            if report[key][1]:
+                revoked.add(key)
     retiring = [resources for resources in candidates if votes[resources.key] == resources.state.size]
     retiring.sort(key=lambda resources: resources.key)
     for resources in retiring:

@@ -41,7 +41,7 @@ def known() -> int:
 
 
 def _is_outermost(frame: FrameType) -> bool:
-    """A coroutine, such as the one in which IPython runs a cell, also has no caller once it is over."""
+    """Whether it is the program's first frame. A finished coroutine, such as an IPython cell, has no caller either."""
     resumable = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
     return frame.f_back is None and not frame.f_code.co_flags & resumable
 

@@ -16,7 +16,7 @@ from shmem._comm.group import Group
 from shmem._comm.topology import Topology
 from shmem._device.arrays import FLAT, Buffer
 from shmem._device.backends import GpuBackend
-from shmem._device.backends.base import Atomic, Block
+from shmem._device.backends.base import Atomic
 from shmem._heap.sharing import IPC_GRAIN
 from shmem._protocol.signature import Op, Signature
 from shmem._waiting import progress
@@ -30,8 +30,8 @@ _WORD = np.dtype(np.int64)
 _STATE, _COUNTER, _TOKENS = (IPC_GRAIN // 2 + offset for offset in (0, 4096, 8192))
 
 
-class Verdict(NamedTuple):
-    """What one rank found."""
+class Finding(NamedTuple):
+    """What the trial showed on one rank."""
 
     fault: str | None
     """Why it cannot use the direct route."""
@@ -39,14 +39,8 @@ class Verdict(NamedTuple):
     """Whether its counter missed atomic additions."""
 
 
-def clear(backend: GpuBackend, block: Block) -> None:
-    """Zero the trial memory, before peers map it."""
-    backend.native.fill(backend.index, (block.address, FLAT, 0), 0, IPC_GRAIN, backend.side.ptr)
-    backend.finish(backend.side)
-
-
-def run(group: Group, backend: GpuBackend, topology: Topology, addresses: Sequence[int]) -> Steps[list[Verdict]]:
-    """Collective; returns every rank's verdict.
+def run(group: Group, backend: GpuBackend, topology: Topology, addresses: Sequence[int]) -> Steps[list[Finding]]:
+    """Run the trial, and return every rank's finding. Collective.
 
     `addresses` is the trial memory of this rank's clique, or empty if it is alone.
     """
@@ -61,7 +55,7 @@ def run(group: Group, backend: GpuBackend, topology: Topology, addresses: Sequen
             found = f"met a runtime error ({error})"
         fault = fault or found
         yield from group.barrier("init")
-    return (yield from group.gather("init", Verdict(fault, trial.lost_updates)))
+    return (yield from group.gather("init", Finding(fault, trial.lost_updates)))
 
 
 class _Trial:

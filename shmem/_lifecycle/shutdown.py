@@ -97,7 +97,7 @@ def _abort_over(error: BaseException, trace: TracebackType | None, *, in_thread:
 
 
 def _check_cleanup(seconds: float) -> None:
-    """A collective in `finally` or in an exit handler may wait for ranks that know nothing of this one's failure."""
+    """In a long wait, abort or print this rank's failure. Its cleanup may wait for ranks that know nothing of it."""
     if mpi.MPI.Is_finalized():
         return
     if seconds > _FAILING and (status := exit_status.known()):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import secrets
 import warnings
@@ -67,7 +66,8 @@ def _meet(comm: mpi.MPI.Intracomm, timeout: float) -> Steps[mpi.MPI.Intracomm]:
                 "the communicator must call init.",
                 [1 - comm.rank] if comm.size == 2 else [],
             )
-        standoffs.report_init(comm, waited)
+        if waited > standoffs.GRACE:
+            standoffs.report("init", comm)
         yield None
     calls.release()
     duplicate.Set_errhandler(mpi.MPI.ERRORS_RETURN)
@@ -104,7 +104,7 @@ def _open(comm: mpi.MPI.Intracomm, chosen: Settings | Exception) -> Steps[TeamRe
 
 
 def _check_hipcc(backend: Backend) -> None:
-    """A missing compiler is no error, since collectives on PyTorch's tensors need none."""
+    """Warn if CuPy's compiler is missing. That is no error, since collectives on PyTorch's tensors need none."""
     if runtime.lacks_hipcc(backend.cupy):
         warnings.warn(
             "hipcc is not on PATH. This CuPy runs it in every process, so its array operations will fail, and with "
@@ -151,7 +151,8 @@ def _agree_on_settings(group: Group, chosen: Settings | Exception) -> Steps[tupl
 
     own = yield from _everywhere(group, check)
     request = f"asked for backend={own.backend} transport={own.transport}"
-    request += f" SHMEM_PRETEND_NODES={own.pretend_nodes}" * (own.pretend_nodes > 1)
+    if own.pretend_nodes > 1:
+        request += f" SHMEM_PRETEND_NODES={own.pretend_nodes}"
     if requests := (yield from group.differing("init", request)):
         raise agreed(MismatchError(f"init: {contrast(requests)}. Every rank must ask for the same."))
     high, low = yield from group.maximum("init", [secrets.randbits(63), secrets.randbits(63)])
@@ -168,13 +169,11 @@ class _Node(NamedTuple):
 def _find_node(group: Group, pretend_nodes: int) -> _Node:
     with group.deadlines.blocking("init"):
         comm = group.comm.Split_type(mpi.MPI.COMM_TYPE_SHARED, group.rank)
-    with contextlib.ExitStack() as cleanup:
-        own, whole = comm.Get_group(), group.comm.Get_group()
-        for handle in (comm, own, whole):
-            cleanup.callback(handle.Free)
-        ranks = own.Translate_ranks(None, whole)
-        width = math.ceil(comm.size / pretend_nodes)
-        return _Node(ranks, ranks[comm.rank // width * width :][:width])
+    ranks = mpi.translate_ranks(range(comm.size), comm, group.comm)
+    width = math.ceil(comm.size / pretend_nodes)
+    first = comm.rank // width * width
+    comm.Free()
+    return _Node(ranks, ranks[first : first + width])
 
 
 def _open_backend(group: Group, chosen: Settings, node: _Node) -> Steps[Backend]:
@@ -207,7 +206,7 @@ def _open_backend(group: Group, chosen: Settings, node: _Node) -> Steps[Backend]
 
 
 def _closest_device(group: Group, node: _Node, backend: str, fixed: int | None) -> Steps[int]:
-    """Collective. Ranks whose index is `fixed` take part, so that the others avoid their GPUs."""
+    """Collective. Choose this rank's GPU. Ranks with a `fixed` one take part, so that the others avoid it."""
 
     def look() -> closest.Options:
         native, cupy = runtime.load(backend)

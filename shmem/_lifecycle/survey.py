@@ -14,7 +14,7 @@ from shmem._comm.topology import Place, Topology, cliques_of, find_leaders
 from shmem._device import machine
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import Block
-from shmem._heap import sharing
+from shmem._heap import segments, sharing
 from shmem._lifecycle import selfcheck
 from shmem._settings import Settings
 from shmem._waiting.progress import Steps
@@ -123,8 +123,7 @@ def _try_mapping(
         try:
             if peers:
                 blocks[group.rank], handle = offers.enter_context(sharing.offer(backend, kind, nbytes))
-            if peers and isinstance(backend, GpuBackend) and kind == "device":
-                selfcheck.clear(backend, blocks[group.rank])
+                segments.clear(backend, kind, blocks[group.rank], nbytes)
         except (OSError, Error) as error:
             handle, obstacle = None, f"rank {group.rank} cannot share memory ({error}{rocm_hint})"
         for peer, theirs in (yield from group.trade("init", dict.fromkeys(peers, handle))).items():
@@ -138,19 +137,19 @@ def _try_mapping(
     return blocks, obstacle
 
 
-def _after_selfcheck(topology: Topology, verdicts: list[selfcheck.Verdict]) -> Topology:
+def _after_selfcheck(topology: Topology, findings: list[selfcheck.Finding]) -> Topology:
     """Dissolve each clique in which the self-check failed. MPI would share that fault, so it counts as failed IPC."""
     faults: dict[int, dict[str, list[int]]] = {}
-    for rank, verdict in enumerate(verdicts):
-        if verdict.fault:
-            faults.setdefault(topology.cliques[rank][0], {}).setdefault(verdict.fault, []).append(rank)
+    for rank, finding in enumerate(findings):
+        if finding.fault:
+            faults.setdefault(topology.cliques[rank][0], {}).setdefault(finding.fault, []).append(rank)
     cliques, obstacles, without_ipc = list(topology.cliques), list(topology.obstacles), set(topology.without_ipc)
     for leader, found in faults.items():
         text = "the self-check failed: " + ", ".join(f"{name_ranks(ranks)} {fault}" for fault, ranks in found.items())
         for rank in topology.cliques[leader]:
             cliques[rank], obstacles[rank] = [rank], text
             without_ipc.add(rank)
-    lossy = any(verdict.lost_updates and len(cliques[rank]) > 1 for rank, verdict in enumerate(verdicts))
+    lossy = any(finding.lost_updates and len(cliques[rank]) > 1 for rank, finding in enumerate(findings))
     return dataclasses.replace(
         topology,
         cliques=cliques,

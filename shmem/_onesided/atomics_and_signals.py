@@ -214,7 +214,7 @@ class SignalCondition(_Elements):
         _finish(self._operands)
 
     def _first(self) -> int | None:
-        """The lowest index of a signal that passes, if any. A plain read finds candidates, and an atomic load decides."""
+        """The lowest index of a signal that passes. A plain read finds candidates, and an atomic load decides."""
         buffer, window, compare = self._view.buffer, self._view.allocation.arena.window, COMPARISONS[self._comparison]
         if window and not self._on_device:
             window.refresh()

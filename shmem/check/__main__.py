@@ -48,7 +48,7 @@ def _parse() -> argparse.Namespace:
 
 def _other_routes(job: dict[str, Any]) -> list[str]:
     """Return the routes that a job could be told to take, beyond the one that it takes anyway."""
-    possible = ["mpi"] * job["mpi_takes_arrays"] + ["staged"]
+    possible = ["mpi", "staged"] if job["mpi_takes_arrays"] else ["staged"]
     return [route for route in possible if job["ranks"] > 1 and job["routes"] != [route]]
 
 

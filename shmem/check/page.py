@@ -60,11 +60,11 @@ def render_job(report: dict[str, Any]) -> str:
         lines.append(_wrap("settings", " ".join(f"{name}={value}" for name, value in settings.items())))
     if job := report["job"]:
         runtime = f", runtime {job['runtime']}" if job["runtime"] else ""
-        awareness = f"; {'' if job['mpi_takes_arrays'] else 'not '}GPU-aware: {job['mpi_evidence']}" * bool(runtime)
+        awareness = f"; {'' if job['mpi_takes_arrays'] else 'not '}GPU-aware: {job['mpi_evidence']}"
         lines += [
             _wrap("job", f"ranks: {job['ranks']}, nodes: {job['nodes']}, routes: {' and '.join(job['routes'])}"),
             _wrap("device", f"{job['backend']}{runtime}: {', '.join(job['devices'])}"),
-            _wrap("MPI", job["mpi"] + awareness),
+            _wrap("MPI", job["mpi"] + (awareness if runtime else "")),
             *(_wrap("note", remark) for remark in job["remarks"]),
         ]
     return "\n".join(lines)

@@ -35,7 +35,7 @@ def remedy(failure: Result, results: Sequence[Result], report: dict[str, Any]) -
 
 
 def _other_kernels(failure: Result, results: Sequence[Result], report: dict[str, Any]) -> str | None:
-    """Small plans use the vendor's library, and large ones generated kernels."""
+    """Suggest the FFT kernels that did not fail. Small plans use the vendor's library, large ones generated code."""
     setting = "".join(report["settings"].get("SHMEM_FFT_KERNELS", "").split()).lower()
     if setting == "generated" or (setting != "library" and not failure.check.startswith("FFT")):
         return "Set SHMEM_FFT_KERNELS=library, so that hipFFT or cuFFT does the local transforms."

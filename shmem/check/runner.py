@@ -28,7 +28,7 @@ class Result:
     outcome: str
     detail: str = ""
     ranks: list[int] = field(default_factory=list)
-    """Those on which it failed."""
+    """The ranks on which it failed."""
     remedy: str | None = None
     times: list[dict[str, Any]] = field(default_factory=list)
 
@@ -137,6 +137,6 @@ def _attempt(name: str, route: str, check: Check, trial: Trial) -> Result:
         return Result(name, route, SKIPPED, str(reason))
     trial.world.barrier()  # raises what queued work has found
     if trial.problems:
-        more = f" (and {len(trial.problems) - 1} more)" * (len(trial.problems) > 1)
+        more = f" (and {len(trial.problems) - 1} more)" if len(trial.problems) > 1 else ""
         return Result(name, route, FAILED, trial.problems[0] + more)
     return Result(name, route, PASSED, trial.note, times=trial.times)

@@ -24,9 +24,9 @@ class Limits:
     wait: float
     """Seconds that a wait for another rank may last."""
     rounds: int
-    """Of each check of coherence."""
+    """The most rounds in each check of coherence."""
     folder: str | None
-    """One that all ranks see."""
+    """A folder that all ranks see, in which files are tried."""
 
 
 def values(shape: tuple[int, ...], *origin: int) -> Array:

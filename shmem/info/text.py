@@ -49,12 +49,12 @@ def _wrap(paragraph: str) -> list[str]:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def _few(lines: Sequence[str], noun: str) -> list[str]:
     rest = len(lines) - _VARIANTS
-    return [*lines[:_VARIANTS], *([f"and {_count(rest, noun)}: see --json"] if rest > 0 else [])]
+    return [*lines[:_VARIANTS], f"and {_count(rest, noun)}: see --json"] if rest > 0 else list(lines)
 
 
 def _mpi(mpi: Record) -> Iterator[str]:
@@ -83,7 +83,7 @@ def _nodes(ranks: Sequence[Record]) -> Iterator[str]:
         named = [f"{node[0]['host']} ({name_ranks(rank['rank'] for rank in node)})" for node in alike]
         if len(named) > _VARIANTS:
             named[2:-1] = [f"{len(named) - 3} more"]
-        lines.append(f"{', '.join(named)}: {'each ' * (len(alike) > 1)}{devices}")
+        lines.append(f"{', '.join(named)}: {'each ' if len(alike) > 1 else ''}{devices}")
     yield from _few(lines, "more kind")
 
 
@@ -93,7 +93,7 @@ def _devices(node: Sequence[Record]) -> str:
     if not node[0]["bus"]:
         return f"{start} the CPU ({names})"
     indices = [str(rank["device"]) for rank in node]
-    shown = " ".join(indices[:_TABLE]) + " ..." * (len(indices) > _TABLE)
+    shown = " ".join(indices[:_TABLE]) + (" ..." if len(indices) > _TABLE else "")
     return f"{start} {_count(len({rank['bus'] for rank in node}), 'GPU')} ({names}), device index by rank: {shown}"
 
 

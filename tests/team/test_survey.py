@@ -10,7 +10,7 @@ from support import need_ranks
 import shmem
 from shmem._device import machine
 from shmem._device.backends import GpuBackend
-from shmem._heap import sharing
+from shmem._heap import segments, sharing
 from shmem._lifecycle import selfcheck, survey
 from shmem._settings import Settings
 from shmem._waiting import progress
@@ -34,11 +34,11 @@ def surveyed(world, monkeypatch):
 
         def check(*_):
             fault = "did not see its peers' stores" if odd and broken == "stores" else None
-            return group.gather("init", selfcheck.Verdict(fault, False))
+            return group.gather("init", selfcheck.Finding(fault, False))
 
         monkeypatch.setattr(sharing, "offer", lambda _, kind, n: contextlib.nullcontext((step("export", kind), b"h")))
         monkeypatch.setattr(sharing, "attach", lambda _, kind, handle, n: step("open", kind))
-        monkeypatch.setattr(selfcheck, "clear", lambda *_: None)
+        monkeypatch.setattr(segments, "clear", lambda *_: None)
         monkeypatch.setattr(selfcheck, "run", check)
         monkeypatch.setattr(shmem.system.MPI, "Get_processor_name", lambda: f"host{node[0]}")
         return progress.run(survey.survey(group, backend, Settings("auto", "auto", 60, True, 1), node))

@@ -25,7 +25,7 @@ def test_the_smallest_gap_that_fits_is_taken_and_no_byte_twice(steps):
             if fitting:
                 taken.append((offset, step))
                 used[offset : offset + step] = [True] * step
-        assert gaps.is_everything == (not taken)
+        assert gaps.is_all_free == (not taken)
     for block in taken:
         gaps.give_back(*block)
     assert gaps.take(100) == 0

@@ -22,7 +22,7 @@ _sync_file_range.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes
 
 
 def time_limit(deadlines: Deadlines, operation: str) -> Blocking:
-    """For one access to a file system, which can hang as a peer can, and cannot be interrupted."""
+    """The time limit for one access to a file system, which can hang and cannot be interrupted."""
     return Blocking(
         deadlines.timeout,
         lambda: (

@@ -46,7 +46,7 @@ def _check_regular(status: os.stat_result) -> None:
 
 
 def open_regular(path: Path) -> BinaryIO:
-    """For reading. Opening a named pipe would wait for a writer."""
+    """Open a regular file for reading, and refuse all else: opening a named pipe would wait for a writer."""
     _check_regular(path.stat())
     return path.open("rb")
 
@@ -90,7 +90,7 @@ class Draft:
                 raise OSError(number, os.strerror(number))
 
     def open(self) -> BinaryIO:
-        """For writing only, so that ranks on several NFS clients can write to one page.
+        """Open it for writing only, so that ranks on several NFS clients can write to one page.
 
         Linux's client sends just the bytes that were written, unless it believes that it knows the whole page. Then it
         sends all of it, over what other clients wrote there. It comes to that belief by reading the page, as it does
@@ -99,7 +99,7 @@ class Draft:
         return open(os.open(self.path, os.O_WRONLY), "wb")
 
     def publish(self, descriptor: int) -> None:
-        """Once every rank has synced its writes. The old file's owner and permissions carry over where they can."""
+        """Replace the target, once all ranks have synced. Its owner and permissions carry over where they can."""
         if self._old:
             for owner in (-1, self._old.st_gid), (self._old.st_uid, -1):
                 with contextlib.suppress(OSError):
@@ -120,7 +120,7 @@ class Draft:
             self.path.unlink()
 
     def _remove_leftovers(self) -> None:
-        """Drafts of this target that killed jobs left. A lock cannot tell, since it may not reach other nodes."""
+        """Delete this target's drafts that killed jobs left. A lock cannot tell, since it may not reach other nodes."""
         pattern = re.compile(re.escape(self._prefix) + r"(\w{8})-(\d{1,9})-\w{8}\.part")
         host = _digest(socket.gethostname())
         with contextlib.suppress(OSError), os.scandir(self.target.parent) as entries:

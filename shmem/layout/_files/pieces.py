@@ -63,7 +63,7 @@ class Pieces:
         self._counts = (*extents(block[: self._axis]), -(-length // self._step))
         self.count = math.prod(self._counts)
         self.largest = self._step * row
-        """Elements."""
+        """The elements in the largest piece."""
 
     def __iter__(self) -> Iterator[Block]:
         cut, rest = self._block[self._axis], self._block[self._axis + 1 :]

@@ -82,7 +82,7 @@ class _Access:
 
 
 def save(call: Call, blocks: Decomposition, path: object, array: Array) -> Steps[None]:
-    """`array` is this rank's block, after any leading axes."""
+    """Write a `.npy` file. `array` is this rank's block, after any leading axes."""
     access, batch = _Access(call, paths.resolve(path)), array.shape[: -len(blocks.shape)]
     start = npy.encode((*batch, *blocks.shape), array.dtype)
     header = npy.Header((*batch, *blocks.shape), array.dtype, False, len(start))
@@ -195,7 +195,7 @@ class Load:
         )
 
     def _check_unchanged(self) -> None:
-        """After the last read. A writer that does not rename, as `numpy.save` does not, leaves a mixture in `out`."""
+        """Raise if the file was overwritten in place, as by `numpy.save`, so that `out` may hold a mixture."""
         now = os.fstat(self._file.descriptor)
         if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
             raise OSError(errno.ESTALE, "The file was written to while it was read")

@@ -74,7 +74,7 @@ class BlockMover:
         self._staging: Array = None
 
     def run(self, file: descriptors.File) -> Steps[None]:
-        """Collective."""
+        """Write or read all of the block. Collective."""
         state, shape = self._call.state, self._blocks.shape
         if self._header.end == self._header.offset:
             return
