@@ -1,5 +1,4 @@
-#include "host/process_exit.h"
-
+// What Python code cannot do about the end of its own process.
 #include <nanobind/stl/string.h>
 #include <unistd.h>
 
@@ -14,7 +13,10 @@
 #include "python/host_module.h"
 
 namespace shmem {
+namespace {
 
+// Prints `message` and ends the process, if it is still there after that long. Needs no GIL. With
+// `from_finalisation`, the time counts from the end of the interpreter, which is when mpi4py finalises MPI.
 void exit_after(double seconds, int status, std::string message, bool from_finalisation) {
   const auto start = [=] {
     std::thread([=] {
@@ -31,6 +33,7 @@ void exit_after(double seconds, int status, std::string message, bool from_final
   Py_AtExit([] { later(); });  // the last to be registered runs first
 }
 
+// Ends the process with `status` once the interpreter has ended, before mpi4py can finalise MPI. For a forked child.
 void exit_before_mpi(int status) {
   static int chosen;
   chosen = status;
@@ -45,8 +48,7 @@ void exit_before_mpi(int status) {
 // Python tells only `exit` its status, and never gets there while mpi4py's MPI_Finalize waits for the other ranks.
 // With the option `inspect` (python -i), it treats `SystemExit` like other exceptions: it raises the audit event
 // "sys.excepthook", lets go of the exception, and ends with status 1. Without a terminal it shows no prompt.
-namespace {
-
+// Before 3.12 no public hook sees that exception, except a trace function, which slows the whole program.
 PyObject* report_exit;
 std::optional<int> diverted_status;
 
@@ -75,8 +77,7 @@ void restore_status(int status, void*) {
   if (diverted_status && status == 1) std::exit(*diverted_status);  // glibc goes on with the remaining handlers
 }
 
-}  // namespace
-
+// Calls `report` with the `SystemExit` that ends the program, and makes its result the exit status.
 void divert_exits(nanobind::callable report) {
   report_exit = report.release().ptr();
   if (PySys_AddAuditHook(on_audit_event, nullptr) != 0) throw nanobind::python_error();
@@ -84,17 +85,17 @@ void divert_exits(nanobind::callable report) {
   set_inspect(true);
 }
 
-#else
-
-void divert_exits(nanobind::callable) {}
-
 #endif
+
+}  // namespace
 
 void bind_process_exit(nanobind::module_& m) {
   using namespace nanobind::literals;
   m.def("exit_after", exit_after, "seconds"_a, "status"_a, "message"_a, "from_finalisation"_a = false);
   m.def("exit_before_mpi", exit_before_mpi);
+#if PY_VERSION_HEX < 0x030C0000
   m.def("divert_exits", divert_exits);
+#endif
 }
 
 }  // namespace shmem
