@@ -20,7 +20,6 @@ from typing import Any
 import shmem
 from shmem import system
 from shmem.check import arrays, coherence, operations, page, speed
-from shmem.check.remedies import remedy
 from shmem.check.runner import FAILED, Result, Runner
 from shmem.check.trial import Limits, Trial
 from shmem.info import facts
@@ -60,7 +59,7 @@ def _check(options: argparse.Namespace, caught: list[warnings.WarningMessage]) -
     def finish() -> bool:
         failures = [result for result in results if result.outcome == FAILED]
         for failure in failures:
-            failure.remedy = remedy(failure, results, report)
+            failure.remedy = page.remedy(failure, results, report)
         texts, seconds = list(dict.fromkeys(str(warning.message) for warning in caught)), time.monotonic() - began
         report.update(results=[*map(dataclasses.asdict, results)], warnings=texts, seconds=seconds, passed=not failures)
         if prints:

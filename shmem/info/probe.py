@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import shlex
 import shutil
 import signal
@@ -12,11 +13,15 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from shmem import system
-from shmem.info import probe_job
+import numpy as np
+
+import shmem
+from shmem import Array, system
 from shmem.info.facts import Record
 
 WORKS, WRONG_DATA, CRASHED, HUNG, INCONCLUSIVE = "works", "wrong data", "crashed", "hung", "inconclusive"
+_READY, _RIGHT, _WRONG = "probe: about to send", "probe: right data", "probe: wrong data"
+_SIZES = (8, 4 << 20)  # MPIs treat short and long messages differently
 
 # What launchers tell their ranks. A new job that inherited it would try to join this one.
 _JOB_VARIABLES = (
@@ -44,18 +49,18 @@ def run(backend: str, launcher: Sequence[str] | None, limit: float) -> Record:
     }
     if not launcher:
         launcher = [system.describe_mpi().launcher or shutil.which("mpirun") or "mpiexec", "-n", "2"]
-    command = [*launcher, sys.executable, "-m", probe_job.__name__, backend]
+    command = [*launcher, sys.executable, "-m", __name__, backend]
     status, output = _launch(command, _TWO_RANKS_ANYWHERE | environment, limit)
 
-    if output.count(probe_job.READY) != 2:
+    if output.count(_READY) != 2:
         outcome = INCONCLUSIVE
-    elif probe_job.WRONG in output:
+    elif _WRONG in output:
         outcome = WRONG_DATA
-    elif output.count(probe_job.RIGHT) == 2:
+    elif output.count(_RIGHT) == 2:
         outcome = WORKS
     else:
         outcome = HUNG if status is None else CRASHED
-    lines = [line for line in output.splitlines() if line.strip(" =-") and probe_job.READY not in line]
+    lines = [line for line in output.splitlines() if line.strip(" =-") and _READY not in line]
     return {
         "outcome": outcome,
         "meaning": _explain(outcome, backend, command),
@@ -112,3 +117,38 @@ def _explain(outcome: str, backend: str, command: list[str]) -> str:
         f"MPI cannot take {backend} device buffers here. If it is called GPU-aware above, set SHMEM_GPU_AWARE_MPI=0, "
         "and shmem will stage through host memory."
     )
+
+
+def _say(line: str) -> None:
+    os.write(1, f"{line}\n".encode())  # one write, so that the two ranks' lines do not mix
+
+
+def _payload(rank: int, nbytes: int) -> Array:
+    return np.random.default_rng([rank, nbytes]).integers(1, 256, nbytes, np.uint8)
+
+
+def _try_buffers(backend: str) -> None:
+    """What the two ranks of the probe's job run: they hand MPI the addresses of device buffers."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Staged, so that nothing but the calls below gives MPI a device address.
+    with shmem.init(backend=backend, transport="staged") as world:
+        if world.size != 2:
+            sys.exit(f"the probe needs 2 ranks, not {world.size}")
+        peer, right = 1 - world.rank, True
+        pairs = [(world.zeros(nbytes, np.uint8), world.zeros(nbytes, np.uint8)) for nbytes in _SIZES]
+        for _, src in pairs:
+            world.device.copy(src, _payload(world.rank, src.nbytes))
+        world.device.synchronize()
+        _say(_READY)
+        world.barrier()
+        for dst, src in pairs:
+            into, out = (
+                system.MPI.buffer.fromaddress(world.peer_pointer(a, world.rank) or 0, a.nbytes) for a in (dst, src)
+            )
+            world.comm.Sendrecv([out, system.MPI.BYTE], peer, recvbuf=[into, system.MPI.BYTE], source=peer)
+            right &= np.array_equal(world.device.to_host(dst), _payload(peer, dst.nbytes))
+        _say(_RIGHT if right else _WRONG)
+
+
+if __name__ == "__main__":
+    _try_buffers(sys.argv[1])
