@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -50,12 +49,6 @@ class Buffer:
 
     def region(self, start: int = 0) -> Region:
         return self.address, self.shape, start
-
-    def detached(self) -> Buffer:
-        """The addresses alone, which keep nothing alive."""
-        twin = copy.copy(self)
-        twin.array = None
-        return twin
 
     def span(self) -> tuple[int, int]:
         if self.shape.contiguous:
@@ -166,7 +159,7 @@ def take_in(value: Any, name: str, cupy: Any, *, written: bool = False) -> Buffe
             f"{name} must be writable in place, but {framework}'s arrays are immutable. Pass a NumPy or CuPy array, "
             "and convert that afterwards"
         )
-    elif dlpack.is_lazy(value):
+    elif frameworks.is_lazy(value):
         copied = "is a lazily negated or conjugated tensor. Pass the tensor that it views, or a resolved copy"
         buffer = _import(value.clone(), name, cupy)
     else:

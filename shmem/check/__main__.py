@@ -20,7 +20,6 @@ from typing import Any
 import shmem
 from shmem import system
 from shmem.check import arrays, coherence, operations, page, speed
-from shmem.check.remedies import remedy
 from shmem.check.runner import FAILED, Result, Runner
 from shmem.check.trial import Limits, Trial
 from shmem.info import facts
@@ -48,7 +47,7 @@ def _parse() -> argparse.Namespace:
 
 def _other_routes(job: dict[str, Any]) -> list[str]:
     """Return the routes that a job could be told to take, beyond the one that it takes anyway."""
-    possible = ["mpi"] * job["mpi_takes_arrays"] + ["staged"]
+    possible = ["mpi", "staged"] if job["mpi_takes_arrays"] else ["staged"]
     return [route for route in possible if job["ranks"] > 1 and job["routes"] != [route]]
 
 
@@ -60,7 +59,7 @@ def _check(options: argparse.Namespace, caught: list[warnings.WarningMessage]) -
     def finish() -> bool:
         failures = [result for result in results if result.outcome == FAILED]
         for failure in failures:
-            failure.remedy = remedy(failure, results, report)
+            failure.remedy = page.remedy(failure, results, report)
         texts, seconds = list(dict.fromkeys(str(warning.message) for warning in caught)), time.monotonic() - began
         report.update(results=[*map(dataclasses.asdict, results)], warnings=texts, seconds=seconds, passed=not failures)
         if prints:

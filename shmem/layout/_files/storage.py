@@ -17,7 +17,7 @@ from shmem._waiting.progress import Steps
 from shmem.errors import MismatchError, OutOfMemoryError, agreed, contrast, name_ranks
 from shmem.layout._blocks import Decomposition
 from shmem.layout._files import copies, descriptors, npy, paths
-from shmem.layout._files.streaming import Stream
+from shmem.layout._files.streaming import BlockMover
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class _Access:
 
 
 def save(call: Call, blocks: Decomposition, path: object, array: Array) -> Steps[None]:
-    """`array` is this rank's block, after any leading axes."""
+    """Write a `.npy` file. `array` is this rank's block, after any leading axes."""
     access, batch = _Access(call, paths.resolve(path)), array.shape[: -len(blocks.shape)]
     start = npy.encode((*batch, *blocks.shape), array.dtype)
     header = npy.Header((*batch, *blocks.shape), array.dtype, False, len(start))
@@ -103,7 +103,7 @@ def save(call: Call, blocks: Decomposition, path: object, array: Array) -> Steps
             stack.callback(draft.discard)  # on every rank, since rank 0 may be the one that is lost
             yield from access.step(functools.partial(draft.create, start, header.end), only_first=True)
             file = yield from access.step(functools.partial(open_draft, draft, stack))
-            yield from Stream(call, blocks, header, array, access.attempt, saving=True).run(file)
+            yield from BlockMover(call, blocks, header, array, access.attempt, saving=True).run(file)
             yield from access.step(file.sync)
             yield from _check_arrival(access, draft, file.sample or (None if call.state.rank else (0, start[0])))
             yield from access.step(functools.partial(draft.publish, file.descriptor), only_first=True)
@@ -195,7 +195,7 @@ class Load:
         )
 
     def _check_unchanged(self) -> None:
-        """After the last read. A writer that does not rename, as `numpy.save` does not, leaves a mixture in `out`."""
+        """Raise if the file was overwritten in place, as by `numpy.save`, so that `out` may hold a mixture."""
         now = os.fstat(self._file.descriptor)
         if (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns):
             raise OSError(errno.ESTALE, "The file was written to while it was read")
@@ -216,7 +216,7 @@ class Load:
 
         def steps() -> Steps[None]:
             yield from access.agree(self._blocks, f"out of {dtype_name(out.dtype)}")  # the byte order may still differ
-            yield from Stream(call, self._blocks, header, out, access.attempt, saving=False).run(self._file)
+            yield from BlockMover(call, self._blocks, header, out, access.attempt, saving=False).run(self._file)
             yield from access.step(self._check_unchanged)
 
         return steps()
