@@ -181,7 +181,9 @@ def Device(index):
 class Gpu:
     """As `Device` in native/engine/device.h."""
 
-    copy, transfer, is_idle, new_marker = (staticmethod(functools.partial(f, 0)) for f in (copy, transfer, is_idle, Event))
+    copy, transfer, is_idle, new_marker = (
+        staticmethod(functools.partial(f, 0)) for f in (copy, transfer, is_idle, Event)
+    )
 
     def __init__(self):
         self._holds = []

@@ -10,11 +10,10 @@ import pytest
 from support import assert_same, delay, need_ranks, pattern, poisoned, scatter_strides, upload
 
 import shmem
-from shmem._protocol import rounds
-from shmem._collectives import algorithms, with_verdict
+from shmem._collectives import algorithms
 from shmem._engine import entry, state
-from shmem._engine.exchange import Exchange
 from shmem._engine.program import Program
+from shmem._protocol import rounds
 from shmem._protocol.schedule import Box, Schedule
 from shmem._protocol.signature import Op, Signature
 from shmem._routes.batches import WINDOW, make_batches

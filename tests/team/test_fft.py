@@ -7,9 +7,7 @@ from fft_reference import assert_close, check, forward
 from support import assert_same, delay, need_ranks, pattern, poisoned, random_grid, scatter_strides, upload
 
 import shmem
-from shmem.fft import _executor
-from shmem.fft import Plan, _tuning
-from shmem.fft import _lowering
+from shmem.fft import Plan, _executor, _lowering, _tuning
 from shmem.fft._planning.steps import Recipe
 from shmem.fft._workspace import Workspace
 

@@ -12,9 +12,8 @@ from fft_reference import assert_close, backward, block, check, check_convolve, 
 from support import assert_same, is_poison, need_ranks, poisoned, scatter_strides, upload
 
 import shmem
-from shmem.fft import Plan, _tuning
+from shmem.fft import Plan, _lowering, _tuning
 from shmem.fft._local.runtime import Quirks
-from shmem.fft import _lowering
 from shmem.fft._planning.problem import KINDS
 from shmem.fft._planning.steps import Recipe
 
