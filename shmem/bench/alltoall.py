@@ -14,7 +14,7 @@ from shmem.bench.run import Entry, Run
 from shmem.bench.timing import Contender
 
 _GPU_SIZES = (4 << 10, 256 << 10, 4 << 20, 64 << 20)
-_HOST_SIZES = (8, 1 << 10, 64 << 10, 1 << 20, 16 << 20)
+HOST_SIZES = (8, 1 << 10, 64 << 10, 1 << 20, 16 << 20)
 
 
 def blocks(run: Run, nbytes: int) -> tuple[Array, Array]:
@@ -55,5 +55,5 @@ def entries(run: Run, nbytes: int) -> list[Entry]:
 
 
 def suite(run: Run) -> None:
-    for nbytes in run.options.sizes or (_GPU_SIZES if run.on_gpu else _HOST_SIZES):
+    for nbytes in run.options.sizes or (_GPU_SIZES if run.on_gpu else HOST_SIZES):
         run.compare("alltoall", f"{bytes_text(nbytes)} per peer", nbytes * run.size, entries(run, nbytes))

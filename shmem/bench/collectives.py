@@ -16,7 +16,7 @@ from shmem.bench.report import Row, bytes_text
 from shmem.bench.run import Entry, Run
 from shmem.bench.timing import Contender
 
-SIZES = (8, 1 << 10, 64 << 10, 1 << 20, 16 << 20)
+SIZES = alltoall.HOST_SIZES
 _ROOT = 0
 _LATE_SECONDS = 0.005
 
@@ -108,7 +108,6 @@ def _alltoallv(run: Run, count: int) -> Case:
     return Case(values, expected, ours, "Alltoallv", bind)
 
 
-# The all-to-all comes first, since the others are compared with it.
 _CASES = {
     "alltoall": _alltoall,
     "allreduce": _allreduce,
@@ -137,16 +136,14 @@ def measure(run: Run, suite: str, label: str, operation: str, nbytes: int) -> It
         dst = run.xp.empty_like(expected)
         return run.writes(case.ours(run.world, dst, values), dst, expected)
 
-    def after_verdict() -> Contender:
-        dst = run.xp.empty_like(expected)
-        return run.writes(plain_mpi.after_verdict(run, plain_mpi.on_arrays(run, case.bind, dst, values)), dst, expected)
-
     entries = [
         *run.on_each_route(ours),
         Entry("shmem, plain arrays", plain, "plain"),
         *plain_mpi.entries(run, case.mpi_name, case.bind, values, expected),
-        *[Entry(f"verdict, {case.mpi_name}", after_verdict, "verdict")] * (not run.on_gpu),
     ]
+    if operation == "broadcast":  # ours must hear from every rank, as an allreduce does
+        summed = _allreduce(run, nbytes // 4)
+        entries.append(plain_mpi.entries(run, summed.mpi_name, summed.bind, summed.values, summed.expected)[0])
     return run.measure(suite, label, run.comm.bcast(values.nbytes, _ROOT), entries)
 
 
@@ -172,24 +169,16 @@ def _barriers(run: Run) -> list[Entry]:
     def contender(barrier: Callable[[], object], device: shmem.Device | None = None) -> Contender:
         return Contender(barrier, lambda: None, functools.partial(_count_early_leavers, run, barrier), device)
 
-    checked = Entry("verdict, Barrier", lambda: contender(plain_mpi.after_verdict(run, run.comm.Barrier)), "verdict")
     return [
         *run.on_each_route(lambda team: contender(team.barrier, team.device)),
-        Entry("MPI Barrier", lambda: contender(run.comm.Barrier), "mpi"),
-        *[checked] * (not run.on_gpu),
+        Entry("MPI Barrier", lambda: contender(run.comm.Barrier), "mpi", yardstick="Barrier"),
     ]
 
 
 def suite(run: Run) -> None:
-    """Each row of shmem also gives its time as a multiple of its all-to-all of that size, on that route."""
     if "barrier" in run.options.operations:
         run.compare("collectives", "barrier", 0, _barriers(run))
     for nbytes in run.options.sizes or SIZES:
-        alltoalls: dict[str, float] = {}
         for operation in (name for name in _CASES if name in run.options.operations):
             for row in measure(run, "collectives", f"{operation}, {bytes_text(nbytes)}", operation, nbytes):
-                if row.seconds and operation == "alltoall" and row.contender.startswith("shmem"):
-                    alltoalls[row.contender] = row.seconds
-                elif row.seconds and row.contender in alltoalls:
-                    row.figures["times_alltoall"] = row.seconds / alltoalls[row.contender]
                 run.report.add(row)

@@ -9,6 +9,8 @@ import numpy as np
 
 from shmem import Array
 
+_PAGE = 4096
+
 
 @functools.cache
 def _noise_kernel(cupy: Any) -> Any:
@@ -32,6 +34,16 @@ def noise(xp: Any, shape: tuple[int, ...], dtype: Any, *origin: int) -> Array:
     else:
         _noise_kernel(xp)(np.uint64(rng.integers(1 << 62)), parts)
     return result
+
+
+def aligned_copy(array: Array) -> Array:
+    """Copy an array, on the host to the start of a page: at NumPy's own offsets, memcpy can be ten times slower."""
+    if not isinstance(array, np.ndarray):
+        return array.copy()
+    room = np.empty(array.nbytes + _PAGE, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, room.data, -room.ctypes.data % _PAGE)
+    copy[...] = array
+    return copy
 
 
 def count_wrong(xp: Any, found: Array, expected: Array, tolerance: float = 0) -> int:

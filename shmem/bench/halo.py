@@ -13,7 +13,7 @@ import numpy as np
 
 import shmem
 from shmem import Array, system
-from shmem.bench import data
+from shmem.bench import data, plain_mpi
 from shmem.bench.options import Grid3
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
@@ -82,7 +82,7 @@ class _Packing:
 
 
 def _message(array: Array) -> tuple[Any, Any]:
-    return system.MPI.buffer.fromaddress(data.address(array), array.nbytes), system.MPI.BYTE
+    return plain_mpi.buffer(array), system.MPI.BYTE
 
 
 def _subarrays(run: Run, halo: shmem.Halo, a: Array) -> Callable[[], None]:
@@ -134,7 +134,7 @@ def _compare(run: Run, shape: tuple[int, ...], dtype: str, width: int) -> None:
         a = run.xp.empty(halo.shape, dtype)
         return contender(halo, a, make(run, halo, a))
 
-    entries = [*run.on_each_route(ours), Entry("pack, Isend, unpack", lambda: peer(_Packing), "mpi")]
+    entries = [*run.on_each_route(ours), Entry("pack, Isend, unpack", lambda: peer(_Packing), "mpi", "packing")]
     if not run.on_gpu:
         entries.append(Entry("Sendrecv with subarrays", lambda: peer(_subarrays), "mpi"))
     nbytes = expected.nbytes - int(np.prod(layout.shape)) * expected.itemsize

@@ -12,8 +12,6 @@ from shmem.bench.run import Entry, Run
 from shmem.bench.setting import MPS_SHARE
 from shmem.bench.timing import Contender
 
-_PAGE = 4096
-
 
 def idle() -> Contender:
     """Make the contender for a rank that does nothing while another has the device to itself."""
@@ -33,13 +31,11 @@ def copy(run: Run, nbytes: int) -> Entry:
         each = run.comm.allgather(nbytes)
         if run.rank != run.sharing[0]:
             return idle()
-        src = data.noise(run.xp, (sum(each[rank] for rank in run.sharing) // 4,), np.float32)
+        values = data.noise(run.xp, (sum(each[rank] for rank in run.sharing) // 4,), np.float32)
+        dst, src = data.aligned_copy(values), data.aligned_copy(values)
         if run.on_gpu:
-            dst = run.xp.empty_like(src)
             call = functools.partial(dst.data.copy_from_device_async, src.data, src.nbytes)
-        else:  # whole pages apart: 16 bytes more, as NumPy would have it, can slow memcpy tenfold
-            room = np.empty(src.size + _PAGE // 4, np.float32)
-            dst = room[(src.ctypes.data - room.ctypes.data) % _PAGE // 4 :][: src.size]
+        else:
             call = functools.partial(dst.data.__setitem__, slice(None), src.data)
         return run.writes(call, dst, src, note=handicap(run))
 

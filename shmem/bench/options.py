@@ -23,7 +23,6 @@ CONTENDERS = {
     "library": "shmem's FFT on a GPU without generated kernels",
     "plain": "shmem into an array that is not symmetric",
     "mpi": "MPI on the arrays themselves; for transposes and FFTs, with a pack and an unpack",
-    "verdict": "on the host: an Iallreduce of five words, such as any check of arguments needs, then the MPI call",
     "pinned": "copy out, MPI, copy in, through pinned memory",
     "limit": "a plain copy of the same bytes; for FFTs, the whole array in one process",
     "mpi4py-fft": "on the host, where it is installed",

@@ -11,7 +11,7 @@ import numpy as np
 
 import shmem
 from shmem import Array, system
-from shmem.bench import alltoall, data, timing
+from shmem.bench import alltoall, data, plain_mpi, timing
 from shmem.bench.report import Row, bytes_text
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
@@ -47,7 +47,7 @@ def _ours(run: Run, team: shmem.Team, values: Array, expected: Array) -> _Transf
 def _bare_mpi(run: Run, values: Array, expected: Array) -> _Transfer:
     """The `mpi` route's own messages, without shmem: what it can hide at best."""
     dst, comm, MPI = run.xp.empty_like(values), run.comm, system.MPI
-    rooms, blocks = ([MPI.buffer.fromaddress(data.address(row), row.nbytes) for row in a] for a in (dst, values))
+    rooms, blocks = ([plain_mpi.buffer(row) for row in a] for a in (dst, values))
 
     def start() -> Callable[[], object]:
         requests = [comm.Irecv(room, peer) for peer, room in enumerate(rooms) if peer != run.rank]

@@ -8,10 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from shmem import Array, system
-from shmem.bench.data import address
+from shmem.bench.data import address, aligned_copy
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
 
@@ -19,7 +17,7 @@ Bind = Callable[[Any, Any], Callable[[], object]]
 """Makes an MPI call ready, given its send and its receive buffer."""
 
 
-def _buffer(array: Array) -> Any:
+def buffer(array: Array) -> Any:
     """Wrap an array by its address. That is faster than mpi4py's own intake, and works on ROCm too."""
     return system.MPI.buffer.fromaddress(address(array), array.nbytes)
 
@@ -28,13 +26,13 @@ def on_arrays(run: Run, bind: Bind, dst: Array, src: Array) -> Callable[[], obje
     """Prepare an MPI call on the arrays themselves. The caller keeps both alive."""
     if not run.mpi_takes_arrays:
         raise Unavailable("this MPI is not GPU-aware")
-    return bind(_buffer(src), _buffer(dst))
+    return bind(buffer(src), buffer(dst))
 
 
 def through_pinned(run: Run, bind: Bind, dst: Array, src: Array) -> Callable[[], object]:
     """Prepare a copy to pinned memory, an MPI call there, and a copy back to the GPU."""
     host_dst, host_src = (run.device.empty(a.shape, a.dtype, kind="pinned") for a in (dst, src))
-    exchange, stream = bind(_buffer(host_src), _buffer(host_dst)), run.xp.cuda.get_current_stream()
+    exchange, stream = bind(buffer(host_src), buffer(host_dst)), run.xp.cuda.get_current_stream()
 
     def call() -> None:
         src.data.copy_to_host_async(host_src.ctypes.data, src.nbytes, stream)
@@ -50,27 +48,16 @@ def on_floats(method: Callable[..., object]) -> Bind:
     return lambda send, receive: functools.partial(method, [send, system.MPI.FLOAT], [receive, system.MPI.FLOAT])
 
 
-def after_verdict(run: Run, call: Callable[[], object]) -> Callable[[], object]:
-    """Put an `Iallreduce` of five words before `call`: the least that comparing the ranks' arguments can cost."""
-    mine, everyones = ([np.zeros(5, np.uint64).data, system.MPI.UINT64_T] for _ in range(2))
-    start = functools.partial(run.comm.Iallreduce, mine, everyones, system.MPI.MAX)
-
-    def checked() -> None:
-        start().Wait()
-        call()
-
-    return checked
-
-
-def entries(run: Run, name: str, bind: Bind, src: Array, expected: Array) -> list[Entry]:
+def entries(run: Run, name: str, bind: Bind, values: Array, expected: Array) -> list[Entry]:
     """List an MPI collective on the arrays themselves, and on a GPU through pinned memory too."""
 
     def make(way: Callable[[Run, Bind, Array, Array], Callable[[], object]]) -> Contender:
-        dst = run.xp.empty_like(expected)
-        return run.writes(way(run, bind, dst, src), dst, expected)
+        dst, src = aligned_copy(expected), aligned_copy(values)
+        return run.writes(way(run, bind, dst, src), dst, expected, keeps=src)
 
     pinned = Entry(f"copy out, {name}, copy in", lambda: make(through_pinned), "pinned")
-    return [Entry(f"MPI {name}", lambda: make(on_arrays), "mpi"), *[pinned] * run.on_gpu]
+    bare = Entry(f"MPI {name}", lambda: make(on_arrays), "mpi", yardstick=name)
+    return [bare, pinned] if run.on_gpu else [bare]
 
 
 def _cuts(length: int, parts: int) -> list[slice]:

@@ -27,6 +27,8 @@ class Entry(NamedTuple):
     make: Callable[[], Contender]
     option: str | None = None
     """Its name on the command line; None if it always runs."""
+    yardstick: str = ""
+    """If set, each row of shmem also gives its time as a multiple of this contender's, under this name."""
 
 
 class FirstInit(NamedTuple):
@@ -102,6 +104,8 @@ class Run:
             bar.reset(len(ready) * (1 + samples))
             timings = timing.measure(self.world, list(ready.values()), budget, samples, bar.update)
         results = dict(zip(ready, timings, strict=True))
+        medians = {name: statistics.median(result.samples) for name, result in results.items()}
+        yardsticks = {e.yardstick: medians[e.name] for e in wanted if e.yardstick and e.name in medians}
         for name, contender in made.items():
             row = Row(suite, case, name, nbytes)
             if isinstance(contender, str):
@@ -109,9 +113,11 @@ class Run:
             else:
                 result = results[name]
                 row.samples, row.calls, row.wrong = result.samples, result.calls, result.wrong
-                row.seconds = statistics.median(result.samples)
+                row.seconds = medians[name]
                 row.ratio = row.seconds / statistics.median(timings[0].samples)
                 row.note, row.figures = contender.note, contender.figures
+                if name.startswith("shmem"):
+                    row.figures |= {f"times_{peer}": medians[name] / each for peer, each in yardsticks.items()}
             yield row
         for contender in ready.values():
             if contender.close:

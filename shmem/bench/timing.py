@@ -27,6 +27,8 @@ class Contender:
     finish: Callable[[], object] | None = None
     """Completes a sample's calls, within its time."""
     close: Callable[[], object] | None = None
+    keeps: object = None
+    """What the call knows only by its address."""
     note: str = ""
     figures: dict[str, float] = field(default_factory=dict)
     calls_made: int = 0

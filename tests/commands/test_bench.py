@@ -88,16 +88,16 @@ def test_peers_and_figures_are_there(everything):
     assert large["figures"]["time_growth"] == pytest.approx(large["seconds"] / small["seconds"])
 
 
-def test_each_collective_stands_beside_mpi_and_our_alltoall(everything):
+def test_each_collective_stands_beside_mpis_bare_call(everything):
     _, _, saved = everything
     rows = {(row["case"], row["contender"]): row for row in saved["rows"] if row["suite"] == "collectives"}
     peers = ["Barrier", "Alltoall", "Allreduce", "Bcast", "Allgather", "Reduce_scatter_block", "Alltoallv"]
     for operation, peer in zip(options.OPERATIONS, peers, strict=True):
         case = operation if operation == "barrier" else f"{operation}, 1 KiB"
-        assert {(case, "shmem, mpi route"), (case, f"MPI {peer}")} <= set(rows)
-        assert ((case, f"verdict, {peer}") in rows) == (saved["setting"]["backend"] == "host")
-    ours, alltoall = rows["allgather, 1 KiB", "shmem"], rows["alltoall, 1 KiB", "shmem"]
-    assert ours["figures"]["times_alltoall"] == pytest.approx(ours["seconds"] / alltoall["seconds"])
+        for name in [peer, "Allreduce"] if operation == "broadcast" else [peer]:
+            for ours in (rows[case, "shmem"], rows[case, "shmem, mpi route"]):
+                if seconds := rows[case, f"MPI {name}"]["seconds"]:  # none on a GPU that this MPI cannot reach
+                    assert ours["figures"][f"times_{name}"] == pytest.approx(ours["seconds"] / seconds)
 
 
 def test_saved_results_print_and_plot(everything, tmp_path):
