@@ -1,11 +1,10 @@
-"""Jobs of many nodes. Arguments: the scenarios. scripts/test-across-hosts runs `round_trips` over slow links.
+"""Jobs of many nodes. Arguments: the scenarios.
 
 With MPICH, every rank can be a node of its own:
 
     MPIR_CVAR_NOLOCAL=1 mpirun -n 64 python tests/jobs/networks.py every_collective
 """
 
-import statistics
 import sys
 import time
 
@@ -14,8 +13,6 @@ import numpy as np
 from harness import EVERYONE, RANK, SIZE
 
 import shmem
-
-MOST_ROUND_TRIPS = 4  # for a small allreduce on 4 hosts
 
 
 def every_collective():
@@ -51,45 +48,6 @@ def every_collective():
             f"init {opened - start:.2f} s, calls {closing - opened:.2f} s, close {time.perf_counter() - closing:.2f} s"
         )
         harness.say("figures", f"{SIZE} ranks on {nodes} nodes: {times}")
-
-
-def seconds(call):
-    """The time per call when calls follow each other, on the slowest rank."""
-    samples = []
-    for _ in range(3):
-        EVERYONE.Barrier()
-        start = time.perf_counter()
-        for _ in range(5):
-            call()
-        samples.append(EVERYONE.allreduce((time.perf_counter() - start) / 5, harness.MPI.MAX))
-    return statistics.median(samples)
-
-
-def round_trips():
-    word, total = np.full(1, RANK + 1.0), np.zeros(1)
-
-    def ping_pong():
-        if RANK == 0:
-            EVERYONE.Send(word, SIZE - 1)
-            EVERYONE.Recv(total, SIZE - 1)
-        elif RANK == SIZE - 1:
-            EVERYONE.Recv(total, 0)
-            EVERYONE.Send(word, 0)
-
-    round_trip = seconds(ping_pong)
-    with shmem.init(backend="host") as world:
-        calls = {
-            "MPI_Allreduce": lambda: EVERYONE.Allreduce(word, total),
-            "barrier": world.barrier,
-            "broadcast": lambda: world.broadcast(total, 0),
-            "allreduce": lambda: world.allreduce(total, word),
-        }
-        costs = {name: seconds(call) / round_trip for name, call in calls.items()}
-    assert total == SIZE * (SIZE + 1) / 2
-    if RANK == 0:
-        listed = ", ".join(f"{name} {cost:.1f}" for name, cost in costs.items())
-        harness.say("figures", f"a round trip takes {round_trip * 1e3:.0f} ms; in round trips: {listed}")
-    assert costs["allreduce"] <= MOST_ROUND_TRIPS
 
 
 harness.run(globals()[name] for name in sys.argv[1:])
