@@ -189,7 +189,7 @@ def main() -> None:
         "the team tests on N ranks, N:mpi those on one route, 2x3 those on 2 pretend nodes of 3 ranks (%(default)s)",
     )
     parser.add_argument("--routes", help="transports of the team tests on one node, such as auto,staged")
-    parser.add_argument("-m", metavar="MARKERS", default="not large", help="as in pytest (%(default)s)")
+    parser.add_argument("-m", metavar="MARKERS", default="not slow and not large", help="as in pytest (%(default)s)")
     jobs = 1 if any(map(os.path.exists, GPU_DRIVERS)) else 2  # some tests need the GPU to themselves
     parser.add_argument("-j", "--jobs", type=int, default=jobs, help="configurations that run at once (%(default)s)")
     parser.add_argument("--limit", type=float, default=1800, help="seconds for each configuration (%(default)s)")
@@ -211,6 +211,8 @@ def main() -> None:
         for variable in ("OMPI_MCA_hwloc_base_binding_policy", "PRTE_MCA_hwloc_default_binding_policy"):
             os.environ.setdefault(variable, "none")
 
+    # The tests start hundreds of Pythons, and none should compile the sources anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the jobs are stopped
     options.logs.mkdir(parents=True, exist_ok=True)
     runs = plan(options, pytest_arguments)

@@ -1,8 +1,10 @@
 """Fixtures, and what keeps pytest usable under mpirun: one report, and no hang when one rank fails."""
 
+import collections
 import faulthandler
 import io
 import os
+import random
 import time
 
 import numpy as np
@@ -57,6 +59,25 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("transport", metafunc.config.getoption("--routes").split(","), scope="session")
 
 
+def slow_tests(items):
+    """Those that are slow without a marker of that name. pyproject.toml describes the markers."""
+    between_nodes = os.environ.get("SHMEM_PRETEND_NODES", "1") != "1"
+    cases = collections.defaultdict(list)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        route = parameters.get("transport", "auto")
+        if item.get_closest_marker("any_route") and (between_nodes or route != "auto"):
+            yield item
+        if getattr(parameters.get("job"), "slow", False):
+            yield item
+        if marker := item.get_closest_marker("sampled"):
+            cases[item.nodeid.partition("[")[0], route, marker.args[0]].append(item)
+    for (name, route, count), its_cases in cases.items():
+        # The same on every rank and in every run, but each configuration tries other cases.
+        random.Random(f"{name} {route} {_comm and _comm.size}").shuffle(its_cases)
+        yield from its_cases[count:]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Each test belongs to one of the two runs: with --with-mpi if it uses a team, otherwise without."""
@@ -66,9 +87,11 @@ def pytest_collection_modifyitems(config, items):
         if item.path.parent.name == "jobs":
             item.add_marker(pytest.mark.jobs)
     with_mpi = config.getoption("--with-mpi")
-    others = [item for item in items if bool(item.get_closest_marker("mpi")) != with_mpi]
-    config.hook.pytest_deselected(items=others)
+    others = dict.fromkeys(item for item in items if bool(item.get_closest_marker("mpi")) != with_mpi)
+    config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
+    for item in slow_tests(items):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -109,7 +109,9 @@ def test_saved_results_print_and_plot(everything, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("ranks", [None, 3, 4])
+@pytest.mark.parametrize(
+    "ranks", [None, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_the_mpi_recipe_on_even_and_uneven_slabs_and_pencils(ranks, tmp_path):
     shapes = "12:pencils,9x7x11:float64:pencils,9x7x5"
     status, output, saved = bench(ranks, tmp_path / "r.json", "transpose", "fft", "--shapes", shapes, "--only", "mpi")

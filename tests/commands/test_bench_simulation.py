@@ -15,6 +15,7 @@ def test_the_files_suite_checks_every_contender_and_leaves_nothing(tmp_path):
     assert os.listdir(tmp_path) == ["rows.json"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_the_halo_and_migrate_suites_check_every_contender(tmp_path, ranks):
     options = "--shapes", "9x8x7:float32", "--particles", "999", "--budget", "0.02", "--samples", "1", "--only", "mpi"

@@ -44,6 +44,7 @@ def test_the_page_of_one_rank():
         assert part in " ".join(output.split())
 
 
+@pytest.mark.slow
 def test_one_wrong_element_fails_every_check():
     report = check("everything", SHMEM_TRANSPORT="direct", SHMEM_BACKEND="host")
     assert not having("passed", report)
@@ -58,6 +59,7 @@ def test_errors_that_cancel_in_a_round_trip():
     assert failure["detail"].startswith("rank 0: forward, float64")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_reads_before_its_flag():
     report = check("kernel_reads_early", "--only", "kernels", standin="hip", SHMEM_TRANSPORT="direct")
     assert "values are wrong" in having("failed", report)["coherence: kernels", "direct"]["detail"]
@@ -71,6 +73,7 @@ def test_each_failure_gets_its_own_remedy():
     assert failures["migrate", "auto"]["remedy"].startswith("No route avoids it")
 
 
+@pytest.mark.slow
 def test_an_mpi_that_spoils_device_memory_is_avoided_by_the_setting_named():
     options = {"standin": "hip", "ranks": 3, "SHMEM_PRETEND_NODES": 2}
     failures = having("failed", check("gpu_aware_mpi", "--only", "migrate", **options))
@@ -79,6 +82,7 @@ def test_an_mpi_that_spoils_device_memory_is_avoided_by_the_setting_named():
     assert check("gpu_aware_mpi", "--only", "migrate", **options, SHMEM_GPU_AWARE_MPI=0)["passed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "name", "setting"),
     [("generated_kernels", "large FFT: pencils", "library"), ("fft_library", "FFT: complex slabs", "generated")],
@@ -97,6 +101,7 @@ def test_an_error_on_one_rank_is_reported_and_the_rest_goes_on():
     assert list(having("passed", report)) == [("split teams", "staged")]
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_stuck_ends_the_job_with_a_report():
     report = check("hang", "--only", "alltoallv", "migrate", "--limit", 4, SHMEM_BACKEND="host")
     assert list(having("passed", report)) == [("alltoallv", "auto")]
@@ -111,6 +116,7 @@ def test_an_init_that_fails():
     assert "the ranks are on different nodes" in failure["detail"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("options", "words"), [(["--only", "nothing"], "no check has 'nothing'"), (["--limit", "nan"], "must be positive")]
 )

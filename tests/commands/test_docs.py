@@ -38,7 +38,8 @@ def each_page_s_programs():
         blocks = re.findall(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", page.read_text(), re.S | re.M)
         for needs in ("shmem", "torch"):
             if chosen := [block for block in blocks if ("import torch" in block[0]) == (needs == "torch")]:
-                yield pytest.param(chosen, needs, id=f"{page.name}-{needs}")
+                marks = [] if page.name in ("README.md", "tutorial.md") else [pytest.mark.slow]
+                yield pytest.param(chosen, needs, id=f"{page.name}-{needs}", marks=marks)
 
 
 def test_the_programs_are_found():

@@ -7,6 +7,8 @@ import pytest
 from scipy import ndimage
 from support import ROOT, run_job
 
+pytestmark = pytest.mark.sampled(1)
+
 NAS_CHECKSUMS = [
     (554.6087004964, 484.5363331978),
     (554.6385409189, 486.5304269511),
@@ -42,6 +44,7 @@ def test_taylor_green_gives_the_published_energy_and_enstrophy(ranks, points):
     assert number_after("enstrophy", output) == pytest.approx(VORTEX_ENSTROPHY, abs=1e-11)
 
 
+@pytest.mark.slow
 def test_taylor_green_draws_a_curve_and_a_slice(tmp_path):
     image = pytest.importorskip("matplotlib.image")
     run("taylor_green", 2, "--points", 16, "--end", 0.05, "--plot", tmp_path / "vortex.png")

@@ -101,6 +101,7 @@ def placed(nodes, gpus=8):
     return places, [[peer for peer, other in enumerate(nodes) if other == node] for node in nodes]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("nodes", [[r // 8 for r in range(512)], [r % 64 for r in range(512)]], ids=["block", "cyclic"])
 def test_512_ranks_fit_on_a_screen(nodes):
     _, report = cluster(*placed(nodes), [None] * 512, gpu_aware=True)
@@ -145,6 +146,7 @@ def test_far_gpus_and_a_costly_thread_level_are_noted():
     assert "Open MPI cannot use UCX" in flowing(report)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_the_probe_starts_its_own_job_from_inside_another(ranks):
     probe = info(ranks, "--probe", SHMEM_BACKEND="host")["probe"]
@@ -159,6 +161,7 @@ def test_the_probe_agrees_with_an_mpi_that_says_it_is_gpu_aware():
     assert report["probe"]["outcome"] in (["works"] if aware else ["works", "crashed", "wrong data"]), report["probe"]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("outcome", "address"),
     [

@@ -12,6 +12,8 @@ import termios
 import pytest
 from support import ROOT, job_environment, launcher, run_job
 
+pytestmark = pytest.mark.sampled(1)
+
 VORTEX = [ROOT / "examples" / "taylor_green.py", "--points", 4, "--end", 0.03]
 BENCH = ["-m", "shmem.bench", "alltoall", "--sizes", 8, "--only", "mpi", "--budget", 0.002, "--samples", 2]
 

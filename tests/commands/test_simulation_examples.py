@@ -19,6 +19,7 @@ def by_id(path):
     return rows[np.argsort(rows[:, 1])]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("ranks", "nodes"), [(None, 1), (4, 2)])
 def test_heat_decays_as_it_must(ranks, nodes):
     assert run("heat", ranks, nodes=nodes) < 1e-14
@@ -36,6 +37,7 @@ def test_particles_converge_to_the_zeldovich_wave(tmp_path):
     assert errors[1] < min(0.04, errors[0] / 2)
 
 
+@pytest.mark.slow
 def test_a_restart_on_other_ranks_continues_the_same_run(tmp_path):
     whole, parts = tmp_path / "whole.npy", tmp_path / "parts.npy"
     run("particle_mesh", None, "--points", 14, "--save", whole)

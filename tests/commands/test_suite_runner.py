@@ -14,6 +14,19 @@ def test_bad(): assert False
 def test_crash(): os._exit(0)
 def test_hang(): time.sleep(300)
 """
+MARKED = """
+import pytest
+
+@pytest.mark.slow
+def test_slow(comm): print("<slow>")
+
+@pytest.mark.any_route
+def test_any_route(transport): print(f"<{transport}>")
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("case", range(5))
+def test_sampled(comm, case): print(f"<{case}>")
+"""
 
 
 @pytest.mark.parametrize(
@@ -48,6 +61,15 @@ def test_the_halves_of_plain_run_each_test_once(tmp_path):
     options = ("--ranks=plain:others,plain:jobs", f"--logs={tmp_path}", "-p", "conftest", "-c", "pyproject.toml", "-s")
     found, output = run_job(None, "scripts/suite.py", *options, tmp_path)
     assert (found, re.findall(r"\[([a-z]+)\]", output)) == (0, ["unit", "jobs"]), output
+
+
+def test_the_default_and_the_slow_tests_together_are_each_test_once(tmp_path):
+    (tmp_path / "test_cases.py").write_text(MARKED)
+    options = ("--ranks=1", "--routes=auto,mpi", f"--logs={tmp_path}", "-p", "conftest", "-c", "pyproject.toml", "-s")
+    outputs = [run_job(None, "scripts/suite.py", *options, *more, tmp_path)[1] for more in ([], ["-m", "slow"])]
+    quick, slow = (re.findall(r"<(.+?)>", output) for output in outputs)
+    assert len(quick) == 3 and "auto" in quick, outputs[0]
+    assert sorted(quick + slow) == ["0", "1", "2", "3", "4", "auto", "mpi", "slow"]
 
 
 def test_configurations_get_their_ranks_and_routes_and_are_shown_in_order(tmp_path):

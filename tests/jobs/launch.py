@@ -23,9 +23,10 @@ def script_environment():
 
 
 class Job:
-    def __init__(self, ranks, script, *arguments, limit=300, wrapper=()):
-        """`wrapper` is a command that runs the launcher."""
+    def __init__(self, ranks, script, *arguments, limit=300, wrapper=(), slow=False):
+        """`wrapper` is a command that runs the launcher. `slow` marks the tests whose `job` parameter this is."""
         self.ranks, self.script, self.arguments, self.limit, self.wrapper = ranks, script, arguments, limit, wrapper
+        self.slow = slow
 
     def __str__(self):
         return "-".join(self.arguments)

@@ -35,6 +35,7 @@ def run_with_a_mount(scenario, path, mount):
     return job.stdout
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("value", "outcome"), [(1, "found: [1.]"), (2, "is not the same on all ranks")])
 def test_a_load_from_each_node_s_own_folder(path, tmp_path_factory, value, outcome):
     other, copy = tmp_path_factory.mktemp("node"), np.load(path)
@@ -43,6 +44,7 @@ def test_a_load_from_each_node_s_own_folder(path, tmp_path_factory, value, outco
     assert run_with_a_mount("loaded", path, ["--bind", other]).count(outcome) == 2
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("folder", ["separate", "overlay"])
 def test_a_save_to_a_folder_that_is_not_shared(path, tmp_path_factory, folder):
     """Through an overlay, a rank sees the others' files, but they never see what it writes."""
@@ -80,6 +82,7 @@ def test_a_stuck_file_system_ends_the_job(path):
     assert (np.load(path) == 1).all()
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_every_line(path):
     status, output = run(1, "interrupted_on_every_line", path)
     assert not status, output

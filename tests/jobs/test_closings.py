@@ -19,13 +19,15 @@ SCENARIOS = [
 JOBS = [
     Job(2, "closings.py", "auto", *SCENARIOS, "suspended_job", limit=90),
     Job(2, "closings.py", "two-nodes", *SCENARIOS, limit=90),
-    Job(2, "closings.py", "direct", *SCENARIOS, limit=90, wrapper=ON_STANDIN),  # where kernels do the waiting
+    Job(
+        2, "closings.py", "direct", *SCENARIOS, limit=90, wrapper=ON_STANDIN, slow=True
+    ),  # where kernels do the waiting
 ]
 # After these MPI may hold unfinished work. An interrupted close also fails the exit: some ranks still have the world.
 DAMAGING = [
     Job(2, "closings.py", "auto", "interrupted_close", limit=120),
-    Job(2, "closings.py", "staged", "interrupted_close", limit=120),
-    Job(6, "closings.py", "two-nodes", "news_is_passed_on", limit=90),
+    Job(2, "closings.py", "staged", "interrupted_close", limit=120, slow=True),
+    Job(6, "closings.py", "two-nodes", "news_is_passed_on", limit=90, slow=True),
 ]
 
 

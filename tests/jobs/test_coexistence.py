@@ -12,14 +12,25 @@ from support import job_environment, launcher
 TRAFFIC = ["wildcard_receives", "unreceived_messages", "large_send_across_a_call", "pending_collective"]
 TRAFFIC += ["garbage_is_collected_during_a_call"]
 THREADED = [
-    Job(3, "coexistence.py", route, *TRAFFIC, "requests_complete", "two_threads_on_two_teams") for route in ROUTES
+    Job(
+        3, "coexistence.py", route, *TRAFFIC, "requests_complete", "two_threads_on_two_teams", slow=route != "two-nodes"
+    )
+    for route in ROUTES
 ]
 THREADED += [Job(2, "coexistence.py", "staged", "two_threads_make_and_free_windows")]
 FORKS = ["a_forked_child_keeps_its_arrays", "a_daemon_keeps_its_arrays", "many_forks_do_not_grow_the_heap"]
 THREADED += [Job(2, "coexistence.py", "auto", *FORKS)]
 NO_THREADS = ["env", "MPI4PY_RC_THREAD_LEVEL=single"]
 SINGLE = [
-    Job(3, "coexistence.py", route, "requests_complete", "large_send_across_a_call", wrapper=NO_THREADS)
+    Job(
+        3,
+        "coexistence.py",
+        route,
+        "requests_complete",
+        "large_send_across_a_call",
+        wrapper=NO_THREADS,
+        slow=route != "mpi",
+    )
     for route in ROUTES
 ]
 LEVELS = [

@@ -72,6 +72,7 @@ def outcome_of(request):
         yield results
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     "job",
     [Job(3, "endings.py", route, way, limit=90) for way, route in spread(ENDINGS, ["two-nodes"])]
@@ -91,6 +92,7 @@ def test_ranks_that_exit_together_keep_their_status(outcome_of, job):
     assert "aborting the job" not in outcome.output
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("job", [Job(2, "ways_out.py", way, limit=90) for way in WAYS_OUT], ids=str)
 def test_cleanup_hooks_and_threads_do_not_hide_a_failure(outcome_of, job):
     outcome = outcome_of(job)
@@ -102,7 +104,10 @@ def test_cleanup_hooks_and_threads_do_not_hide_a_failure(outcome_of, job):
 
 @pytest.mark.parametrize(
     "job",
-    [Job(4, "endings.py", "staged", "chain_of_worlds", limit=90), Job(6, "endings.py", "two-nodes", "one_by_one")],
+    [
+        Job(4, "endings.py", "staged", "chain_of_worlds", limit=90),
+        Job(6, "endings.py", "two-nodes", "one_by_one", slow=True),
+    ],
     ids=str,
 )
 def test_slow_ranks_are_waited_for(outcome_of, job):
@@ -110,6 +115,7 @@ def test_slow_ranks_are_waited_for(outcome_of, job):
     assert len(outcome_of(job).said("done")) == job.ranks
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "job", [Job(2, "exits.py", route, *case, limit=90) for case, route in spread(FAILURES, ROUTES)], ids=str
 )

@@ -11,11 +11,16 @@ BASIC = [
     ("first_call_odd_lines", "request", "reduction"),
 ]
 FURTHER = ["allocation", "one_sided", "halo_update", "migration", "transform"]
-JOBS = [Job(2 + (route == "two-nodes"), "interrupts.py", route, *names) for route in ROUTES for names in BASIC]
+QUICK = {"mpi": BASIC[0], "auto": BASIC[1]}
+JOBS = [
+    Job(2 + (route == "two-nodes"), "interrupts.py", route, *names, slow=names != QUICK.get(route))
+    for route in ROUTES
+    for names in BASIC
+]
 if os.environ.get("SUITE_THOROUGH"):
     JOBS += [Job(2, "interrupts.py", route, name) for route in ROUTES for name in FURTHER]
 else:
-    JOBS += [Job(2, "interrupts.py", "mpi", name) for name in FURTHER[:2]]
+    JOBS += [Job(2, "interrupts.py", "mpi", name, slow=True) for name in FURTHER[:2]]
 
 
 @pytest.fixture(scope="module")

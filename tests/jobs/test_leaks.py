@@ -12,7 +12,7 @@ SHORT = [
     "refused_worlds",
 ]
 LONG = ["closed_splits", "dropped_splits", "allocations"]
-JOBS = [Job(2, "leaks.py", route, *SHORT, *LONG, limit=500) for route in ROUTES]
+JOBS = [Job(2, "leaks.py", route, *SHORT, *LONG, limit=500, slow=route != "two-nodes") for route in ROUTES]
 
 
 @pytest.fixture(scope="module")

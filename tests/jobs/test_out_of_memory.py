@@ -9,7 +9,14 @@ from jobs.launch import ROUTES, Job, each_scenario, side_by_side
 EVERYWHERE = ["absurd_requests", "one_rank_has_no_address_space", "one_rank_has_filled_its_gpu"]
 WITH_SHARING = ["one_rank_cannot_map_its_peers", "one_rank_has_a_file_size_limit", "a_new_team_does_not_fit"]
 JOBS = [
-    Job(3, "out_of_memory.py", route, *EVERYWHERE, *(WITH_SHARING if route in ("auto", "two-nodes") else ()))
+    Job(
+        3,
+        "out_of_memory.py",
+        route,
+        *EVERYWHERE,
+        *(WITH_SHARING if route in ("auto", "two-nodes") else ()),
+        slow=route != "two-nodes",
+    )
     for route in ROUTES
 ]
 # The mount exists only in the job's own namespace.
@@ -27,6 +34,7 @@ def test_refused_on_all_ranks_with_nothing_leaked(outcome_of, job, name):
     outcome_of(job).assert_passed(name)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("route", ["auto", "two-nodes"])
 def test_a_container_with_64_mb_of_shared_memory(route):
     if not shutil.which("unshare") or subprocess.run([*CONTAINER, "true"], capture_output=True).returncode:

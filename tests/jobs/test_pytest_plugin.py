@@ -97,6 +97,7 @@ def run_pytest(ranks, folder, tests, *options, runner=("-m", "pytest"), **variab
     return run_job(ranks, *arguments, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, SHMEM_TIMEOUT=1000, **variables)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_all_ranks_report_the_same(tmp_path, nodes):
     status, output = run_pytest(3, tmp_path, TESTS, runner=("-c", RUN), SHMEM_PRETEND_NODES=nodes)

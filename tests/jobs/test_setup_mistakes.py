@@ -31,6 +31,7 @@ def foreign_launcher():
     pytest.skip("needs both Open MPI and MPICH on PATH")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "arguments", [("-c", INIT), ("-m", "shmem.info"), ("-m", "shmem.demo")], ids=lambda a: a[1][:12]
 )
@@ -119,6 +120,7 @@ def test_ranks_of_mpirun_may_have_pytorch_s_variables():
     try_environments(2, cases)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("starter", "ranks"),
     [("torchrun", None), ("torchrun", 1), ("multiprocessing", 1), ("torch's group", None), ("torch's spawn", None)],
@@ -169,6 +171,7 @@ assert mpi4py.MPI.Query_thread() == mpi4py.MPI.THREAD_{level.upper()}
     assert status == 0, output
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "arguments", [("-c", INIT), ("-m", "shmem.info"), ("-m", "shmem.demo")], ids=lambda a: a[1][:12]
 )

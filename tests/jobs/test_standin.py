@@ -13,6 +13,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("backend", "fault"), CASES)
 def test_a_missing_wait_and_an_early_free_give_wrong_data(backend, fault):
     """Each has a job of its own, since the late work may go on to crash it."""

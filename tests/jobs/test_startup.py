@@ -6,7 +6,9 @@ from jobs.launch import ON_STANDIN, Job, each_scenario, side_by_side
 FALLBACKS = ["cannot_map", "cannot_share", "ipc_fails", "mpi_is_not_gpu_aware"]
 ARGUMENTS = ["different_arguments", "bad_arguments", "warning_as_error", "absent_backend", "worlds_on_parts"]
 JOB = Job(3, "starts.py", "auto", *FALLBACKS, *ARGUMENTS)
-STANDIN_JOB = Job(3, "starts.py", "auto", *FALLBACKS, "hipcc_is_missing", "different_arguments", wrapper=ON_STANDIN)
+STANDIN_JOB = Job(
+    3, "starts.py", "auto", *FALLBACKS, "hipcc_is_missing", "different_arguments", wrapper=ON_STANDIN, slow=True
+)
 
 
 @pytest.fixture(scope="module")

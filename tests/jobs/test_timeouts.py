@@ -9,8 +9,8 @@ SCENARIOS = [
     ["collective", "request", "allocation", "split", "close", "fresh_world"],
     ["wait_until", "sub_team", "arrival_after_the_timeout", "put_and_get", "atomic", "init"],
 ]
-JOBS = [Job(3, "timeouts.py", route, *names) for route in ROUTES for names in SCENARIOS]
-JOBS += [Job(3, "timeouts.py", "direct", *SCENARIOS[0], wrapper=ON_STANDIN)]  # where kernels do the waiting
+JOBS = [Job(3, "timeouts.py", route, *names, slow=route != "two-nodes") for route in ROUTES for names in SCENARIOS]
+JOBS += [Job(3, "timeouts.py", "direct", *SCENARIOS[0], wrapper=ON_STANDIN, slow=True)]  # where kernels do the waiting
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +19,7 @@ def outcome_of(request):
         yield results
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("job", [Job(3, "timeouts.py", route, "asleep_for_good") for route in ("auto", "mpi")], ids=str)
 def test_exit_does_not_wait_for_a_rank_that_never_comes(outcome_of, job):
     outcome = outcome_of(job)
@@ -28,6 +29,7 @@ def test_exit_does_not_wait_for_a_rank_that_never_comes(outcome_of, job):
     assert "exits after a failed wait" in outcome.output
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("job", "text"),
     [

@@ -41,6 +41,7 @@ def states(machine, calls, flaw=None):
     return check(model, Script(size, calls), blocks=blocks, flaw=flaw, fused=fused)
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("scenario", IN_TEAM)
 @pytest.mark.parametrize("machine", ["host 2", "host 3", "kernel 2x2", "kernel 3x1"])
 def test_calls_of_the_team_are_safe_and_end(machine, scenario):
@@ -67,6 +68,7 @@ def test_revocations_are_safe_and_wait_for_no_far_rank(machine, scenario):
     assert states(machine, REVOCATIONS[scenario]) > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "calls"),
     [

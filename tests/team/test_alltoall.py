@@ -12,6 +12,7 @@ def received(team, count, dtype, repeat=0):
 
 
 # Around the sizes at which the payload leaves the handshake, and at which chunks begin and are reused.
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("count", [0, 1, 3, 512, 513, 2048, 2049, 70_001, 3_300_001])
 @pytest.mark.parametrize("where", ["symmetric", "local", "mixed", "in place"])
 def test_blocks_arrive(world, count, where):

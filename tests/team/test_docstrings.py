@@ -10,6 +10,8 @@ import pytest
 
 import shmem
 
+pytestmark = pytest.mark.any_route
+
 # Users never call these constructors.
 MADE_BY_SHMEM = {"Team", "Request", "Stream", "Event", "Mapping", "MPIFacts", "RankFacts", "RouteFacts", "WorldFacts"}
 MAIN = ["init", "Team.alltoall", "Team.allreduce", "Team.put", "Layout", "Transpose", "fft.Plan"]

@@ -37,6 +37,7 @@ def arranged(team, values, form):
     return scatter_strides(array, np.random.default_rng(team.rank)) if form == "strided" else array
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("count", [0, 1, 1023, 9001, 140_001])
 @pytest.mark.parametrize("form", ["symmetric", "plain", "strided"])
 def test_every_collective_twice(sized, count, form):

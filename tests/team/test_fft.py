@@ -12,6 +12,8 @@ from shmem.fft._lowering import Program
 from shmem.fft._planning.steps import Recipe
 from shmem.fft._workspace import Workspace
 
+pytestmark = pytest.mark.sampled(3)
+
 
 @pytest.mark.parametrize("dtype", ["f8", "c8"])
 @pytest.mark.parametrize("shape", [(65, 96, 129), (600, 1025), (3, 400, 512)])

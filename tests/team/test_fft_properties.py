@@ -14,6 +14,8 @@ from shmem.fft._local.runtime import ROCM_QUIRKS, Quirks
 from shmem.fft._planning.problem import KINDS
 from shmem.fft._planning.steps import Recipe
 
+pytestmark = [pytest.mark.any_route, pytest.mark.sampled(12)]
+
 CASES = int(os.environ.get("FFT_CASES", 16))
 
 

@@ -18,6 +18,8 @@ from shmem.fft._lowering import Program
 from shmem.fft._planning.problem import KINDS
 from shmem.fft._planning.steps import Recipe
 
+pytestmark = [pytest.mark.any_route, pytest.mark.sampled(3)]
+
 
 @pytest.mark.parametrize("modes", [(8, 6, 4), (7, 5, 9)])
 def test_a_padded_product_is_the_exact_convolution(world, modes):

@@ -24,6 +24,8 @@ from support import assert_same, is_poison, need_ranks, pattern, poisoned, rando
 import shmem
 from shmem.layout._files import descriptors, paths, streaming
 
+pytestmark = [pytest.mark.any_route, pytest.mark.sampled(6)]
+
 F_OFD_SETLK = 37  # not every build of Python has the name
 PADDED = np.dtype([("id", "<i2"), ("x", "<f8", (2,)), ("tag", "S3")], align=True)
 

@@ -12,6 +12,8 @@ from support import ROOT, pattern
 
 import shmem
 
+pytestmark = pytest.mark.any_route
+
 PAGE = (ROOT / "docs" / "migrating.md").read_text()
 THEIRS, OURS = 0, -1
 

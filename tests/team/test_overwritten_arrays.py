@@ -6,6 +6,8 @@ from support import assert_same, pattern
 
 import shmem
 
+pytestmark = pytest.mark.any_route
+
 
 def into_blocks(call):
     """For a call whose destination has the shape (2, size)."""

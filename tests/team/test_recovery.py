@@ -9,6 +9,8 @@ from support import assert_same, need_ranks
 
 import shmem
 
+pytestmark = pytest.mark.sampled(6)
+
 CAUGHT = TypeError, ValueError
 STEPS, FAULTY_STEP = 7, 2
 

@@ -6,6 +6,8 @@ from support import pattern
 
 import shmem
 
+pytestmark = pytest.mark.any_route
+
 PACKED = np.dtype([("x", "f8"), ("y", "f8"), ("id", "f8")])
 ALIGNED = np.dtype([("x", "f8"), ("y", "f4"), ("id", "i4")], align=True)
 PADDED = np.dtype([("x", "f8"), ("y", "f4")], align=True)

@@ -7,6 +7,8 @@ from support import assert_same, is_poison, need_ranks, pattern, poisoned, rando
 
 import shmem
 
+pytestmark = pytest.mark.sampled(8)
+
 
 def slabs(team, shape, axis):
     return shmem.Layout(team, shape, [team.size if a == axis else 1 for a in range(len(shape))])

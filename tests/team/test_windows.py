@@ -151,6 +151,7 @@ def test_ctrl_c_on_any_line_frees_no_buffer_and_forgets_no_put(far, operation):
     far.barrier()
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("call", ["get", "put_signal"])
 def test_after_ctrl_c_a_team_is_right_or_closed(comm, call):
     """Rank 0 is interrupted at every 19th line of the whole call, each time in a new team."""

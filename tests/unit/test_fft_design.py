@@ -99,6 +99,7 @@ def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=Fals
     return [Design(each, batch, in_place, recipe, made, setting) for each in paths]
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize("library", ["host", "cufft", "rocfft", "generated"])
 @pytest.mark.parametrize(

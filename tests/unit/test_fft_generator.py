@@ -71,6 +71,7 @@ def test_other_lengths_have_no_kernel(transform):
     assert design("one_axis", "c8", transform) is None
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942"])
 @pytest.mark.parametrize("kernel", spread(), ids=str)
 def test_amd_code_keeps_its_values_in_registers_and_waits_for_the_ring(kernel, architecture):

@@ -105,6 +105,7 @@ def test_the_command(tmp_path: Path, code: str, status: str) -> None:
         machine_code.main([str(tmp_path / "code.s")])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942"])
 @pytest.mark.parametrize("name", RELEASES)
 def test_the_headers_releases_wait(name: str, architecture: str) -> None:
