@@ -70,7 +70,8 @@ def slow_tests(items):
             yield item
         if getattr(parameters.get("job"), "slow", False):
             yield item
-        if marker := item.get_closest_marker("sampled"):
+        marker = item.get_closest_marker("sampled")
+        if marker and not item.get_closest_marker("slow"):
             cases[item.nodeid.partition("[")[0], route, marker.args[0]].append(item)
     for (name, route, count), its_cases in cases.items():
         # The same on every rank and in every run, but each configuration tries other cases.
@@ -90,7 +91,7 @@ def pytest_collection_modifyitems(config, items):
     others = dict.fromkeys(item for item in items if bool(item.get_closest_marker("mpi")) != with_mpi)
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
-    for item in slow_tests(items):
+    for item in list(slow_tests(items)):
         item.add_marker(pytest.mark.slow)
 
 

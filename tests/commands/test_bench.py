@@ -133,6 +133,7 @@ def test_a_wrong_result_fails_the_run(tmp_path):
     assert measured(saved, "alltoall")[0]["wrong"] == 1
 
 
+@pytest.mark.slow
 def test_a_broken_peer_is_reported_and_the_run_goes_on(tmp_path):
     (tmp_path / "mpi4py_fft.py").write_text("raise ImportError('broken on purpose')")
     program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from shmem.bench.__main__ import main; main()"

@@ -26,6 +26,7 @@ def having(outcome, report):
     return {(result["check"], result["route"]): result for result in report["results"] if result["outcome"] == outcome}
 
 
+@pytest.mark.slow
 def test_it_passes_on_every_route_between_two_nodes():
     report = check(None, ranks=3, SHMEM_PRETEND_NODES=2)
     assert report["passed"], having("failed", report)
@@ -65,6 +66,7 @@ def test_a_kernel_that_reads_before_its_flag():
     assert "values are wrong" in having("failed", report)["coherence: kernels", "direct"]["detail"]
 
 
+@pytest.mark.slow
 def test_each_failure_gets_its_own_remedy():
     failures = having("failed", check("direct_route", "--only", "alltoallv", "migrate", SHMEM_BACKEND="host"))
     assert set(failures) == {("alltoallv", "auto"), *(("migrate", route) for route in ("auto", "mpi", "staged"))}

@@ -53,7 +53,7 @@ def test_taylor_green_draws_a_curve_and_a_slice(tmp_path):
     assert 0.001 < curve < 0.05 and plane > 0.3
 
 
-@pytest.mark.parametrize("ranks", [2, 5])
+@pytest.mark.parametrize("ranks", [2, pytest.param(5, marks=pytest.mark.slow)])
 def test_poisson_finds_the_exact_solution(ranks):
     assert number_after("error", run("poisson", ranks)) < 1e-13
 

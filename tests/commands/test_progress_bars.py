@@ -63,6 +63,7 @@ def test_a_log_gets_no_bar(ranks, tmp_path):
     assert "energy" in log.read_text() and "0/3" not in log.read_text()
 
 
+@pytest.mark.slow
 def test_the_setting_decides_otherwise():
     assert "0/3" not in on_a_terminal(2, *VORTEX, SHMEM_PROGRESS=0)
     status, output = run_job(2, *VORTEX, SHMEM_PROGRESS=1)

@@ -29,6 +29,7 @@ def test_sampled(comm, case): print(f"<{case}>")
 """
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("selection", "status", "closing"),
     [
@@ -72,6 +73,7 @@ def test_the_default_and_the_slow_tests_together_are_each_test_once(tmp_path):
     assert sorted(quick + slow) == ["0", "1", "2", "3", "4", "auto", "mpi", "slow"]
 
 
+@pytest.mark.slow
 def test_configurations_get_their_ranks_and_routes_and_are_shown_in_order(tmp_path):
     (tmp_path / "test_cases.py").write_text("def test_team(comm, transport): print(f'[{comm.size} {transport}]')")
     options = ("--ranks=2:mpi,1", "--jobs=2", f"--logs={tmp_path}", "-p", "conftest", "-c", "pyproject.toml", "-s")

@@ -11,9 +11,8 @@ BASIC = [
     ("first_call_odd_lines", "request", "reduction"),
 ]
 FURTHER = ["allocation", "one_sided", "halo_update", "migration", "transform"]
-QUICK = {"mpi": BASIC[0], "auto": BASIC[1]}
 JOBS = [
-    Job(2 + (route == "two-nodes"), "interrupts.py", route, *names, slow=names != QUICK.get(route))
+    Job(2 + (route == "two-nodes"), "interrupts.py", route, *names, slow=(route, names) != ("mpi", BASIC[0]))
     for route in ROUTES
     for names in BASIC
 ]

@@ -165,6 +165,7 @@ FLAWS = [
 ]
 
 
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize(("machine", "flaw", "scenario", "finding"), FLAWS)
 def test_a_flaw_is_found(machine, flaw, scenario, finding):
     with pytest.raises(Violation, match=finding):

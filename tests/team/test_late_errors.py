@@ -12,6 +12,8 @@ from support import assert_same, delay, need_ranks
 
 import shmem
 
+pytestmark = pytest.mark.sampled(4)
+
 MISMATCH = "with op 'max'"
 
 

@@ -4,6 +4,8 @@ from support import all_direct, assert_same, delay, is_poison, need_ranks, patte
 
 import shmem
 
+pytestmark = pytest.mark.sampled(6)
+
 
 def neighbours(team):
     return (team.rank - 1) % team.size, (team.rank + 1) % team.size

@@ -10,6 +10,8 @@ from support import assert_same, need_ranks, pattern, poisoned, upload
 import shmem
 from shmem._heap import pieces, sharing
 
+pytestmark = pytest.mark.sampled(12)
+
 
 def assert_usable(team):
     total = upload(team, np.array([team.rank + 1]))

@@ -51,6 +51,7 @@ with shmem.init(backend="host") as world:
 """
 
 
+@pytest.mark.slow
 def test_the_cases_of_the_openshmem_specification():
     status, output = run_job(10, "-c", SPECIFICATION)
     assert status == 0, output
