@@ -88,16 +88,16 @@ def test_peers_and_figures_are_there(everything):
     assert large["figures"]["time_growth"] == pytest.approx(large["seconds"] / small["seconds"])
 
 
-def test_each_collective_stands_beside_mpi_and_our_alltoall(everything):
+def test_each_collective_stands_beside_mpis_bare_call(everything):
     _, _, saved = everything
     rows = {(row["case"], row["contender"]): row for row in saved["rows"] if row["suite"] == "collectives"}
     peers = ["Barrier", "Alltoall", "Allreduce", "Bcast", "Allgather", "Reduce_scatter_block", "Alltoallv"]
     for operation, peer in zip(options.OPERATIONS, peers, strict=True):
         case = operation if operation == "barrier" else f"{operation}, 1 KiB"
-        assert {(case, "shmem, mpi route"), (case, f"MPI {peer}")} <= set(rows)
-        assert ((case, f"verdict, {peer}") in rows) == (saved["setting"]["backend"] == "host")
-    ours, alltoall = rows["allgather, 1 KiB", "shmem"], rows["alltoall, 1 KiB", "shmem"]
-    assert ours["figures"]["times_alltoall"] == pytest.approx(ours["seconds"] / alltoall["seconds"])
+        for name in [peer, "Allreduce"] if operation == "broadcast" else [peer]:
+            for ours in (rows[case, "shmem"], rows[case, "shmem, mpi route"]):
+                if seconds := rows[case, f"MPI {name}"]["seconds"]:  # none on a GPU that this MPI cannot reach
+                    assert ours["figures"][f"times_{name}"] == pytest.approx(ours["seconds"] / seconds)
 
 
 def test_saved_results_print_and_plot(everything, tmp_path):
@@ -109,7 +109,9 @@ def test_saved_results_print_and_plot(everything, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("ranks", [None, 3, 4])
+@pytest.mark.parametrize(
+    "ranks", [None, pytest.param(3, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow)]
+)
 def test_the_mpi_recipe_on_even_and_uneven_slabs_and_pencils(ranks, tmp_path):
     shapes = "12:pencils,9x7x11:float64:pencils,9x7x5"
     status, output, saved = bench(ranks, tmp_path / "r.json", "transpose", "fft", "--shapes", shapes, "--only", "mpi")
@@ -131,6 +133,7 @@ def test_a_wrong_result_fails_the_run(tmp_path):
     assert measured(saved, "alltoall")[0]["wrong"] == 1
 
 
+@pytest.mark.slow
 def test_a_broken_peer_is_reported_and_the_run_goes_on(tmp_path):
     (tmp_path / "mpi4py_fft.py").write_text("raise ImportError('broken on purpose')")
     program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); from shmem.bench.__main__ import main; main()"

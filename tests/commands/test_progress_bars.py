@@ -12,6 +12,8 @@ import termios
 import pytest
 from support import ROOT, job_environment, launcher, run_job
 
+pytestmark = pytest.mark.sampled(1)
+
 VORTEX = [ROOT / "examples" / "taylor_green.py", "--points", 4, "--end", 0.03]
 BENCH = ["-m", "shmem.bench", "alltoall", "--sizes", 8, "--only", "mpi", "--budget", 0.002, "--samples", 2]
 
@@ -61,6 +63,7 @@ def test_a_log_gets_no_bar(ranks, tmp_path):
     assert "energy" in log.read_text() and "0/3" not in log.read_text()
 
 
+@pytest.mark.slow
 def test_the_setting_decides_otherwise():
     assert "0/3" not in on_a_terminal(2, *VORTEX, SHMEM_PROGRESS=0)
     status, output = run_job(2, *VORTEX, SHMEM_PROGRESS=1)
