@@ -49,7 +49,7 @@ def riders(state: TeamState, boxes: Sequence[Box], peers: Container[int]) -> dic
 
     None do on a GPU, where the verdict is over before a kernel could have packed them.
     """
-    distant = [box for box in boxes if box.peer in peers and state.routes[box.peer] != "direct"]
+    distant = [box for box in boxes if box.peer in peers and box.peer not in state.direct]
     groups = {} if state.backend.cupy else by_peer(distant)
     return {peer: groups[peer] for peer in sorted(groups) if sum(box.nbytes for box in groups[peer]) <= RIDING_BYTES}
 

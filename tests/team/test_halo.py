@@ -10,6 +10,7 @@ import pytest
 from support import assert_same, delay, need_ranks, pattern, random_grid, scatter_strides, upload
 
 import shmem
+from shmem._engine.program import Program
 
 DTYPES = ["f8", "f4", "c16", "i4", "u1", "c8", "i2", "f2", "i8", "?"]
 
@@ -322,17 +323,19 @@ def test_ranks_that_make_different_halos(world, arguments):
     check(world, shmem.Halo(layout, 1, "f8"))
 
 
-def test_a_halo_closes_with_its_team_and_a_dropped_one_frees_its_buffers(world):
+def test_a_halo_closes_with_its_team_and_a_dropped_one_frees_its_buffers(world, monkeypatch):
     with world.split(0) as team:
         halo, dropped = ring(team), ring(team)
         a = halo.zeros()
-        dropped.accumulate(a)
-        programs = [weakref.ref(program) for program in dropped._ghosts._programs.values()]
+        programs, seal = [], Program.seal
+        with monkeypatch.context() as patch:
+            patch.setattr(Program, "seal", lambda self: programs.append(weakref.ref(self)) or seal(self))
+            dropped.accumulate(a)
         del dropped
         team.barrier()
         team.device.synchronize()
         gc.collect()
-        assert [program() for program in programs] == [None, None]
+        assert [program() for program in programs] == [None]
         halo.update(a)
     with pytest.raises(shmem.ClosedError):
         halo.update(a)

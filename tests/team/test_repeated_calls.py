@@ -6,9 +6,8 @@ from support import assert_same, need_ranks, pattern, poisoned, upload
 
 import shmem
 from shmem._engine import state
-from shmem._routes import messages
 
-COUNTS = [3, 70_001]  # between nodes, MPI's own collective and our messages
+COUNTS = [3, 70_001]  # between nodes, with the verdict and after it
 
 
 def received(team, count, seed):
@@ -29,8 +28,7 @@ def test_in_place_and_apart_alternate(world, count):
 
 @pytest.mark.parametrize("count", COUNTS)
 def test_one_array_stays_while_the_other_changes(world, count):
-    """More arrays than a route remembers addresses for."""
-    shape, seeds = (world.size, count), range(messages._BINDINGS + 2)
+    shape, seeds = (world.size, count), range(4)
     sources = [upload(world, pattern(shape, "i4", world.rank, seed)) for seed in seeds]
     destinations = [poisoned(world, shape, "i4") for _ in seeds]
     for seed in [*seeds, 0]:
@@ -86,8 +84,7 @@ def test_counts_that_are_asked_for_are_asked_for_each_time(world):
 def test_more_kinds_of_call_than_are_kept(world, monkeypatch):
     monkeypatch.setattr(state, "_CACHED_PEERS", 0)
     with world.split(0) as team:
-        assert team._state.cache_entries < 12
-        for count in [*range(1, 13)] * 2:
+        for count in [*range(1, 21)] * 2:
             dst = poisoned(team, (team.size, count), "i4")
             team.alltoall(dst, upload(team, pattern(dst.shape, "i4", team.rank, count)))
             assert_same(team, dst, received(team, count, count))

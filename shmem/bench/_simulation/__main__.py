@@ -43,12 +43,13 @@ def _measure(job: Job, case: str, call: Callable[[], T], samples: int = 3, repea
     if repeats > 1:
         call()
     times = [_seconds(call, repeats) for _ in range(samples)]
-    job.traffic = Traffic()
+    job.traffic, job.native_messages.value = Traffic(), 0
     tracemalloc.start()
     start = time.process_time()
     result = call()
     traced, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
+    job.traffic.messages += job.native_messages.value
     figures = {"peak_bytes": peak, **dataclasses.asdict(job.traffic), **more}
     print(json.dumps({"case": case, "samples": times or [traced], "figures": figures}), flush=True)
     return result
@@ -136,9 +137,9 @@ def _mismatch(job: Job, world: shmem.Team) -> None:
         except shmem.MismatchError as error:
             messages.append(str(error))
 
-    job.counts_match = False
+    job.imbalance.value = 1
     _measure(job, "the report of an alltoallv mismatch", fail, samples=1)
-    job.counts_match = True
+    job.imbalance.value = 0
     assert len(messages) == 2
     assert "rank 0 sends 1 float64 to rank 1, which expects 2; rank 1 sends" in messages[-1]
 

@@ -6,10 +6,14 @@ The other ranks say what this one says, unless `Job.script` has been told otherw
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import pickle
+import subprocess
+import tempfile
 import types
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +23,6 @@ from shmem._comm import mpi
 from shmem._comm.group import digest
 
 RANKS_PER_NODE = 8
-DATA_TAG = 0
 
 
 @dataclasses.dataclass
@@ -46,8 +49,15 @@ class Job:
         self.size, self.rank = size, size - 1
         self.traffic = Traffic()
         self.scripts: dict[tuple[int, ...], _Script] = {}
-        self.counts_match = True
-        """Whether verdicts find that what the ranks send is what they expect."""
+        with tempfile.NamedTemporaryFile(suffix=".so") as built:
+            source = Path(__file__).with_suffix(".c")
+            subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", built.name, source], check=True)
+            self.native = ctypes.CDLL(built.name)
+        self.native_messages = ctypes.c_int64.in_dll(self.native, "messages")
+        self.imbalance = ctypes.c_int64.in_dll(self.native, "imbalance")
+        """Unless 0, verdicts find that what the ranks send is not what they expect."""
+        self.comms: list[Comm] = []
+        """By handle."""
         self.late_polls = 0
         """How often a barrier is tested before the others arrive."""
 
@@ -110,6 +120,8 @@ class Comm:
         self._script: _Script | None = None
         self._sent: dict[tuple[int, int], Any] = {}
         self._posted: dict[tuple[int, int], Any] = {}
+        self.handle = len(self._job.comms)
+        self._job.comms.append(self)
 
     Free = free = Set_errhandler = _ignore
 
@@ -148,9 +160,6 @@ class Comm:
             self._script = self._job.scripts.get(tuple(words[:2].tolist())) if self.size == self._job.size else None
             if self._script:
                 words[:] = self._script.extremes
-        elif op in (None, MPI.SUM) and isinstance(target, (tuple, list)) and target[-1] == MPI.UINT64_T:
-            result[:] = 0  # a verdict, whose second word is the imbalance
-            result[8] = not self._job.counts_match
         return self._collective(result.size)
 
     def Iallgather(self, source: Any, target: Any) -> Request:
@@ -173,9 +182,8 @@ class Comm:
 
     def Isend(self, buffer: Any, dest: int, tag: int = 0) -> Request:
         self._job.traffic.messages += 1
-        if tag != DATA_TAG:
-            self._sent[dest, tag] = buffer
-            self._echo(dest, tag)
+        self._sent[dest, tag] = buffer
+        self._echo(dest, tag)
         return _DONE
 
     def Issend(self, buffer: Any, dest: int, tag: int = 0) -> Request:
@@ -185,15 +193,14 @@ class Comm:
 
     def Irecv(self, buffer: Any, source: int, tag: int = 0) -> Request:
         self._job.traffic.messages += 1
-        if tag != DATA_TAG:
-            self._posted[source, tag] = buffer
-            self._echo(source, tag)
+        self._posted[source, tag] = buffer
+        self._echo(source, tag)
         return _DONE
 
     Recv = Irecv
 
     def _echo(self, peer: int, tag: int) -> None:
-        """A peer returns each message of shmem's own. The users' data does not move."""
+        """A peer returns each message."""
         if (peer, tag) in self._sent and (peer, tag) in self._posted:
             memoryview(self._posted.pop((peer, tag)))[:] = self._sent.pop((peer, tag))
 
@@ -237,6 +244,15 @@ def install(size: int) -> Job:
         job.traffic.collectives += 1
         return _Handle()
 
+    @ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_int)
+    def on_goodbye(comm: int, greeting: int, nbytes: int, peer: int, tag: int) -> None:
+        """Python receives the answers to these."""
+        job.comms[comm]._sent[peer, tag] = ctypes.string_at(greeting, nbytes)
+
+    vars(job.native)["kept"] = on_goodbye
+    ctypes.c_void_p.in_dll(job.native, "on_goodbye").value = ctypes.cast(on_goodbye, ctypes.c_void_p).value
+    functions = [ctypes.cast(job.native[name], ctypes.c_void_p).value for name in ("isend", "irecv", "test")]
+    vars(mpi)["_functions"] = lambda: [*functions, 0]  # no wait lasts, so native code never probes
     vars(MPI).update(
         COMM_WORLD=Comm(job, range(size)),
         COMM_SELF=own,

@@ -1,0 +1,90 @@
+"""A repeated call runs no Python beyond its public method, on any route."""
+
+import gc
+import sys
+
+import numpy as np
+import pytest
+from support import assert_same, pattern, poisoned, upload
+
+import shmem
+from shmem._engine.driver import WAITS_FOR_VERDICT
+
+
+def functions_entered(call):
+    """By a repeated call. On a busy machine a wait can last, and the engine's `resume` is then left out."""
+    names, wait = [], None
+
+    def note(frame, event, _):
+        nonlocal wait
+        if event == "call" and wait is None:
+            if frame.f_code.co_name == "resume" and frame.f_locals["outcome"] <= WAITS_FOR_VERDICT:
+                wait = frame
+            else:
+                names.append(frame.f_code.co_name)
+        elif event == "return" and frame is wait:
+            wait = None
+
+    gc.disable()
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    return names[1:]
+
+
+@pytest.mark.parametrize("count", [2, 1000, 70_001])
+@pytest.mark.parametrize("step", [1, 2])
+def test_collectives(world, count, step):
+    size, counts = world.size, [count] * world.size
+    inputs = [pattern((size, count), "i4", rank) for rank in range(size)]
+    src, dst = upload(world, inputs[world.rank]), poisoned(world, (size, count, step), "i4")[..., 0]
+    row, first = dst[0], src[0]
+    transposed = np.stack([values[world.rank] for values in inputs])
+    calls = [
+        ("alltoall", lambda: world.alltoall(dst, src), dst, transposed),
+        ("allreduce", lambda: world.allreduce(dst, src, "max"), dst, np.max(inputs, 0)),
+        ("allgather", lambda: world.allgather(dst, first), dst, np.stack([values[0] for values in inputs])),
+        ("reduce_scatter", lambda: world.reduce_scatter(row, src, "min"), row, transposed.min(0)),
+        ("alltoallv", lambda: world.alltoallv(dst, src, counts, counts), dst, transposed),
+        ("broadcast", lambda: world.broadcast(src, 0), src, inputs[0]),
+    ]
+    for name, call, result, expected in calls:
+        call()
+        dst[...] = -1
+        assert functions_entered(call) == [name]
+        assert_same(world, result, expected)
+    world.sync()
+    assert functions_entered(lambda: world.sync()) == ["sync"]
+
+
+@pytest.mark.parametrize("n", [8, 96])
+def test_halos_and_transposes(world, n):
+    shape, whole = (n, n, n), pattern((n, n, n), "f8")
+    rows, columns = shmem.Layout(world, shape, (0, 1, 1)), shmem.Layout(world, shape, (1, 0, 1))
+    with shmem.Halo(rows, 1, "f8") as halo, shmem.Transpose(rows, columns, "f8") as transpose:
+        a, src, dst = halo.zeros(), upload(world, whole[rows.slices]), columns.empty("f8")
+        for name, call in [
+            ("update", lambda: halo.update(a)),
+            ("accumulate", lambda: halo.accumulate(a)),
+            ("__call__", lambda: transpose(dst, src)),
+        ]:
+            call()
+            dst.fill(-1)
+            assert functions_entered(call) == [name]
+        assert_same(world, dst, whole[columns.slices])
+
+
+@pytest.mark.gpu
+def test_an_fft_on_generated_kernels(world):
+    whole = pattern((64, 64, 64), "c16")
+    with shmem.fft.Plan(world, whole.shape, "c16") as plan:
+        if not plan._executor.recipe.kernels:
+            pytest.skip("needs generated kernels")
+        u, spectrum = upload(world, whole[plan.input.slices]), plan.output.empty("c16")
+        for name, call in [("forward", lambda: plan.forward(u, spectrum)), ("backward", lambda: plan.backward(spectrum, u))]:
+            call()
+            assert functions_entered(call) == [name]
+        np.testing.assert_allclose(world.device.to_host(u), whole[plan.input.slices], atol=1e-12)
