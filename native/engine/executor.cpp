@@ -51,6 +51,11 @@ void Executor::start(std::shared_ptr<Program> program, uint16_t first_flags, uin
   stream = home = on;
   captured = is_captured;
   go_to(0);
+  if (!verdicts || !verdicts->revoked) return;
+  // The verdict will fail, and nothing may be packed for it: MPI may still be sending an earlier call's data.
+  const auto& steps = program_->steps;
+  const auto verdict = std::find_if(steps.begin(), steps.end(), [](const auto& step) { return step->is_verdict(); });
+  if (verdict != steps.end()) go_to(verdict - steps.begin());
 }
 
 Outcome Executor::advance(bool patient) {
@@ -176,10 +181,9 @@ void Executor::copy(const std::vector<Move>& moves, bool engines, uintptr_t on) 
     device->copy(moves, engines, on);
     return queued();
   }
-  for (const Move& move : moves) {
+  for (const Move& move : moves)
     if (move.bytes >= kLongWork) unlock();
-    host_copy(move, false);
-  }
+  host_copy(moves);
 }
 
 Executor::Mark Executor::mark(uintptr_t on, bool may_be_idle) {

@@ -37,6 +37,7 @@ struct Step {
   virtual void missing(Executor&, std::vector<int>&) {}
   // Whether MPI has finished with a step that was given up.
   virtual bool is_settled() { return true; }
+  virtual bool is_verdict() const { return false; }
 };
 
 struct Program {

@@ -32,7 +32,7 @@ struct Copy : Step {
     moves_.clear();
     for (const Item& item : items_) moves_.push_back({region(item.to), region(item.from), item.bytes});
     if (agent_ == Agent::kHost && e.device)
-      for (const Move& move : moves_) host_copy(move, false);
+      host_copy(moves_);
     else
       e.copy(moves_, agent_ == Agent::kEngines, e.stream);
     return Outcome::kDone;

@@ -23,6 +23,9 @@ struct Piece {
 };
 
 class VerdictStep : public Step {
+ public:
+  bool is_verdict() const override { return true; }
+
  protected:
   explicit VerdictStep(std::vector<Rider> riders) : riders_(std::move(riders)) {}
 

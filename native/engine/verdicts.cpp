@@ -14,6 +14,8 @@ char* headed(const Payload& payload, const Header& header) {
   return static_cast<char*>(std::memcpy(payload.data - sizeof header, &header, sizeof header));
 }
 
+int tail_of(int bytes) { return bytes > kEagerBytes && bytes <= 2 * kEagerBytes ? bytes - kEagerBytes : 0; }
+
 }  // namespace
 
 void Tally::add(const Tally& other) {
@@ -26,48 +28,65 @@ void Tally::add(const Tally& other) {
 }
 
 Verdicts::Verdicts(const Communicator& comm, std::vector<Round> rounds, int capacity)
-    : comm_(comm),
-      rounds_(std::move(rounds)),
-      capacity_(capacity),
-      receives_(rounds_.size()),
-      sent_(rounds_.size()) {
-  size_t senders = 0;
-  for (const Round& round : rounds_) senders += round.first.size();
+    : comm_(comm), rounds_(std::move(rounds)), capacity_(capacity), sent_(rounds_.size()) {
+  int senders = 0;
+  for (const Round& round : rounds_) {
+    hearings_.push_back({{}, senders});
+    senders += round.first.size();
+  }
   inboxes_.reset(new char[senders * (kHeaderBytes + capacity)]);  // pages that no data reaches stay untouched
 }
 
 void Verdicts::open(const Signature& s, uint16_t flags, uint64_t balance) {
   mid_call = true;
   tally_ = {mix(mix(mix(mix(mix(s.op) + s.dtype) + s.count) + s.argument) + tag), balance, flags};
-  sent_ = heard_ = inbox_ = 0;
+  sent_ = heard_ = 0;
 }
 
 // A rank that disagrees may send any amount, so every receive takes the most.
 void Verdicts::post_receives() {
-  int n = 0;
-  for (size_t round = 0; round < rounds_.size(); ++round)
+  for (size_t round = 0; round < rounds_.size(); ++round) {
+    Hearing& hearing = hearings_[round];
+    int n = hearing.first_inbox;
     for (int peer : rounds_[round].first)
-      receives_[round].receive(comm_, inbox(n++) - sizeof(Tally), sizeof(Tally) + capacity_, peer, kTallyTag);
+      hearing.requests.receive(comm_, tally_in(n++), sizeof(Tally) + capacity_, peer, kTallyTag);
+    hearing.tails_due = true;
+  }
+}
+
+bool Verdicts::has_heard(size_t round) {
+  Hearing& hearing = hearings_[round];
+  if (!hearing.requests.test()) return false;
+  if (!std::exchange(hearing.tails_due, false)) return true;
+  int n = hearing.first_inbox;
+  for (int peer : rounds_[round].first) {
+    if (const int tail = tally_in(n)->tail) hearing.requests.receive(comm_, inbox(n) + kEagerBytes, tail, peer, kTailTag);
+    ++n;
+  }
+  return hearing.requests.test();
 }
 
 void Verdicts::send(const std::vector<Payload>& payloads) {
-  told_ = tally_;
-  for (const Payload& payload : payloads)
-    if (payload.bytes) headed(payload, told_);  // first, since peers may share a payload
+  Tally header = told_ = tally_;
+  for (const Payload& payload : payloads) {  // first, since peers may share a payload
+    header.tail = tail_of(payload.bytes);
+    if (payload.bytes) headed(payload, header);
+  }
   const std::vector<int>& peers = rounds_[sent_].second;
   for (size_t n = 0; n < peers.size(); ++n) {
     const int bytes = payloads.empty() ? 0 : payloads[n].bytes;
     const void* message = bytes ? static_cast<void*>(payloads[n].data - sizeof told_) : &told_;
-    sends_.send(comm_, message, sizeof told_ + bytes, peers[n], kTallyTag);
+    sends_.send(comm_, message, sizeof told_ + bytes - tail_of(bytes), peers[n], kTallyTag);
+    if (tail_of(bytes)) sends_.send(comm_, payloads[n].data + kEagerBytes, tail_of(bytes), peers[n], kTailTag);
   }
   if (!sent_++) post_receives();
 }
 
 bool Verdicts::poll() {
   if (heard_ < sent_) {
-    if (!receives_[heard_].test()) return false;
-    for (size_t n = rounds_[heard_++].first.size(); n; --n)
-      tally_.add(*reinterpret_cast<const Tally*>(inbox(inbox_++) - sizeof(Tally)));
+    if (!has_heard(heard_)) return false;
+    for (size_t n = 0; n < rounds_[heard_].first.size(); ++n) tally_.add(*tally_in(hearings_[heard_].first_inbox + n));
+    ++heard_;
   }
   if (tally_.is_final()) return true;
   if (!sends_.test()) return false;
@@ -156,10 +175,10 @@ void Verdicts::say_goodbye(const Greeting& greeting) {
 }
 
 bool Verdicts::is_settled() {
-  const auto are_complete = [](std::vector<Requests>& all) {
-    return std::all_of(all.begin(), all.end(), [](Requests& requests) { return requests.test(); });
-  };
-  return sends_.test() && answers_.test() && are_complete(receives_) && are_complete(greetings_sent_);
+  bool settled = sends_.test() && answers_.test();
+  for (size_t round = 0; round < rounds_.size(); ++round) settled &= has_heard(round);  // peers may await any of them
+  for (Requests& requests : greetings_sent_) settled &= requests.test();
+  return settled;
 }
 
 }  // namespace shmem

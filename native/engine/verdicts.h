@@ -12,8 +12,12 @@
 
 namespace shmem {
 
-constexpr int kDataTag = 0, kEnvelopeTag = 1, kTallyTag = 5;  // envelopes also use the next tag
-constexpr int kHeaderBytes = 64;                              // the room in front of data that rides with a verdict
+constexpr int kDataTag = 0, kEnvelopeTag = 1, kTallyTag = 5, kTailTag = 6;  // envelopes also use the next tag
+constexpr int kHeaderBytes = 64;  // the room in front of data that rides with a verdict
+
+// Every MPI sends this much without waiting for the receiver. Data that two such messages can take is cut in two,
+// which saves it a round trip. A longer tail would wait for a rank that has withdrawn, and is not there to ask for it.
+constexpr int kEagerBytes = 3968;
 
 struct Signature {
   uint64_t op, dtype;
@@ -27,6 +31,7 @@ struct Tally {
   uint16_t flags = 0;    // of all of them
   uint8_t culprit_op = 0, culprit_starved = 0;
   uint32_t culprit = UINT32_MAX;  // the lowest rank that revoked over a call that it refused
+  int64_t tail = 0;               // in a message: the bytes of its data that follow in a second
 
   void add(const Tally& other);
   bool agrees() const { return !flags && !balance; }
@@ -89,7 +94,15 @@ class Verdicts {
   bool revoked = false;   // every verdict fails at once
 
  private:
+  struct Hearing {
+    Requests requests;
+    int first_inbox;
+    bool tails_due = false;
+  };
+
+  Tally* tally_in(int n) const { return reinterpret_cast<Tally*>(inbox(n)) - 1; }
   void post_receives();
+  bool has_heard(size_t round);
   const Greeting& greeting_of(size_t n) const;
   bool neighbour_agrees(size_t n) const;
 
@@ -97,13 +110,13 @@ class Verdicts {
   const std::vector<Round> rounds_;
   const int capacity_;
   std::unique_ptr<char[]> inboxes_, neighbour_inboxes_;
-  std::vector<Requests> receives_;  // by round
+  std::vector<Hearing> hearings_;  // by round
   Requests sends_, answers_;
   std::vector<Requests> greetings_sent_;  // by neighbour
   std::vector<int> neighbours_;           // sorted
   Tally tally_, told_, last_word_;
   Greeting greeting_{}, goodbye_{};
-  size_t sent_, heard_ = 0, inbox_ = 0;  // rounds of the latest verdict, and the next inbox to read
+  size_t sent_, heard_ = 0;  // rounds of the latest verdict
   bool disputed_ = false;
 };
 

@@ -289,8 +289,13 @@ Status HostChannel::step(bool& moved) {
   if (!mover_) moved = publish();
 
   // Last, so that peers learn of their data meanwhile.
-  if (own_copy_due_) exchange_->call.store(traffic_[team_.rank], 0).each([&](const Move& move) { copy(move, true); });
-  own_copy_due_ = false;
+  if (std::exchange(own_copy_due_, false)) {
+    const bool in_turns = among_neighbours_ && !mover_;
+    exchange_->call.store(traffic_[team_.rank], 0).each([&](const Move& move) {
+      in_turns ? batch_.push_back(move) : copy(move, true);
+    });
+    if (in_turns) host_copy(batch_), batch_.clear();
+  }
 
   if (!batch_.empty()) {
     mover_->start(batch_);

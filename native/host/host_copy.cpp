@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kLine = 64;
 constexpr int64_t kManyPieces = 8;  // enough to pay for setting up a loop over them
+constexpr int64_t kRunsInTurn = 256;
 
 #ifdef __x86_64__
 // Each copies whole cache lines to an aligned destination.
@@ -153,6 +154,13 @@ int64_t copy_ahead(Cursor& to, Cursor& from, int64_t bytes, int64_t left) {
   return count * bytes;
 }
 
+// The bytes of its runs, if there are many and each is part of a cache line. Otherwise 0.
+int64_t short_run(const Move& move) {
+  const Region& strided = move.from.contiguous() ? move.to : move.from;
+  const int64_t run = strided.contiguous() ? kLine : strided.shape->run;
+  return run < kLine && move.bytes > kRunsInTurn * run ? run : 0;
+}
+
 }  // namespace
 
 void host_copy(const Move& move, bool streaming) {
@@ -167,6 +175,20 @@ void host_copy(const Move& move, bool streaming) {
     left -= bytes;
   }
   if (streaming) finish_streaming();
+}
+
+void host_copy(const std::vector<Move>& moves) {
+  int64_t most_runs = 0;
+  for (const Move& move : moves) {
+    if (short_run(move))
+      most_runs = larger(most_runs, move.bytes / short_run(move));
+    else
+      host_copy(move, false);
+  }
+  for (int64_t first = 0; first < most_runs; first += kRunsInTurn)
+    for (const Move& move : moves)
+      if (const int64_t run = short_run(move), at = first * run; run && at < move.bytes)
+        host_copy({move.to.from(at), move.from.from(at), smaller(kRunsInTurn * run, move.bytes - at)}, false);
 }
 
 }  // namespace shmem

@@ -20,6 +20,7 @@ FEW_RANKS = 8  # up to here, one round with every peer beats several rounds
 FEW_LEADERS = 4  # up to here, a tree of whole arrays beats a scatter and a ring
 SCATTERED_BROADCAST = 1 << 20  # bytes from which the root's one link is the bottleneck
 WHOLE_FOLD = 256 << 10  # bytes from all ranks, up to which each folds the whole array rather than a slice
+HOST_WHOLE_FOLD = 16 << 10
 
 Bounds = Sequence[int]
 """Slice i runs from byte `bounds[i]` to `bounds[i + 1]`."""
@@ -203,7 +204,8 @@ def reduce_scatter(program: Program, reduction: Reduction, dst: Span, src: Span,
 def allreduce(program: Program, reduction: Reduction, dst: Span, src: Span, nbytes: int) -> None:
     """Both arrays are contiguous. Each node folds its slices, their leaders reduce them, and the nodes spread them."""
     state, itemsize, ranks = program.state, reduction.dtype.itemsize, program.state.direct
-    is_small = state.size <= 2 or nbytes * state.size <= WHOLE_FOLD
+    on_gpu = state.backend.cupy is not None
+    is_small = (on_gpu and state.size <= 2) or nbytes * state.size <= (WHOLE_FOLD if on_gpu else HOST_WHOLE_FOLD)
     if state.size == 1 or (not state.distant and is_small and _can_fold(state, reduction)):
         _fold_slices(program, reduction, ranks, dst, src, [(0, nbytes)] * state.size)
         return

@@ -132,4 +132,4 @@ def _reduce(
         program.copy(result, flat_result, to.nbytes)
         return program
 
-    return call.play(call.compiled((describe(to, source), op, same), build), to, source)
+    return call.play(call.compiled((describe(to, source), op, same, call.captured), build), to, source)

@@ -110,7 +110,7 @@ class Call(Operands):
         cache, owner, name = self.state.cache, owner or self.op, marshal.dumps(key, 2)
         program: Program | None = cache.find(owner, name)
         if program is None:
-            cache.add(owner, name, program := build().seal())
+            cache.add(owner, name, program := build().seal(self.captured))
         return program
 
     def play(self, program: Program, *arrays: Buffer | None, awaited: bool = False, given: object = None) -> Steps[Any]:

@@ -68,10 +68,10 @@ class Program:
         self._has_verdict, self._overlaps = continues, False
         self._stream: RawStream | None = None
 
-    def seal(self) -> Program:
-        """Ends the building, and takes the memory."""
+    def seal(self, captured: bool = False) -> Program:
+        """Ends the building, and takes the memory. A capture cannot make the team's grow."""
         state = self.state
-        if state.kernel or self._scratch_bytes > _SCRATCH_BYTES:  # a capture cannot make the team's memory grow
+        if captured or self._scratch_bytes > _SCRATCH_BYTES:
             self.call_bytes, self._scratch_bytes = self._scratch_bytes, 0
         for array, room, nbytes in (
             (STAGING, state.staging, self._staging_bytes),
@@ -165,7 +165,8 @@ class Program:
         words = list(itertools.chain(*arguments))
         starts = list(itertools.accumulate(map(len, arguments[:-1]), initial=0))
         patches = [(i, word) for i, word in enumerate(words) if isinstance(word, Span)]
-        bits = [0 if isinstance(word, Span) else int(np.array(word).view(np.int64)) for word in words]
+        numbers = [np.float64(word).view(np.int64) if isinstance(word, float) else word for word in words]
+        bits = [0 if isinstance(word, Span) else int(word) for word in numbers]
         sizes = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
         self.add(_host.steps.launch(kernel.ptr, *sizes, shared, bits, starts, patches), held=(kernel, held))
 

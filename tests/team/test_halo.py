@@ -329,7 +329,7 @@ def test_a_halo_closes_with_its_team_and_a_dropped_one_frees_its_buffers(world, 
         a = halo.zeros()
         programs, seal = [], Program.seal
         with monkeypatch.context() as patch:
-            patch.setattr(Program, "seal", lambda self: programs.append(weakref.ref(self)) or seal(self))
+            patch.setattr(Program, "seal", lambda self, *a: programs.append(weakref.ref(self)) or seal(self, *a))
             dropped.accumulate(a)
         del dropped
         team.barrier()

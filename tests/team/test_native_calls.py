@@ -12,12 +12,15 @@ from shmem._engine.driver import WAITS_FOR_VERDICT
 
 
 def functions_entered(call):
-    """By a repeated call. On a busy machine a wait can last, and the engine's `resume` is then left out."""
+    """Those of shmem's, by a repeated call.
+
+    On a busy machine a wait can last, and the engine's `resume` is then left out.
+    """
     names, wait = [], None
 
     def note(frame, event, _):
         nonlocal wait
-        if event == "call" and wait is None:
+        if event == "call" and wait is None and frame.f_globals["__name__"].startswith("shmem."):
             if frame.f_code.co_name == "resume" and frame.f_locals["outcome"] <= WAITS_FOR_VERDICT:
                 wait = frame
             else:
@@ -32,7 +35,7 @@ def functions_entered(call):
     finally:
         sys.setprofile(None)
         gc.enable()
-    return names[1:]
+    return names
 
 
 @pytest.mark.parametrize("count", [2, 1000, 70_001])

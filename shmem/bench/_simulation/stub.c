@@ -4,7 +4,7 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { kDataTag = 0, kTallyTag = 5, kTallyBytes = 24, kGreetingBytes = 40, kBalance = 1, kGreetingFlags = 4 };
+enum { kDataTag = 0, kTallyTag = 5, kTailTag = 6, kTallyBytes = 32, kGreetingBytes = 40, kBalance = 1, kGreetingFlags = 4 };
 
 int64_t messages;
 int64_t imbalance;  // between what the ranks send and what they expect
@@ -13,17 +13,19 @@ static uint64_t header[kGreetingBytes / 8];
 
 int isend(const void* data, int bytes, uintptr_t type, int peer, int tag, uintptr_t comm, void* request) {
   ++messages;
-  if (tag != kDataTag) memcpy(header, data, tag == kTallyTag ? kTallyBytes : kGreetingBytes);
+  if (tag == kDataTag || tag == kTailTag) return 0;
+  memcpy(header, data, tag == kTallyTag ? kTallyBytes : kGreetingBytes);
   if (tag == kTallyTag)
     header[kBalance] = imbalance - header[kBalance];
-  else if (tag != kDataTag && header[kGreetingFlags])
+  else if (header[kGreetingFlags])
     on_goodbye(comm, data, bytes, peer, tag);
   return 0;
 }
 
 int irecv(void* data, int bytes, uintptr_t type, int peer, int tag, uintptr_t comm, void* request) {
   ++messages;
-  if (tag != kDataTag) memcpy(data, header, tag == kTallyTag ? kTallyBytes : kGreetingBytes);
+  if (tag == kDataTag || tag == kTailTag) return 0;
+  memcpy(data, header, tag == kTallyTag ? kTallyBytes : kGreetingBytes);
   if (tag == kTallyTag) header[kBalance] = 0;
   return 0;
 }
