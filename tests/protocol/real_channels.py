@@ -10,12 +10,12 @@ from scenarios import ASK, DONE, EXCHANGE, RESTORE, REVOKE, REVOKED, STAY_AWAY
 from shmem import _host
 from shmem._protocol.schedule import Box, Reduction, Schedule
 from shmem._protocol.signature import Flag, Op, dtype_code
-from shmem._routes import host
 from shmem._routes.channels import compile_schedule
 
 INLINE, CHUNK, ROW = 16, 32, 160  # bytes; a rank's arrays have one row per peer
 POISON = 0xFF
 BYTE = np.dtype("u1")
+SUCCEEDED, WAITING, FAILED = range(3)  # as `Status` in native/common/exchange.h
 
 
 class Planned(NamedTuple):
@@ -157,9 +157,9 @@ class Node:
             self.dst[rank] = self.plans[rank][step].before
             channel.start(self.plans[rank][step].exchange)
             self.stage[rank] += 1
-        elif (status := channel.advance(0, False)) != host.WAITING:
+        elif (status := channel.advance()) != WAITING:
             planned, self.left[rank] = self.plans[rank][step], self.dst[rank].tobytes()
-            expected = host.DONE if step.outcome == DONE else host.FAILED, step.outcome == REVOKED
+            expected = SUCCEEDED if step.outcome == DONE else FAILED, step.outcome == REVOKED
             assert (status, channel.revoked) == expected, "wrong verdict"
             assert self.left[rank] == planned.after.tobytes(), "wrong data"
             assert planned.counts is None or [heard.sent for heard in channel.heard()] == planned.counts

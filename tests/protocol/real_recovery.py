@@ -8,9 +8,8 @@ import functools
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from pretend_mpi import Job, Team
+from pretend_mpi import POISON, Job, Team, collect, collected, signature_of, trade, traded
 
-from shmem._engine import exchange
 from shmem._protocol.recovery import TOTAL
 from shmem._protocol.signature import AMONG_NEIGHBOURS, Op, fingerprint
 from shmem.errors import MismatchError
@@ -101,7 +100,7 @@ class Rank(Team):
                 yield from self.resume(op.label, op)
             yield from self.queue_or_run(place, mistake)
         except MismatchError:
-            self.unseen, self.verdicts.mid_call = None, False
+            self.unseen = None
             self.revoke(op)
             raise
         self.done.append(place)
@@ -116,25 +115,27 @@ class Rank(Team):
             raise MismatchError("a bad argument")
         self.patience -= 1
         try:
-            yield from self.exchange(place, self.context(op, differs=bool(mistake), refuses=mistake == "refuses"))
+            yield from self.refuse(op) if mistake == "refuses" else self.exchange(place, differs=bool(mistake))
         except MismatchError as error:
             if not self.unseen:
                 self.unseen, self.patience = error, lag - 1
-        self.verdicts.mid_call = False
         if self.unseen and (blocks or not lag):
             raise self.unseen
 
-    def exchange(self, place, context):
-        self.label, self.received = place, {}
+    def exchange(self, place, *, differs):
+        signature, ghosts = signature_of(op := OPS[place[1]], differs=differs), dict.fromkeys(self.neighbours, 1)
+        if op == Op.SYNC:  # moves no data, and any two barriers may meet
+            return (yield from self.perform(op, lambda call: call.agree(signature)))
+        if op in AMONG_NEIGHBOURS:
+            steps, expected = (trade, ghosts, ghosts), traded(place, self.size, self.rank, ghosts)
+        else:
+            steps, expected = (collect, int(Op.ALLREDUCE), 1), collected(place, self.size, self.rank, Op.ALLREDUCE, 1)
         try:
-            if OPS[place[1]] in AMONG_NEIGHBOURS:
-                yield from self.trade(context, self.neighbours, among_neighbours=True)
-            else:
-                yield from exchange.agree(self, context, 0)
-                if OPS[place[1]] != Op.SYNC:  # moves no data, and any two barriers may meet
-                    self.received = {0: self.job.verdicts.setdefault(self.member.collectives, place)}
-        finally:
-            assert set(self.received.values()) <= {place}, f"{place} pairs with {self.received}"
+            yield from self.play(signature, place, *steps)
+        except MismatchError:
+            assert ((self.dst == expected) | (self.dst == POISON)).all(), f"{place} pairs with another call"
+            raise
+        assert (self.dst == expected).all(), f"{place} pairs with another call"
 
     def finish(self):
         """A barrier brings the ranks together, though it may be where one hears of the error. Then calls work."""
@@ -153,7 +154,7 @@ class ProgramJob(Job):
     """
 
     def __init__(self, size, program, *mistakes, lags=(), cuts=(), leaves_after=(), branches=False):
-        super().__init__(size)
+        super().__init__(size, rendezvous=True)
         self.program, self.mistakes, self.cuts, self.branches = program, mistakes, cuts, branches
         self.lags, self.leaves_after = lags or [0] * size, leaves_after or [None] * size
         self.connected, self.time_passes = not cuts, bool(cuts or lags)
@@ -162,7 +163,7 @@ class ProgramJob(Job):
         return [j for j in (rank - 1, rank + 1) if 0 <= j < self.size and max(j, rank) not in self.cuts]
 
     def reset(self):
-        self.arrivals, self.verdicts, self.left = {}, {}, {}
+        self.arrivals, self.left = {}, {}
         super().reset()
 
     def run(self, member):

@@ -33,6 +33,10 @@ class Call(NamedTuple):
     """These ranks launch one block for the handshake, ahead of the grid."""
     flat: tuple = ()
     """These ranks try the kernel's short cut for large blocks."""
+    op: int = 0
+    """Over MPI: a barrier, or a collective whose data rides with the verdict, in place of an exchange."""
+    instead: object = None
+    """Over MPI: the call that the ranks in `differs` make."""
 
     def length(self, sender, receiver):
         return self.chunks if isinstance(self.chunks, int) else self.chunks.get((sender, receiver), 0)

@@ -36,6 +36,7 @@ def test_ranks_that_raise_in_the_same_call_go_on(blocks, mistake):
         assert (result.errors, done_in(1, result)) == (1, blocks.replace(" ", ""))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "program", [loop("a"), loop("ab"), loop("a r s"), retrying("a")], ids=["a", "ab", "a r s", "a, tried again"]
 )
@@ -44,11 +45,13 @@ def test_ranks_that_may_be_in_different_steps_fail_until_a_barrier(program):
         assert (done_in(2, result), done_in("end", result)) == ("", "|a")
 
 
+@pytest.mark.slow
 def test_a_try_up_to_a_call_of_the_team_costs_one_step():
     for result in results(ProgramJob(3, loop("ar", 2), HALO_DIFFERS)):
         assert (result.errors, done_in(1, result)) == (1, "ar")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("branches", "done"), [(False, ""), (True, "r")])
 def test_a_barrier_in_a_try_of_its_own_raises_on_all_ranks(branches, done):
     """Ranks that see from its line that they are behind are lost. Where the lines differ, they catch up."""
@@ -56,17 +59,20 @@ def test_a_barrier_in_a_try_of_its_own_raises_on_all_ranks(branches, done):
         assert done_in(0, result).removeprefix("a") == done
 
 
+@pytest.mark.slow
 def test_a_barrier_in_which_one_rank_has_raised_does_not_meet_the_next():
     for result in results(ProgramJob(3, loop("a | ! r s", 1), HALO_DIFFERS)):
         assert done_in(0, result).removeprefix("a") == "!rs"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("handler", "done"), [("m|", "|"), ("L", "L"), ("a", "")])
 def test_a_handler_goes_on_unless_a_rank_has_got_further_with_its_kind_of_call(handler, done):
     for result in results(ProgramJob(3, guarded_loop("a", handler), HALO_DIFFERS)):
         assert done_in("handler", result) == done
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("mistake", [HALO_DIFFERS, HALO_REFUSED, REDUCTION_DIFFERS, REDUCTION_REFUSED])
 @pytest.mark.parametrize("lags", [(1, 3), (3, 2)])
 class TestLateErrors:
@@ -100,7 +106,7 @@ def test_ranks_that_no_halo_connects_do_not_wait_for_each_other():
     assert errors(ProgramJob(3, loop("a m"), HALO_DIFFERS, cuts=(2,))) == [4, 4, 1]
 
 
-@pytest.mark.parametrize("calls", [1, 2, 3])
+@pytest.mark.parametrize("calls", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_team_that_is_left_after_an_error_leaves_no_message(calls):
     job = ProgramJob(3, loop("a", 4), HALO_DIFFERS, leaves_after=[calls] * 3)
     assert [result.wound_up for result in results(job)] == [True] * 3
