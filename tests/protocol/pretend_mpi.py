@@ -30,8 +30,8 @@ from shmem._routes.messages import MessageRoute
 from shmem.errors import MismatchError, agreed
 
 MESSAGES, RECEIPTS, COLLECTIVES, TIME = "messages", "receipts", "collectives", "time"
-DATA_TAG, TALLY_TAG = 0, 5  # as in native/engine/verdicts.h
-RIDING_WORDS, ROW = 12, 24  # a rank's arrays have one row of 64-bit words for each peer
+DATA_TAG, TALLY_TAG, TAIL_TAG = 0, 5, 6  # as in native/engine/verdicts.h
+RIDING_WORDS, ROW = 12, 512  # a rank's arrays have one row of 64-bit words for each peer
 POISON = -1
 _current, _awaited, _unfinished, _kept = SimpleNamespace(member=None), {}, [], []
 
@@ -55,7 +55,7 @@ def install(monkeypatch):
     monkeypatch.setattr(state, "call_site", lambda: _current.member.site)
     monkeypatch.setattr(rounds, "RADIX", 2)
     monkeypatch.setattr(verdict, "Rounds", functools.cache(rounds.Rounds))
-    monkeypatch.setattr(verdict, "CAPACITY", 2048)
+    monkeypatch.setattr(verdict, "CAPACITY", 32 << 10)
     monkeypatch.setattr(exchange, "RIDING_BYTES", 8 * RIDING_WORDS)
 
 
@@ -100,7 +100,7 @@ class Job:
 
     def __init__(self, size, *, nodes=None, rendezvous=False):
         self.size, self.nodes, self.rendezvous = size, nodes or (0,) * size, rendezvous
-        self.running, self.teams, self._endings = {}, [], set()
+        self.running, self.teams, self.tags, self._endings = {}, [], set(), set()
 
     def endings(self):
         """Tries every order, and returns each way in which the job can end, as the results by rank."""
@@ -236,6 +236,7 @@ class Member:
     def send(self, words, peer, tag):
         message = Message(self.rank, tag, bytes(words))
         self.log.append(("send", peer, tag, message.data))
+        self.job.tags.add(tag)
         self.job.members[peer].unexpected.append(message)
         self.job.members[peer].match()
         return message
@@ -279,7 +280,7 @@ class Member:
             buffer[: len(receive.data)] = receive.data[: len(buffer)]
             return receive.data
 
-        kind = self.round_of[peer] if tag == TALLY_TAG else MESSAGES
+        kind = self.round_of[peer] if tag in (TALLY_TAG, TAIL_TAG) else MESSAGES
         return self.request(kind, ("receive", peer, tag), self.matching(kind, receive), deliver)
 
     def match(self):

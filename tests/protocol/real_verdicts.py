@@ -1,5 +1,6 @@
 """The engine's real verdicts over the pretend MPI, running a script."""
 
+import functools
 from types import SimpleNamespace
 
 from pretend_mpi import POISON, RIDING_WORDS, TIME, Job, Team, collect, collected, signature_of, trade, traded
@@ -47,7 +48,8 @@ class ScriptedJob(Job):
                 yield from self.await_ranks(team, self.script.awaited[step.call], step)
             elif step.action == RESTORE:
                 yield from self.await_ranks(team, range(team.size), step)
-                yield from verdicts.restore(team.deadlines, "call")
+                until = functools.partial(member.until, may_race=self.halos)
+                yield from verdicts.restore(SimpleNamespace(until=until), "call")
             else:
                 outcomes.append((yield from self.check_call(team, step)))
             if step.action == REVOKE and step.call in self.script.awaited:
@@ -77,7 +79,7 @@ class ScriptedJob(Job):
     def call(self, team, call, step):
         me, label = team.rank, step.call
         differs = me in call.differs
-        if differs and call.instead:
+        if call.instead and (differs or me in call.strays):
             call, differs = call.instead, me in call.instead.differs
         peers, among_neighbours = self.script.peers(call, me), self.script.is_among_neighbours(call, me)
         signature = signature_of(call.op or (Op.UPDATE if among_neighbours else Op.ALLTOALLV), differs=differs)

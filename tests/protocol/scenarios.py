@@ -36,7 +36,7 @@ class Call(NamedTuple):
     op: int = 0
     """Over MPI: a barrier, or a collective whose data rides with the verdict, in place of an exchange."""
     instead: object = None
-    """Over MPI: the call that the ranks in `differs` make."""
+    """Over MPI: the call that the ranks in `differs` and `strays` make."""
 
     def length(self, sender, receiver):
         return self.chunks if isinstance(self.chunks, int) else self.chunks.get((sender, receiver), 0)

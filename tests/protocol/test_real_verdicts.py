@@ -2,7 +2,7 @@
 
 import pretend_mpi
 import pytest
-from pretend_mpi import Member, Team
+from pretend_mpi import TAIL_TAG, Member, Team
 from real_verdicts import BARRIER, LEFT, LeavingJob, ScriptedJob
 from scenarios import ASK, DONE, EXCHANGE, RESUME, REVOCATIONS, REVOKED, Call, Script, away, halo
 
@@ -80,7 +80,9 @@ def nodes(monkeypatch, team):
 def require_outcomes(nodes, calls, **options):
     script = Script(len(nodes), calls)
     outcomes = tuple(tuple(step.outcome for step in steps if step.action in (ASK, EXCHANGE)) for steps in script.steps)
-    assert ScriptedJob(script, nodes=nodes, **options).endings() == {outcomes}
+    job = ScriptedJob(script, nodes=nodes, **options)
+    assert job.endings() == {outcomes}
+    return job
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
@@ -108,6 +110,28 @@ class TestRiders:
     @pytest.mark.parametrize("team", ["3 in one round", "3 in two rounds"])
     def test_the_same_where_a_rank_looks_for_envelopes(self, nodes, rendezvous, scenario):
         require_outcomes(nodes, RIDERS[scenario], rendezvous=rendezvous)
+
+
+@pytest.mark.sampled(6)
+@pytest.mark.parametrize("rendezvous", [False, True])
+@pytest.mark.parametrize("team", TEAMS)
+def test_data_that_is_cut_in_two_messages(nodes, rendezvous):
+    """500 words are a little more than `kEagerBytes` of native/engine/verdicts.h."""
+    long = [Call(499, op=op) for op in (Op.ALLREDUCE, Op.BROADCAST)] + [
+        Call(n, op=op) for n in (249, 499) for op in COLLECTIVES[2:]
+    ]
+    calls = [*long, long[0]._replace(differs=(1,), instead=BARRIER), long[1]._replace(refuses=(0,))]
+    for rank in 0, 1, len(nodes) - 1:
+        calls += [long[0]._replace(revokes=(rank,)), RESUME, long[0]]
+    assert TAIL_TAG in require_outcomes(nodes, calls, rendezvous=rendezvous, halos=False).tags
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rendezvous", [False, True])
+def test_no_rank_waits_to_send_a_tail_to_one_that_has_withdrawn(rendezvous):
+    """Rank 0 tells rank 2 in the second round, and does not hear from it. Rank 2 may have met rank 3 by then."""
+    calls = [halo(strays=(0, 1, 2), instead=Call(499, op=Op.ALLREDUCE)), RESUME, ALLREDUCE]
+    assert TAIL_TAG in require_outcomes((0, 0, 0, 1), calls, rendezvous=rendezvous).tags
 
 
 @pytest.mark.parametrize("fault", ["differs", "revokes", "strays"])
