@@ -1,5 +1,6 @@
 """On the stand-in: each scenario is right as shmem stands, and gives wrong data once a safeguard is taken out."""
 
+import functools
 import sys
 from unittest import mock
 
@@ -7,23 +8,24 @@ import numpy as np
 
 import shmem
 from shmem import _gpu
-from shmem._device.backends import GpuBackend
-from shmem._engine.exchange import Exchange
+from shmem._protocol.verdict import CAPACITY
 from shmem.fft import _tuning
 
-VALUES = np.arange(4096).reshape(2, -1)
 
+def exchanged(world, temporary_on=None, count=CAPACITY // 4):
+    """Whether an all-to-all is right. With a stream, it runs there, and its source is dropped at once.
 
-def exchanged(world, temporary_on=None):
-    """Whether an all-to-all is right. With a stream, it runs there, and its source is dropped at once."""
-    xp, dst = world.device.xp, world.zeros(VALUES.shape, np.int64)
-    src = xp.asarray(VALUES + world.rank)
+    By default its blocks are too large to ride with the verdict.
+    """
+    values = np.arange(2 * count).reshape(2, -1)
+    xp, dst = world.device.xp, world.zeros(values.shape, np.int64)
+    src = xp.asarray(values + world.rank)
     if temporary_on:
         world.device.synchronize()
     world.alltoall(dst, src, temporary_on)
     del src
     world.device.synchronize()
-    return np.array_equal(world.device.to_host(dst), VALUES[world.rank] + np.arange(2)[:, None])
+    return np.array_equal(world.device.to_host(dst), values[world.rank] + np.arange(2)[:, None])
 
 
 def transformed(world):
@@ -42,14 +44,23 @@ def on_another_stream(world):
     return exchanged(world, world.device.low)
 
 
-def hold_nothing(holds, stream, *objects, add=_gpu.Holds.add):
-    add(holds, stream)
+class HastyEvent(_gpu.Event):
+    def done(self):
+        return True
+
+
+def hold_nothing(gpu, stream, objects, hold=_gpu.Gpu.hold):
+    hold(gpu, stream, ())
+
+
+HASTY_MARKS = _gpu.Gpu, "new_marker", lambda gpu: HastyEvent(0)
 
 
 SCENARIOS = {
-    "sending_before_the_packing": ("staged", exchanged, (GpuBackend, "when_idle", lambda backend, stream: None)),
-    "computing_before_the_unpacking": ("auto", transformed, (Exchange, "_settled", lambda self, wait, context: wait)),
-    "freeing_a_temporary_early": ("auto", on_another_stream, (_gpu.Holds, "add", hold_nothing)),
+    "sending_before_the_packing": ("staged", exchanged, HASTY_MARKS),
+    "voting_before_the_loading": ("staged", functools.partial(exchanged, count=8), HASTY_MARKS),
+    "computing_before_the_unpacking": ("auto", transformed, (_gpu.Gpu, "is_idle", lambda gpu, stream: True)),
+    "freeing_a_temporary_early": ("auto", on_another_stream, (_gpu.Gpu, "hold", hold_nothing)),
 }
 
 for name in sys.argv[1:]:

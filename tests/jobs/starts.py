@@ -1,5 +1,6 @@
 """Three ranks, for one of which `init` goes differently. Arguments: the route, then the scenarios."""
 
+import ctypes
 import errno
 import os
 import sys
@@ -11,10 +12,14 @@ import numpy as np
 from harness import EVERYONE, RANK, SIZE, exchange, raises
 
 import shmem
+from shmem._comm import mpi
 from shmem._heap import sharing
-from shmem._routes import messages
 
 ODD = 1
+DATA_TAG, HEADER_BYTES = 0, 64  # as in native/engine/verdicts.h
+WORD, INT = ctypes.c_size_t, ctypes.c_int
+POST = ctypes.CFUNCTYPE(INT, WORD, INT, WORD, INT, INT, WORD, WORD)  # MPI_Isend and MPI_Irecv
+WATCHERS = []  # native code may call them for as long as the process lives
 
 
 def on_one_rank(patch):
@@ -63,18 +68,23 @@ def cannot_share():
 
 def ipc_fails():
     """As under Slurm's --gpus-per-task. Rank 2 is on another pretend node, so rank 0 has peers on two MPI routes."""
-    attach, post = sharing.attach, messages._post
+    attach, (send, receive, *others) = sharing.attach, mpi._functions()
+    pinned, carried = [], []
 
     def open_handle(backend, kind, *arguments):
         if kind == "device":
             raise shmem.DeviceError("IpcOpenMemHandle failed: invalid argument")
         return attach(backend, kind, *arguments)
 
-    def post_or_abort(comm, window):
-        for (buffer, _), peer, _ in window[0] + window[1]:
-            if ODD in (RANK, peer):  # MPI would open an IPC handle for device memory
-                assert any(0 <= buffer.address - block.address < nbytes for block, nbytes in pinned)
-        return post(comm, window)
+    def watched(function):
+        def post(address, nbytes, datatype, peer, tag, comm, request):
+            has_data = tag == DATA_TAG or (function == send and nbytes > HEADER_BYTES)
+            if has_data and ODD in (RANK, peer):  # MPI would open an IPC handle for device memory
+                carried.append(any(0 <= address - at < n for b, n in pinned for at in (b.address, b.pointer)))
+            return POST(function)(address, nbytes, datatype, peer, tag, comm, request)
+
+        WATCHERS.append(POST(post))
+        return ctypes.cast(WATCHERS[-1], ctypes.c_void_p).value
 
     def allocate_and_note(kind, nbytes, *arguments):
         block = allocate(kind, nbytes, *arguments)
@@ -84,9 +94,10 @@ def ipc_fails():
     with (
         mock.patch.dict(os.environ, SHMEM_PRETEND_NODES="2"),
         on_one_rank(mock.patch.object(sharing, "attach", open_handle)),
+        mock.patch.object(mpi, "_functions", return_value=[watched(send), watched(receive), *others]),
         shmem.init() as world,
     ):
-        state, xp, pinned = world._state, world.device.xp, []
+        state, xp = world._state, world.device.xp
         if world.device.backend == "host" or not state.world.topology.gpu_aware:
             raise harness.Skip("needs a GPU and a GPU-aware MPI")
         for peer in set(range(SIZE)) - {RANK}:
@@ -94,10 +105,7 @@ def ipc_fails():
         assert RANK == 2 or "--gpus-per-task" in world.route_reason(1 - RANK)
         assert RANK == 2 or ("IPC_MODE_LEGACY=1" in world.route_reason(1 - RANK)) == (world.device.backend == "hip")
         allocate = state.backend.allocate
-        with (
-            mock.patch.object(messages, "_post", post_or_abort),
-            mock.patch.object(state.backend, "allocate", allocate_and_note),
-        ):
+        with mock.patch.object(state.backend, "allocate", allocate_and_note):
             for count in (1, 100_000):
                 exchange(world, count)
                 a = xp.full(count, RANK + 1)
@@ -108,7 +116,7 @@ def ipc_fails():
             with shmem.fft.Plan(world, whole.shape, "complex128", tune=True) as plan:
                 spectrum = plan.forward(xp.asarray(whole[plan.input.slices].astype(complex)))
                 assert np.allclose(world.device.to_host(spectrum), np.fft.fftn(whole)[plan.output.slices])
-        assert pinned
+        assert set(carried) == {True}
         a = world.zeros(4)
         with raises(shmem.UnsupportedError):
             world.put(a, xp.ones(4), (RANK + 1) % SIZE)

@@ -8,6 +8,7 @@ from support import ROOT
 
 CASES = [
     ("hip", "sending_before_the_packing"),
+    ("cuda", "voting_before_the_loading"),
     ("cuda", "computing_before_the_unpacking"),
     ("hip", "freeing_a_temporary_early"),
 ]
