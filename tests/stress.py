@@ -3,6 +3,7 @@
     mpirun -n 4 python tests/stress.py --seed 1 --operations 1000000
 
 SHMEM_BACKEND and SHMEM_TRANSPORT choose the backend and the route. A wrong value aborts the job.
+With SHMEM_PRETEND_NODES=2 and --radix 2, five ranks have uneven nodes, and verdicts of three rounds.
 
 Sources are slices of a random tape, of which every rank knows every row. Results go to fresh slices
 of a poisoned log, which is compared with its NumPy twin once per batch. So checking launches nothing,
@@ -23,6 +24,9 @@ import numpy as np
 from support import delay
 
 import shmem
+from shmem._engine.exchange import RIDING_BYTES
+from shmem._protocol import rounds
+from shmem._protocol.verdict import CAPACITY
 from shmem._routes.channels import device_chunk
 from shmem._routes.host import host_chunk, host_inline
 
@@ -30,6 +34,7 @@ BATCH = 1000  # steps between comparisons
 OPENING = 3  # steps of each kind with which a run begins, so that a short one has the rare kinds too
 POISON = -1
 SLACK = 1 << 16  # elements by which a source may be shifted along the tape
+EAGER_BYTES = 3968  # as in native/engine/verdicts.h
 SYMMETRIC, LOCAL = 0, 1
 UFUNCS = {
     "sum": np.add,
@@ -56,6 +61,7 @@ MIX = {
     "allgather": 80,
     "allreduce": 60,
     "reduce_scatter": 60,
+    "riding": 100,
     "transpose": 40,
     "halo": 80,
     "accumulate": 20,
@@ -64,6 +70,8 @@ MIX = {
     "put_signal": 25,
     "atomics": 10,
     "mismatch": 5,
+    "riding_mismatch": 5,
+    "queued_mismatch": 3,
     "halo_mismatch": 3,
     "halo_caught": 3,
     "allocation": 4,
@@ -128,6 +136,13 @@ def block_sizes(world):
     )
 
 
+def riding_sizes(world, teams):
+    """Elements per peer at which data stops riding with a verdict over MPI, or takes a second message."""
+    own = [team._state.verdicts.rounds.heaviest for team in teams if team._state.verdicts]
+    blocks = {1, 2}.union(*world.comm.allgather(own))  # in one message
+    return sorted({RIDING_BYTES // 4} | {n // 4 // k for n in (EAGER_BYTES, 2 * EAGER_BYTES, CAPACITY) for k in blocks})
+
+
 class Stress:
     """`common` draws what all ranks must agree on, and `own` what each may choose for itself."""
 
@@ -143,24 +158,30 @@ class Stress:
         self.rows = np.random.default_rng(seed).integers(1 << 31, size=(world.size, widest + SLACK), dtype="i4")
         self.tapes = [world.empty(widest + SLACK, "i4"), self.xp.array(self.rows[world.rank])]
         self.tapes[SYMMETRIC][...] = self.tapes[LOCAL]
-        usual = world.size * (max(self.inline + self.chunks) + 1)
+        usual = world.size * (max(*self.inline, *self.chunks, CAPACITY // 4, EAGER_BYTES // 2) + 1)
         self.full = 8 * usual + (1 << 18)  # a batch ends here, and leaves room for any one step
         self.log = Log(world, self.full + max(widest, 8 * usual) + SLACK)
         self.hot = [world.empty(usual, "i4"), self.xp.empty(usual, "i4")]
         self.streams = [self.device.high, self.device.low, self.device.stream()]
 
         self.everyone = Party(world, self.rows)
+        shuffled = self.common.sample(range(world.size), world.size)  # so that a node's ranks need not be adjacent
         self.parties = [
             Party(world.split(0, -world.rank), self.rows[::-1]),
             Party(world.split(world.rank % 2, world.rank), self.rows[world.rank % 2 :: 2]),
+            Party(world.split(0, shuffled.index(world.rank)), self.rows[shuffled]),
         ]
+        self.riders = riding_sizes(world, [world, *(party.team for party in self.parties)])
         self.transposes = [self.make_transpose(shape) for shape in [(3, 2, 5), (17, 13, 3), (61, 67, 7)]]
         # With few ranks one neighbour is on several sides, and gets a box for each.
+        riding = RIDING_BYTES // 4 // (2 if world.size == 2 else 1) - 2  # the longest row whose ghosts ride
         self.halos = [
             shmem.Halo(shmem.Layout(world, shape, grid), width, "i4")
             for shape, grid, width in [
                 ((2 * world.size, 3), (world.size, 1), 1),
                 ((5 * world.size + 1, 700), (world.size, 1), (4, 2)),
+                ((world.size, riding), (world.size, 1), 1),
+                ((world.size, riding + 1), (world.size, 1), 1),
             ]
         ]
         self.ring = shmem.Halo(shmem.Layout(self.parties[0].team, (2 * world.size,), (world.size,)), 1, "i4")
@@ -407,6 +428,12 @@ class Stress:
         party = self.draw()[0]
         party.team.reduce_scatter(*self.prepare_reduction(party, party.team.size), stream=self.stream())
 
+    def riding(self):
+        self.forced = self.riders
+        steps = [self.alltoall, self.in_place, self.strided, self.odd_bytes, self.alltoallv, self.requests]
+        self.common.choice([*steps, self.broadcast, self.allgather, self.allreduce, self.reduce_scatter])()
+        self.forced = None
+
     def transpose(self):
         transpose = self.common.choice(self.common.choice(self.transposes))
         source, target, at = transpose.source, transpose.target, self.common.randrange(SLACK)
@@ -509,6 +536,11 @@ class Stress:
             world.allreduce(dst, src, "max" if odd else "sum")
         elif fault == "root":
             world.broadcast(dst, int(odd))
+        elif fault == "length":
+            world.allreduce(*(array[: src.size // size - odd] for array in (dst, src)))
+        elif fault == "gathering":
+            count = src.size // size - odd
+            world.allgather(dst[: size * count], src[:count])
         elif not odd:
             world.alltoall(dst, src)
         elif fault == "argument":
@@ -521,19 +553,23 @@ class Stress:
             world.sync()
 
     def mismatch(self):
-        """Ranks that raise in the same call go on at once. With calls queued behind it, they resume with a barrier."""
+        """Ranks that raise in the same call go on at once. With calls queued behind it, they resume with a barrier.
+
+        A verdict over MPI that fails must leave the destination as it was, whatever data has ridden with it.
+        """
         world, size = self.world, self.world.size
         _, count, at = self.draw()
         count, odd = max(count, 2), self.common.randrange(size) == world.rank
-        dst, src = self.hot[self.where()][: size * count], self.source(at, size * count)
-        faults = ["argument", "size", "dtype", "operation", "counts", "reduction", "root"]
+        hot, src = self.hot[self.where()][: size * count], self.source(at, size * count)
+        dst = self.result(size, count)[0] if world._state.verdicts else hot
+        faults = ["argument", "size", "dtype", "operation", "counts", "reduction", "root", "length", "gathering"]
         fault, further = self.common.choice(faults if size > 1 else faults[:1]), self.common.choice([0, 0, 1, 3])
 
         def attempt():
             self.call_wrongly(fault, odd, dst, src)
             for _ in range(further):
                 self.dawdle(0.3)
-                world.alltoall(dst, src)
+                world.alltoall(hot, src)
             self.device.synchronize()
 
         self.require_error(attempt, refused=odd and fault == "argument")
@@ -541,21 +577,50 @@ class Stress:
             world.barrier()
         world.alltoall(*self.prepare_alltoall(self.everyone, count, at))
 
+    def riding_mismatch(self):
+        """Where the sizes differ, the data of some ranks may ride and that of others not."""
+        self.forced = self.riders
+        self.mismatch()
+        self.forced = None
+
+    def queued_mismatch(self):
+        """Requests behind one that fails, whose messages may still be under way when their turn comes."""
+        world, halos = self.world, self.common.choices(self.halos, k=3)
+        odd, count = self.common.randrange(world.size) == world.rank, self.common.choice(self.riders)
+        arrays = [self.xp.full((2, *halo.shape), POISON, "i4") for halo in halos]
+        pending = [halos[0].iupdate(arrays[0] if odd else arrays[0][0])]
+        pending += [halo.iupdate(array[0]) for halo, array in zip(halos[1:], arrays[1:], strict=True)]
+        pending.append(world.iallreduce(self.hot[LOCAL][:count], self.source(0, count)))
+        errors = 0
+        for wait in *(request.wait for request in pending), self.device.synchronize:
+            self.dawdle(0.3)
+            try:
+                wait()
+            except shmem.MismatchError:
+                errors += 1
+        self.require(errors > 0, world.size > 1)
+        world.barrier()
+        self.halo()
+
     def halo_mismatch(self):
         """Ranks far from the fault raise in a later call, and a barrier in the handler brings all into step again."""
-        world, halo = self.world, self.halos[0]
+        world, halo = self.world, self.common.choice(self.halos)
         odd = self.common.randrange(world.size) == world.rank
-        bad_argument, further = self.common.random() < 0.5 or world.size == 1, self.common.randrange(3)
+        fault = self.common.choice(["argument", "batch", "operation"] if world.size > 1 else ["argument"])
+        count, further = self.common.choice([1, *self.riders]), self.common.randrange(3)
         array = self.xp.zeros((2, *halo.shape), "i4")
 
         def attempt():
-            halo.update(array[0] if not odd else None if bad_argument else array)
+            if odd and fault == "operation":
+                world.allreduce(self.hot[LOCAL][:count], self.source(0, count))
+            else:
+                halo.update(array[0] if not odd else None if fault == "argument" else array)
             for _ in range(further):
                 self.dawdle(0.3)
                 halo.update(array[0])
             world.barrier()
 
-        self.require_error(attempt, refused=odd and bad_argument)
+        self.require_error(attempt, refused=odd and fault == "argument")
         world.barrier()
         self.halo()
 
@@ -649,7 +714,9 @@ def main():
     parser.add_argument("--operations", type=int, default=100_000)
     parser.add_argument("--seconds", type=float, help="stop after about this long")
     parser.add_argument("--timeout", type=float, default=60, help="seconds after which a wait is taken to hang")
+    parser.add_argument("--radix", type=int, default=rounds.RADIX, help="the most ranks that meet in a verdict's round")
     options = parser.parse_args()
+    rounds.RADIX = options.radix
     with shmem.init(timeout=options.timeout) as world:
         stress = Stress(world, options.seed)
         start = time.monotonic()
