@@ -77,7 +77,7 @@ void Verdicts::send(const std::vector<Payload>& payloads) {
     const int bytes = payloads.empty() ? 0 : payloads[n].bytes;
     const void* message = bytes ? static_cast<void*>(payloads[n].data - sizeof told_) : &told_;
     sends_.send(comm_, message, sizeof told_ + bytes - tail_of(bytes), peers[n], kTallyTag);
-    if (tail_of(bytes)) sends_.send(comm_, payloads[n].data + kEagerBytes, tail_of(bytes), peers[n], kTailTag);
+    if (tail_of(bytes)) tails_.send(comm_, payloads[n].data + kEagerBytes, tail_of(bytes), peers[n], kTailTag);
   }
   if (!sent_++) post_receives();
 }
@@ -89,8 +89,10 @@ bool Verdicts::poll() {
     ++heard_;
   }
   if (tally_.is_final()) return true;
-  if (!sends_.test()) return false;
-  count += heard_ == rounds_.size();
+  // A rank that has withdrawn does not ask for its tails, and only the last round shows that none has.
+  const bool is_last = heard_ == rounds_.size();
+  if (!sends_.test() || (is_last && !tails_.test())) return false;
+  count += is_last;
   return true;
 }
 
@@ -175,7 +177,7 @@ void Verdicts::say_goodbye(const Greeting& greeting) {
 }
 
 bool Verdicts::is_settled() {
-  bool settled = sends_.test() && answers_.test();
+  bool settled = sends_.test() && tails_.test() && answers_.test();
   for (size_t round = 0; round < rounds_.size(); ++round) settled &= has_heard(round);  // peers may await any of them
   for (Requests& requests : greetings_sent_) settled &= requests.test();
   return settled;

@@ -15,8 +15,8 @@ namespace shmem {
 constexpr int kDataTag = 0, kEnvelopeTag = 1, kTallyTag = 5, kTailTag = 6;  // envelopes also use the next tag
 constexpr int kHeaderBytes = 64;  // the room in front of data that rides with a verdict
 
-// Every MPI sends this much without waiting for the receiver. Data that two such messages can take is cut in two,
-// which saves it a round trip. A longer tail would wait for a rank that has withdrawn, and is not there to ask for it.
+// By default every MPI sends this much without waiting for the receiver. Data that two such messages can take is cut
+// in two, which saves it a round trip.
 constexpr int kEagerBytes = 3968;
 
 struct Signature {
@@ -111,7 +111,7 @@ class Verdicts {
   const int capacity_;
   std::unique_ptr<char[]> inboxes_, neighbour_inboxes_;
   std::vector<Hearing> hearings_;  // by round
-  Requests sends_, answers_;
+  Requests sends_, tails_, answers_;
   std::vector<Requests> greetings_sent_;  // by neighbour
   std::vector<int> neighbours_;           // sorted
   Tally tally_, told_, last_word_;

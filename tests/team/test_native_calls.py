@@ -1,6 +1,7 @@
 """A repeated call runs no Python beyond its public method, on any route."""
 
 import gc
+import os
 import sys
 
 import numpy as np
@@ -10,23 +11,22 @@ from support import assert_same, pattern, poisoned, upload
 import shmem
 from shmem._engine.driver import WAITS_FOR_VERDICT
 
+pytestmark = pytest.mark.skipif("STANDIN_BACKEND" in os.environ, reason="the stand-in's device is Python")
+
 
 def functions_entered(call):
-    """Those of shmem's, by a repeated call.
-
-    On a busy machine a wait can last, and the engine's `resume` is then left out.
-    """
-    names, wait = [], None
+    """By a repeated call. Waits that last on a busy machine are left out."""
+    names, left_out = [], None
 
     def note(frame, event, _):
-        nonlocal wait
-        if event == "call" and wait is None and frame.f_globals["__name__"].startswith("shmem."):
+        nonlocal left_out
+        if event == "call" and left_out is None and frame.f_globals is not globals():
             if frame.f_code.co_name == "resume" and frame.f_locals["outcome"] <= WAITS_FOR_VERDICT:
-                wait = frame
+                left_out = frame
             else:
                 names.append(frame.f_code.co_name)
-        elif event == "return" and frame is wait:
-            wait = None
+        elif event == "return" and frame is left_out:
+            left_out = None
 
     gc.disable()
     sys.setprofile(note)
