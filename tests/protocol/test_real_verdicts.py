@@ -225,7 +225,7 @@ FLAWS = {
     "data for a disputed pair": (Verdicts, "dispute", forgiving, scripted("disputed"), "wrong data"),
     "no goodbye": (NATIVE, "say_goodbye", nothing, scripted("halo refused"), "deadlock"),
     "goodbyes left": (Verdicts, "restore", hasty, scripted("halo refused"), "left over"),
-    "a second share": (NATIVE, "withdraw", withdrawing(mid_call=False), scripted("team call refused"), "verdict"),
+    "a second share": (NATIVE, "withdraw", withdrawing(mid_call=False), scripted("team call refused"), "wrong verdict"),
     "no share": (NATIVE, "withdraw", withdrawing(mid_call=True), scripted("team call refused"), "deadlock"),
     "no farewell": (Verdicts, "say_farewell", nothing, LeavingJob(3, ALLREDUCE, 0), "left over"),
     "signatures not compared": (_host.Executor, "start", unsigned, scripted("failed"), "wrong verdict"),

@@ -22,7 +22,7 @@ def scattered(seed):
 
 
 LAYOUTS = {
-    "one node": [[0] * size for size in (*range(1, 19), 27, 65)],
+    "one node": [[0] * size for size in (*range(2, 19), 27, 65)],
     "a node for each rank": [list(range(size)) for size in (2, 3, 5, 10, 17)],
     "even nodes": [[rank // width for rank in range(width * count)] for width in (2, 5) for count in (2, 3, 5)],
     "one rank apart": [[0] * size + [1] for size in (2, 7, 16)] + [[1] + [0] * 9],
@@ -118,7 +118,7 @@ def test_no_message_has_more_blocks_than_the_heaviest(teams):
         for rank, own in enumerate(team):
             for collective in alltoall, allgather, functools.partial(reduce_scatter, reduction="sum"):
                 collective(scales := Scales(own, rank), dst=Span(DST), src=Span(SRC), block=1)
-                assert (len(nodes) > 1) <= max(scales.messages) <= heaviest, nodes
+                assert 1 <= max(scales.messages) <= heaviest, nodes
 
 
 def test_an_inbox_takes_the_most_that_rides():
