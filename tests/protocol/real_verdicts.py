@@ -141,7 +141,5 @@ class LeavingJob(ScriptedJob):
             team.say_farewell()
         self.left.add(member.rank)
         member.log.append(outcome)
-        yield from member.until("exit", lambda: len(self.left) == self.size)
-        member.sees = tuple(member.round_of.values())
-        assert team.executor.Test(), "a request is left over"
+        yield from member.until("exit", team.executor.Test, may_race=False)
         return outcome

@@ -15,7 +15,7 @@ from shmem._protocol.verdict import Verdicts
 from shmem._routes.base import Span
 
 COLLECTIVES = Op.BROADCAST, Op.ALLREDUCE, Op.ALLGATHER, Op.ALLTOALL, Op.REDUCE_SCATTER
-ALLREDUCE = Call(op=Op.ALLREDUCE)
+ALLREDUCE, WITH_TAIL = Call(op=Op.ALLREDUCE), Call(499, op=Op.ALLREDUCE)
 SOME_RIDE = {(0, 1): 1, (2, 0): 1, (2, 1): 2}
 
 RIDERS = {
@@ -130,7 +130,7 @@ def test_data_that_is_cut_in_two_messages(nodes, rendezvous):
 @pytest.mark.parametrize("rendezvous", [False, True])
 def test_no_rank_waits_to_send_a_tail_to_one_that_has_withdrawn(rendezvous):
     """Rank 0 tells rank 2 in the second round, and does not hear from it. Rank 2 may have met rank 3 by then."""
-    calls = [halo(strays=(0, 1, 2), instead=Call(499, op=Op.ALLREDUCE)), RESUME, ALLREDUCE]
+    calls = [halo(strays=(0, 1, 2), instead=WITH_TAIL), RESUME, ALLREDUCE]
     assert TAIL_TAG in require_outcomes((0, 0, 0, 1), calls, rendezvous=rendezvous).tags
 
 
@@ -157,7 +157,7 @@ def test_every_rank_learns_who_has_refused_the_call(nodes, culprit):
 @pytest.mark.parametrize("team", ["2", "3 in two rounds", slow("3 in one round"), slow("2 + 2"), slow("3 + 1")])
 class TestLeaving:
     def test_in_place_of_a_call_it_leaves_no_message(self, nodes, leaver):
-        job = LeavingJob(len(nodes), ALLREDUCE, leaver, nodes=nodes, rendezvous=True)
+        job = LeavingJob(len(nodes), WITH_TAIL, leaver, nodes=nodes, rendezvous=True)
         assert job.endings() == {(LEFT,) * len(nodes)}
 
     def test_between_rounds_the_others_get_the_right_result_or_none(self, nodes, leaver):
@@ -227,7 +227,7 @@ FLAWS = {
     "goodbyes left": (Verdicts, "restore", hasty, scripted("halo refused"), "left over"),
     "a second share": (NATIVE, "withdraw", withdrawing(mid_call=False), scripted("team call refused"), "wrong verdict"),
     "no share": (NATIVE, "withdraw", withdrawing(mid_call=True), scripted("team call refused"), "deadlock"),
-    "no farewell": (Verdicts, "say_farewell", nothing, LeavingJob(3, ALLREDUCE, 0), "left over"),
+    "no farewell": (Verdicts, "say_farewell", nothing, LeavingJob(3, ALLREDUCE, 0), "deadlock"),
     "signatures not compared": (_host.Executor, "start", unsigned, scripted("failed"), "wrong verdict"),
     "counts not compared": (Verdicts, "balance", nothing, scripted("counts across the riding limit"), "wrong verdict"),
     "a round left out": (verdict, "Rounds", first_round_only, scripted("failed", 4), "wrong verdict|deadlock"),
