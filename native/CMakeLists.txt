@@ -16,7 +16,7 @@ if(SHMEM_WERROR)
 endif()
 
 function(add_module name)
-  nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN shmem ${ARGN})
+  nanobind_add_module(${name} NOMINSIZE LTO NB_SUPPRESS_WARNINGS NB_DOMAIN shmem ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${name} PRIVATE ${warnings})
   install(TARGETS ${name} LIBRARY DESTINATION shmem)

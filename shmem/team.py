@@ -118,7 +118,7 @@ class Team:
     def __init__(self, resources: TeamResources, parent: Team | None) -> None:
         self._resources, self._state = resources, resources.state
         self._parent = parent  # a team is not dropped while one split from it lives
-        self._run, self._unflushed = entry.entry_of(resources.state).run, resources.state.world.dirty
+        self._entry, self._unflushed = entry.entry_of(resources.state), resources.state.world.dirty
         self._on_gpu = resources.state.backend.cupy is not None
         self._direct = onesided.direct_calls(resources.state)
         self.rank: int = resources.state.rank
@@ -550,7 +550,7 @@ class Team:
         >>> world.device.to_host(dst[:, 0]).tolist() == list(range(world.size))
         True
         """
-        self._run(_ALLTOALL, _ALLTOALL, dst, src, None, stream, alltoall.alltoall)
+        self._entry.run(_ALLTOALL, _ALLTOALL, dst, src, None, stream, alltoall.alltoall)
 
     def alltoallv(
         self,
@@ -590,7 +590,7 @@ class Team:
         (2, 1.5)
         """
         numbers = send_counts, recv_counts, send_offsets, recv_offsets
-        return self._run(_ALLTOALLV, _ALLTOALLV, dst, src, numbers, stream, alltoall.alltoallv)  # type: ignore[no-any-return]
+        return self._entry.run(_ALLTOALLV, _ALLTOALLV, dst, src, numbers, stream, alltoall.alltoallv)  # type: ignore[no-any-return]
 
     def receive_counts(self, send_counts: Any, stream: Any = None) -> Counts:
         """Learn how many elements each rank will send here. Collective, and the host waits for it.
@@ -710,7 +710,7 @@ class Team:
         >>> world.device.to_host(a)
         array([5, 5])
         """
-        self._run(_BROADCAST, _BROADCAST, a, None, root, stream, collectives.broadcast)
+        self._entry.run(_BROADCAST, _BROADCAST, a, None, root, stream, collectives.broadcast)
 
     def allgather(self, dst: Array, src: Array, stream: Any = None) -> None:
         """Make rank i's `src` block i of every rank's `dst`. Collective.
@@ -731,7 +731,7 @@ class Team:
         >>> world.device.to_host(ranks).tolist() == list(range(world.size))
         True
         """
-        self._run(_ALLGATHER, _ALLGATHER, dst, src, None, stream, collectives.allgather)
+        self._entry.run(_ALLGATHER, _ALLGATHER, dst, src, None, stream, collectives.allgather)
 
     def allreduce(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> None:
         """Reduce all ranks' arrays, element by element. Every rank gets the same bits. Collective.
@@ -753,7 +753,7 @@ class Team:
         >>> world.device.to_host(a)
         array([0, 0])
         """
-        self._run(_ALLREDUCE, _ALLREDUCE, dst, src, op, stream, collectives.allreduce)
+        self._entry.run(_ALLREDUCE, _ALLREDUCE, dst, src, op, stream, collectives.allreduce)
 
     def iallreduce(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> Request[None]:
         """Start an `allreduce` without waiting for any rank. Collective.
@@ -792,7 +792,7 @@ class Team:
         >>> bool((world.device.to_host(total) == world.size).all())
         True
         """
-        self._run(_REDUCE_SCATTER, _REDUCE_SCATTER, dst, src, op, stream, collectives.reduce_scatter)
+        self._entry.run(_REDUCE_SCATTER, _REDUCE_SCATTER, dst, src, op, stream, collectives.reduce_scatter)
 
     def sync(self, stream: Any = None) -> None:
         """A barrier on a stream: all ranks' earlier work and puts on it are visible after it. Collective.
@@ -806,7 +806,7 @@ class Team:
         differs = self._unflushed or (
             self._on_gpu and "torch" in sys.modules and has_two_current_streams(self._state.backend)
         )
-        self._run(_SYNC, _SYNC, None, None, differs or None, stream, collectives.sync)
+        self._entry.run(_SYNC, _SYNC, None, None, differs or None, stream, collectives.sync)
 
     def barrier(self, stream: Any = None) -> None:
         """`sync`, and then block the host until that is done. Collective.
@@ -821,11 +821,12 @@ class Team:
         MismatchError, WaitTimeoutError
             Also for earlier calls and requests whose error nothing has raised yet.
         """
+        if not self._on_gpu:
+            return self._entry.run(_SYNC, _SYNC, None, None, self._unflushed or None, stream, collectives.sync)  # type: ignore[no-any-return]
         self.sync(stream)
         backend = self._state.backend
-        if backend.cupy:
-            backend.finish(backend.stream(stream))
-            backend.raise_faults()
+        backend.finish(backend.stream(stream))
+        backend.raise_faults()
 
     def put(self, dst: Array, src: Array, rank: int, stream: Any = None) -> None:
         """Copy a local array into a symmetric array on one rank. Not collective.

@@ -1,6 +1,7 @@
 // A team's programs, by their owner and then by all that they depend on.
 #pragma once
 
+#include <map>
 #include <string>
 #include <unordered_map>
 
@@ -24,7 +25,7 @@ class ProgramCache {
 
   ProgramCache(size_t per_operation, size_t per_object) : per_operation_(per_operation), per_object_(per_object) {}
 
-  Entry* find(int64_t owner, const std::string& key) {
+  Entry* find(int64_t owner, std::string_view key) {
     const auto entries = owners_.find(owner);
     if (entries == owners_.end()) return nullptr;
     const auto found = entries->second.find(key);
@@ -34,10 +35,10 @@ class ProgramCache {
   }
 
   // Dropping an entry can run any Python code, so here and below the tables are brought up to date first.
-  void add(int64_t owner, const std::string& key, Entry entry) {
+  void add(int64_t owner, std::string_view key, Entry entry) {
     Entries& entries = owners_[owner];
     entry.used = ++clock_;
-    std::swap(entries[key], entry);
+    std::swap(entries[std::string(key)], entry);
     if (entries.size() <= (owner < kFirstObject ? per_operation_ : per_object_)) return;
     const auto is_older = [](const auto& a, const auto& b) { return a.second.used < b.second.used; };
     entries.extract(std::min_element(entries.begin(), entries.end(), is_older));
@@ -47,7 +48,7 @@ class ProgramCache {
   void clear() { Owners().swap(owners_); }
 
  private:
-  using Entries = std::unordered_map<std::string, Entry>;
+  using Entries = std::map<std::string, Entry, std::less<>>;
   using Owners = std::unordered_map<int64_t, Entries>;
 
   const size_t per_operation_, per_object_;

@@ -165,6 +165,8 @@ int64_t short_run(const Move& move) {
 
 void host_copy(const Move& move, bool streaming) {
   if (move.bytes == 0) return;
+  if (!streaming && move.to.contiguous() && move.from.contiguous())
+    return copy_run(move.to.flat(), move.from.flat(), move.bytes, false);
   Cursor to(move.to), from(move.from);
   for (int64_t left = move.bytes; left;) {
     const int64_t bytes = smaller(left, smaller(to.left(), from.left()));

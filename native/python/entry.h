@@ -4,15 +4,30 @@
 // This is native because an asynchronous exception can land on any line of Python, a handler's included.
 #pragma once
 
+#include <cstring>
+
 #include "engine/cache.h"
 #include "python/intake.h"
 
 namespace shmem {
 
 // All that the checks and the schedule of a call depend on, as bytes.
-struct Key : std::string {
-  Key() { reserve(256); }
-  void add(int64_t number) { append(reinterpret_cast<const char*>(&number), sizeof number); }
+class Key {
+ public:
+  void add(int64_t number) { append(&number, sizeof number); }
+  void append(const void* data, size_t bytes) {
+    if (size_ + bytes <= sizeof short_)
+      std::memcpy(short_ + size_, data, bytes);
+    else
+      (long_.empty() ? long_.assign(short_, size_) : long_).append(static_cast<const char*>(data), bytes);
+    size_ += bytes;
+  }
+  std::string_view view() const { return {long_.empty() ? short_ : long_.data(), size_}; }
+
+ private:
+  char short_[512];
+  std::string long_;
+  size_t size_ = 0;
 };
 
 // A stream, and the object that keeps it alive.
@@ -44,7 +59,7 @@ class Intake {
     if (!dtypes_.read(dtype, 1, data, element)) return false;
     operand = {element.data, uintptr_t(data), uintptr_t(data) + element.bytes};
     key.add(element.dtype);
-    key.push_back(ndim);
+    key.add(ndim);
     for (size_t d = 0; d < ndim; ++d) {
       const std::pair<int64_t, int64_t> both = axis(d);
       key.add(both.first);

@@ -13,25 +13,25 @@ constexpr size_t kLongestKey = 1 << 24;
 
 // Takes None, integers, strings, and sequences of those. Exact types only, since 1.0 is no root.
 bool read_argument(PyObject* value, Key& key, int depth = 0) {
-  if (key.size() > kLongestKey) return false;
+  if (key.view().size() > kLongestKey) return false;
   if (value == Py_None) return true;
   if (PyLong_CheckExact(value)) {
     int overflow;
-    key.push_back('i');
+    key.add('i');
     key.add(PyLong_AsLongLongAndOverflow(value, &overflow));
     return !overflow;
   }
   if (PyUnicode_CheckExact(value) && PyUnicode_IS_ASCII(value) && size_t(PyUnicode_GET_LENGTH(value)) <= kLongestKey) {
-    key.push_back('s');
+    key.add('s');
     key.add(PyUnicode_GET_LENGTH(value));
-    key.append(static_cast<const char*>(PyUnicode_DATA(value)), PyUnicode_GET_LENGTH(value));
+    key.append(PyUnicode_DATA(value), PyUnicode_GET_LENGTH(value));
     return true;
   }
   if (PyArray_CheckExact(value)) {
     auto* array = reinterpret_cast<PyArrayObject*>(value);
     if (PyArray_NDIM(array) != 1 || !PyArray_ISINTEGER(array) || !PyArray_ISCARRAY_RO(array)) return false;
     if (size_t(PyArray_DIM(array, 0) * PyArray_ITEMSIZE(array)) > kLongestKey) return false;
-    key.push_back('a');
+    key.add('a');
     key.add(PyArray_TYPE(array));
     key.add(PyArray_DIM(array, 0));
     key.append(PyArray_BYTES(array), PyArray_DIM(array, 0) * PyArray_ITEMSIZE(array));
@@ -39,10 +39,10 @@ bool read_argument(PyObject* value, Key& key, int depth = 0) {
   }
   if (depth == 2 || !(PyTuple_CheckExact(value) || PyList_CheckExact(value))) return false;
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(value); ++i) {
-    key.push_back(',');
+    key.add(',');
     if (!read_argument(PySequence_Fast_GET_ITEM(value, i), key, depth + 1)) return false;
   }
-  key.push_back(')');
+  key.add(')');
   return true;
 }
 
@@ -121,11 +121,11 @@ nb::object Entry::guard(int kind, nb::handle function, bool outer) {
 
 bool Entry::describe(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, Arguments& arguments) {
   Key& key = arguments.key;
-  key.push_back(op);
+  key.add(op);
   for (const bool written : {true, false}) {
     const nb::handle array = written ? dst : src;
     Operand& operand = written ? arguments.dst : arguments.src;
-    key.push_back(array.is_none());
+    key.add(array.is_none());
     if (!array.is_none() && !intake_->read_array(array, written, operand, key)) return false;
     if (owner < ProgramCache::kFirstObject) continue;
     // A plan's steps need aligned arrays, and it refuses a part of an in-place pair.
@@ -136,7 +136,7 @@ bool Entry::describe(int op, int64_t owner, nb::handle dst, nb::handle src, nb::
   }
   const Operand &to = arguments.dst, &from = arguments.src;
   const bool overlap = to.low < from.high && from.low < to.high;
-  key.push_back(overlap);
+  key.add(overlap);
   if (overlap) key.add(from.data - to.data);
   return read_argument(argument.ptr(), key);
 }
@@ -146,7 +146,7 @@ const ProgramCache::Entry* Entry::look_up(int op, int64_t owner, nb::handle dst,
                                           nb::handle stream, Arguments& arguments) {
   const bool is_usual = describe(op, owner, dst, src, argument, arguments) && intake_->read_stream(stream, arguments.stream);
   if (!is_usual || !open || PyList_GET_SIZE(requests_.ptr()) || alarm_->rings()) return nullptr;
-  return cache_->find(owner, arguments.key);
+  return cache_->find(owner, arguments.key.view());
 }
 
 nb::object Entry::replay(const ProgramCache::Entry& entry, Arguments& arguments, nb::handle dst, nb::handle src) {
@@ -180,7 +180,7 @@ bool Entry::repeat(int op, int64_t owner, nb::handle dst, nb::handle src, nb::ha
 
 nb::object Entry::find(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument) {
   Arguments arguments;
-  const auto* entry = describe(op, owner, dst, src, argument, arguments) ? cache_->find(owner, arguments.key) : nullptr;
+  const auto* entry = describe(op, owner, dst, src, argument, arguments) ? cache_->find(owner, arguments.key.view()) : nullptr;
   if (!entry) return nb::none();
   return nb::make_tuple(nb::object(entry->program), uintptr_t(arguments.dst.data), uintptr_t(arguments.src.data));
 }
@@ -189,7 +189,7 @@ void Entry::remember(int op, int64_t owner, nb::handle dst, nb::handle src, nb::
                      nb::handle held) {
   Arguments arguments;
   if (describe(op, owner, dst, src, argument, arguments))
-    cache_->add(owner, arguments.key,
+    cache_->add(owner, arguments.key.view(),
                 {nb::borrow(program), nb::borrow(held), nb::cast<std::shared_ptr<Program>>(program.attr("native")),
                  program.attr("result")});
 }
