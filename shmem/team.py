@@ -522,6 +522,7 @@ class Team:
 
     # Collectives
 
+    @entry.repeating(Op.ALLTOALL)
     def alltoall(self, dst: Array, src: Array, stream: Any = None) -> None:
         """Send block j of this rank's `src` to rank j, where it becomes block `rank` of `dst`. Collective.
 
@@ -691,6 +692,7 @@ class Team:
         """
         return self._call(Op.MIGRATE, stream, _migration.migrate, ranks, arrays)
 
+    @entry.repeating(Op.BROADCAST, arrays=1)
     def broadcast(self, a: Array, root: int, stream: Any = None) -> None:
         """Give every rank's array the values of the root's. Collective.
 
@@ -712,6 +714,7 @@ class Team:
         """
         self._entry.run(_BROADCAST, _BROADCAST, a, None, root, stream, collectives.broadcast)
 
+    @entry.repeating(Op.ALLGATHER)
     def allgather(self, dst: Array, src: Array, stream: Any = None) -> None:
         """Make rank i's `src` block i of every rank's `dst`. Collective.
 
@@ -733,6 +736,7 @@ class Team:
         """
         self._entry.run(_ALLGATHER, _ALLGATHER, dst, src, None, stream, collectives.allgather)
 
+    @entry.repeating(Op.ALLREDUCE)
     def allreduce(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> None:
         """Reduce all ranks' arrays, element by element. Every rank gets the same bits. Collective.
 
@@ -771,6 +775,7 @@ class Team:
         """
         return request.start(self._state, Op.ALLREDUCE, Op.ALLREDUCE, dst, src, op, stream, collectives.allreduce)
 
+    @entry.repeating(Op.REDUCE_SCATTER)
     def reduce_scatter(self, dst: Array, src: Array, op: str = "sum", stream: Any = None) -> None:
         """Give rank i the reduction of all ranks' block i of `src`. Collective.
 

@@ -24,12 +24,13 @@ import numpy as np
 from support import delay
 
 import shmem
-from shmem._engine.exchange import RIDING_BYTES
+from shmem._engine import program
 from shmem._protocol import rounds
 from shmem._protocol.verdict import CAPACITY
 from shmem._routes.channels import device_chunk
 from shmem._routes.host import host_chunk, host_inline
 
+RIDING_BYTES = 16 << 10  # to a neighbour: lowered, so that small halos lie on both sides of it
 BATCH = 1000  # steps between comparisons
 OPENING = 3  # steps of each kind with which a run begins, so that a short one has the rare kinds too
 POISON = -1
@@ -140,7 +141,7 @@ def riding_sizes(world, teams):
     """Elements per peer at which data stops riding with a verdict over MPI, or takes a second message."""
     own = [team._state.verdicts.rounds.heaviest for team in teams if team._state.verdicts]
     blocks = {1, 2}.union(*world.comm.allgather(own))  # in one message
-    return sorted({RIDING_BYTES // 4} | {n // 4 // k for n in (EAGER_BYTES, 2 * EAGER_BYTES, CAPACITY) for k in blocks})
+    return sorted({n // 4 // k for n in (EAGER_BYTES, 2 * EAGER_BYTES, CAPACITY) for k in blocks})
 
 
 class Stress:
@@ -714,9 +715,11 @@ def main():
     parser.add_argument("--operations", type=int, default=100_000)
     parser.add_argument("--seconds", type=float, help="stop after about this long")
     parser.add_argument("--timeout", type=float, default=60, help="seconds after which a wait is taken to hang")
-    parser.add_argument("--radix", type=int, default=rounds.RADIX, help="the most ranks that meet in a verdict's round")
+    parser.add_argument("--radix", type=int, help="the most ranks that meet in a verdict's round, in place of shmem's")
     options = parser.parse_args()
-    rounds.RADIX = options.radix
+    if options.radix:
+        rounds.RADIX = rounds.NODE_RADIX = options.radix
+    program.NEIGHBOUR_CAPACITY = RIDING_BYTES
     with shmem.init(timeout=options.timeout) as world:
         stress = Stress(world, options.seed)
         start = time.monotonic()

@@ -28,15 +28,20 @@ void Messages::pack(Executor& e) {
   ++packed_;
 }
 
+// As many windows as are packed and may be in flight. Receives come first, so that fewer messages arrive unexpected.
 void Messages::post(Executor& e) {
-  const Window& window = windows_[posted_];
-  Requests& requests = requests_[posted_++ % kSlots];
-  for (const Message& m : window.receives)
-    requests.receive(comm_, (m.buffered ? slot(window.batch, true) : e.pointer(dst_)) + m.offset, m.bytes, m.peer,
-                     kDataTag);
-  for (const Message& m : window.sends)
-    requests.send(comm_, (m.buffered ? slot(window.batch, false) : e.pointer(src_)) + m.offset, m.bytes, m.peer,
-                  kDataTag);
+  const size_t first = posted_;
+  for (; posted_ < windows_.size() && posted_ - completed_ < kSlots; ++posted_, e.moved()) {
+    const size_t batch = windows_[posted_].batch;
+    if (batch == packed_ || !e.reached(marks_[batch % kSlots])) break;
+    for (const Message& m : windows_[posted_].receives)
+      requests_[posted_ % kSlots].receive(comm_, (m.buffered ? slot(batch, true) : e.pointer(dst_)) + m.offset, m.bytes,
+                                          m.peer, kDataTag);
+  }
+  for (size_t n = first; n < posted_; ++n)
+    for (const Message& m : windows_[n].sends)
+      requests_[n % kSlots].send(comm_, (m.buffered ? slot(windows_[n].batch, false) : e.pointer(src_)) + m.offset,
+                                 m.bytes, m.peer, kDataTag);
 }
 
 // Several batches are unpacked on another stream, so that both directions of the bus are busy. A single one is left
@@ -56,11 +61,9 @@ Outcome Messages::advance(Executor& e, bool first) {
   if (first) {
     packed_ = unpacked_ = freed_ = posted_ = completed_ = 0;
     pack(e);
+    if (e.device) return Outcome::kWaitsForDevice;  // a kernel beside this step keeps the GPU busy while we post
   }
-  for (; posted_ < windows_.size() && posted_ - completed_ < kSlots; post(e), e.moved()) {
-    const size_t batch = windows_[posted_].batch;
-    if (batch == packed_ || !e.reached(marks_[batch % kSlots])) break;
-  }
+  post(e);
   // Steps beside this one start before the first test, in which MPI may copy for long.
   if (first) return Outcome::kWaitsForPeers;
   if (completed_ < posted_ && requests_[completed_ % kSlots].test()) {

@@ -43,7 +43,8 @@ class VerdictStep : public Step {
 // One round of the team's verdict. After a disagreement the rounds go on, so that all ranks learn of it.
 struct Vote : VerdictStep {
   // The first round has a `balance`.
-  Vote(std::vector<Rider> riders, std::optional<uint64_t> balance) : VerdictStep(std::move(riders)), balance_(balance) {}
+  Vote(std::vector<Rider> riders, std::optional<uint64_t> balance)
+      : VerdictStep(std::move(riders)), balance_(balance) {}
 
   Outcome advance(Executor& e, bool first) override {
     Verdicts& verdicts = *e.verdicts;

@@ -60,7 +60,8 @@ bool Verdicts::has_heard(size_t round) {
   if (!std::exchange(hearing.tails_due, false)) return true;
   int n = hearing.first_inbox;
   for (int peer : rounds_[round].first) {
-    if (const int tail = tally_in(n)->tail) hearing.requests.receive(comm_, inbox(n) + kEagerBytes, tail, peer, kTailTag);
+    if (const int tail = tally_in(n)->tail)
+      hearing.requests.receive(comm_, inbox(n) + kEagerBytes, tail, peer, kTailTag);
     ++n;
   }
   return hearing.requests.test();
@@ -110,15 +111,16 @@ void Verdicts::withdraw(Tally tally) {
     for (int peer : rounds_[sent_].second) sends_.send(comm_, &last_word_, sizeof last_word_, peer, kTallyTag);
 }
 
-void Verdicts::set_neighbours(std::vector<int> ranks) {
+void Verdicts::set_neighbours(std::vector<int> ranks, int capacity) {
   if (ranks == neighbours_) return;
   neighbours_ = std::move(ranks);
+  neighbour_capacity_ = capacity;
   greetings_sent_.resize(neighbours_.size());
-  neighbour_inboxes_.reset(new char[neighbours_.size() * (kHeaderBytes + capacity_)]);
+  neighbour_inboxes_.reset(new char[neighbours_.size() * (kHeaderBytes + capacity)]);
 }
 
 const Greeting& Verdicts::greeting_of(size_t n) const {
-  return reinterpret_cast<const Greeting*>(&neighbour_inboxes_[n * (kHeaderBytes + capacity_)] +
+  return reinterpret_cast<const Greeting*>(&neighbour_inboxes_[n * (kHeaderBytes + neighbour_capacity_)] +
                                            kHeaderBytes)[-1];
 }
 
@@ -136,7 +138,7 @@ void Verdicts::greet(const Signature& signature, const std::vector<Payload>& pay
     greetings_sent_[n].send(comm_, message, sizeof greeting_ + (rides ? payload++->bytes : 0), peer, envelope_tag());
   }
   for (size_t n = 0; n < neighbours_.size(); ++n)
-    answers_.receive(comm_, const_cast<Greeting*>(&greeting_of(n)), sizeof greeting_ + capacity_,
+    answers_.receive(comm_, const_cast<Greeting*>(&greeting_of(n)), sizeof greeting_ + neighbour_capacity_,
                      neighbours_[n], envelope_tag());
 }
 

@@ -69,7 +69,7 @@ class Verdicts {
   bool is_concluded() const { return heard_ == rounds_.size() || tally_.is_final(); }
   const Tally& tally() const { return tally_; }
 
-  void set_neighbours(std::vector<int> ranks);
+  void set_neighbours(std::vector<int> ranks, int capacity);
   // Sends each neighbour an envelope, and its payload if it has one.
   void greet(const Signature& signature, const std::vector<Payload>& payloads);
   // Whether all have answered, and those that agree have taken what was sent to them.
@@ -88,8 +88,8 @@ class Verdicts {
   // Whether all messages are complete.
   bool is_settled();
 
-  int64_t tag = 0;        // calls agree only with those that have the same
-  uint64_t count = 0;     // verdicts so far. Its parity tells a halo call that follows one from a halo call in its place
+  int64_t tag = 0;     // calls agree only with those that have the same
+  uint64_t count = 0;  // verdicts so far. Its parity tells a halo call that follows one from a halo call in its place
   bool mid_call = false;  // peers may be elsewhere than in the next verdict, so this rank must not join that to leave
   bool revoked = false;   // every verdict fails at once
 
@@ -109,6 +109,7 @@ class Verdicts {
   const Communicator comm_;
   const std::vector<Round> rounds_;
   const int capacity_;
+  int neighbour_capacity_ = 0;
   std::unique_ptr<char[]> inboxes_, neighbour_inboxes_;
   std::vector<Hearing> hearings_;  // by round
   Requests sends_, tails_, answers_;

@@ -186,7 +186,7 @@ void Gpu::fold(Reduction reduction, char* out, const std::vector<const char*>& s
 void Gpu::launch(const Kernel& kernel, std::vector<void*>& arguments, uintptr_t stream) {
   OnDevice on(device_);
   CHECK(hipSetDevice(device_));  // the driver's call does not give a new thread its context
-  const auto &[function, grid, block, shared_bytes] = kernel;
+  const auto& [function, grid, block, shared_bytes] = kernel;
 #ifdef SHMEM_HIP
   CHECK(hipModuleLaunchKernel(reinterpret_cast<hipFunction_t>(function), grid[0], grid[1], grid[2], block[0], block[1],
                               block[2], shared_bytes, as_stream(stream), arguments.data(), nullptr));
@@ -194,7 +194,8 @@ void Gpu::launch(const Kernel& kernel, std::vector<void*>& arguments, uintptr_t 
   // Not linked, so that the module loads without a driver. Its error codes are the runtime's.
   using Launch = cudaError_t (*)(uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                                  uintptr_t, void**, void**);
-  static const auto cuLaunchKernel = reinterpret_cast<Launch>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuLaunchKernel"));
+  static const auto cuLaunchKernel =
+      reinterpret_cast<Launch>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuLaunchKernel"));
   CHECK(cuLaunchKernel(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes, stream,
                        arguments.data(), nullptr));
 #endif

@@ -98,7 +98,8 @@ class Alarm {
 class Entry {
  public:
   // `engine` has the methods `first_call`, `resume`, `escaped` and `clashed`. `requests` is the list of unfinished
-  // ones. `counts` is a NumPy array of int64 that counts the calls: all of them at index 0, and each kind at its number.
+  // ones. `counts` is a NumPy array of int64 that counts the calls: all of them at index 0, and each kind at its
+  // number.
   Entry(nb::object engine, nb::list requests, std::shared_ptr<Intake> intake, std::shared_ptr<ProgramCache> cache,
         std::shared_ptr<Executor> executor, std::shared_ptr<Atlas> atlas, std::shared_ptr<Alarm> alarm,
         nb::object counts);
@@ -110,7 +111,7 @@ class Entry {
   nb::object run(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle stream,
                  nb::handle prepare);
   // Repeats the call if it can, and returns whether it did.
-  bool repeat(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle stream);
+  bool repeat(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle stream);
 
   // For a request, which Python drives: the program of the same call and the addresses of its two arrays, or None.
   nb::object find(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument);

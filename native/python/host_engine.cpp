@@ -68,16 +68,15 @@ void bind_steps(nb::module_ m) {
   m.def(
       "host_exchange",
       [](std::shared_ptr<HostChannel> channel, std::shared_ptr<StreamMover> mover, const Exchange& exchange, Object dst,
-         Object src,
-         bool awaits_stream) { return step<HostExchange>(channel, mover, exchange, base(dst), base(src), awaits_stream); },
+         Object src, bool awaits_stream) {
+        return step<HostExchange>(channel, mover, exchange, base(dst), base(src), awaits_stream);
+      },
       nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   m.def("push", [](std::shared_ptr<HostChannel> channel, const Exchange& exchange, Object dst, Object src) {
     return step<Push>(channel, exchange, base(dst), base(src));
   });
-  m.def("kernel_exchange",
-        [](std::shared_ptr<QueuedChannel> channel, const Exchange& exchange, Object dst, Object src) {
-          return step<KernelExchange>(channel, exchange, base(dst), base(src));
-        });
+  m.def("kernel_exchange", [](std::shared_ptr<QueuedChannel> channel, const Exchange& exchange, Object dst,
+                              Object src) { return step<KernelExchange>(channel, exchange, base(dst), base(src)); });
 
   m.def(
       "vote", [](Object riders, std::optional<uint64_t> balance) { return step<Vote>(each(riders, rider), balance); },
@@ -111,17 +110,17 @@ void bind_verdicts(nb::module_& m) {
              const Tally& t = verdicts.tally();
              return std::tuple(t.flags, int32_t(t.culprit), t.culprit_op, bool(t.culprit_starved));
            })
-      .def("withdraw",
-           [](Verdicts& verdicts, uint16_t flags, int32_t culprit, uint8_t op, bool starved) {
-             verdicts.withdraw({0, 0, flags, op, starved, uint32_t(culprit)});
-           })
+      .def("withdraw", [](Verdicts& verdicts, uint16_t flags, int32_t culprit, uint8_t op,
+                          bool starved) { verdicts.withdraw({0, 0, flags, op, starved, uint32_t(culprit)}); })
       .def("greetings",
            [](const Verdicts& verdicts) {
              std::vector<std::tuple<uint64_t, uint64_t, int64_t, int64_t, uint64_t>> heard;
-             for (const auto& [s, flags] : verdicts.greetings()) heard.emplace_back(s.op, s.dtype, s.count, s.argument, flags);
+             for (const auto& [s, flags] : verdicts.greetings())
+               heard.emplace_back(s.op, s.dtype, s.count, s.argument, flags);
              return heard;
            })
-      .def("say_goodbye", [](Verdicts& verdicts, uint64_t op, uint64_t flags) { verdicts.say_goodbye({{op, 0, 0, 0}, flags}); })
+      .def("say_goodbye",
+           [](Verdicts& verdicts, uint64_t op, uint64_t flags) { verdicts.say_goodbye({{op, 0, 0, 0}, flags}); })
       .def("set_neighbours", &Verdicts::set_neighbours)
       .def("Test", &Verdicts::is_settled)
       .def_prop_ro("envelope_tag", &Verdicts::envelope_tag)
@@ -150,9 +149,11 @@ void bind_engine(nb::module_& m) {
       .def("reap", &Device::reap);
   nb::class_<StreamMover, Mover>(m, "StreamMover").def(nb::init<std::shared_ptr<Device>>());
 
-  nb::class_<Program>(m, "Program").def("__init__", [](Program* program, std::vector<std::shared_ptr<Step>> steps, nb::handle places, nb::handle given) {
-    new (program) Program{std::move(steps), each(places, place), signature(given)};
-  });
+  nb::class_<Program>(m, "Program")
+      .def("__init__",
+           [](Program* program, std::vector<std::shared_ptr<Step>> steps, nb::handle places, nb::handle given) {
+             new (program) Program{std::move(steps), each(places, place), signature(given)};
+           });
 
   nb::class_<Executor>(m, "Executor")
       .def(nb::init<std::shared_ptr<Device>, std::shared_ptr<Verdicts>, std::optional<Communicator>, uintptr_t,

@@ -144,7 +144,8 @@ bool Entry::describe(int op, int64_t owner, nb::handle dst, nb::handle src, nb::
 // Null if the call must go through Python. The entry lasts until any Python code runs.
 const ProgramCache::Entry* Entry::look_up(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument,
                                           nb::handle stream, Arguments& arguments) {
-  const bool is_usual = describe(op, owner, dst, src, argument, arguments) && intake_->read_stream(stream, arguments.stream);
+  const bool is_usual =
+      describe(op, owner, dst, src, argument, arguments) && intake_->read_stream(stream, arguments.stream);
   if (!is_usual || !open || PyList_GET_SIZE(requests_.ptr()) || alarm_->rings()) return nullptr;
   return cache_->find(owner, arguments.key.view());
 }
@@ -171,16 +172,17 @@ nb::object Entry::run(int op, int64_t owner, nb::handle dst, nb::handle src, nb:
   });
 }
 
-bool Entry::repeat(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle stream) {
+bool Entry::repeat(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle stream) {
   Arguments arguments;
-  const auto* entry = open ? look_up(op, owner, dst, src, nb::none(), stream, arguments) : nullptr;
+  const auto* entry = open ? look_up(op, owner, dst, src, argument, stream, arguments) : nullptr;
   if (entry) guarded(op, false, dst, src, [&] { return replay(*entry, arguments, dst, src); });
   return entry;
 }
 
 nb::object Entry::find(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument) {
   Arguments arguments;
-  const auto* entry = describe(op, owner, dst, src, argument, arguments) ? cache_->find(owner, arguments.key.view()) : nullptr;
+  const auto* entry =
+      describe(op, owner, dst, src, argument, arguments) ? cache_->find(owner, arguments.key.view()) : nullptr;
   if (!entry) return nb::none();
   return nb::make_tuple(nb::object(entry->program), uintptr_t(arguments.dst.data), uintptr_t(arguments.src.data));
 }
@@ -227,7 +229,7 @@ void bind_entry(nb::module_& m) {
       .def_rw("open", &Entry::open)
       .def("guard", &Entry::guard)
       .def("run", &Entry::run, nb::arg(), nb::arg(), any(), any(), any(), any(), nb::arg())
-      .def("repeat", &Entry::repeat, nb::arg(), nb::arg(), any(), any(), any())
+      .def("repeat", &Entry::repeat, nb::arg(), nb::arg(), any(), any(), any(), any())
       .def("find", &Entry::find, nb::arg(), nb::arg(), any(), any(), any())
       .def("remember", &Entry::remember, nb::arg(), nb::arg(), any(), any(), any(), nb::arg(), nb::arg());
 }

@@ -198,6 +198,7 @@ NB_MODULE(_host, m) {
   bind_memory(m);
   bind_engine(m);
   bind_entry(m);
+  bind_method(m);
   bind_one_sided(m);
   bind_process_exit(m);
 }

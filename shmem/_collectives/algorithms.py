@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from shmem._engine.program import Program
 from shmem._engine.state import TeamState
@@ -20,7 +20,7 @@ FEW_RANKS = 8  # up to here, one round with every peer beats several rounds
 FEW_LEADERS = 4  # up to here, a tree of whole arrays beats a scatter and a ring
 SCATTERED_BROADCAST = 1 << 20  # bytes from which the root's one link is the bottleneck
 WHOLE_FOLD = 256 << 10  # bytes from all ranks, up to which each folds the whole array rather than a slice
-HOST_WHOLE_FOLD = 16 << 10
+HOST_WHOLE_FOLD = 16 << 10  # the same where a further handshake costs less
 
 Bounds = Sequence[int]
 """Slice i runs from byte `bounds[i]` to `bounds[i + 1]`."""
@@ -86,12 +86,12 @@ def _ring_reduce(
     for held, skip in _halvings(size):
         sends = [_box(ranks[(index + skip) % size], source, *run) for run in _run_of(bounds, index + skip, held - skip)]
         runs = _run_of(bounds, index, held - skip)
-        receive = _box(ranks[index - skip], incoming, 0, sum(stop - start for start, stop in runs))
-        program.exchange(Schedule(sends, [receive], via=ANY_MPI_ROUTE), incoming, source)
-        room = incoming
-        for start, stop in runs:
-            program.fold(reduction, out.after(start), [source.after(start), room], stop - start)
-            room = room.after(stop - start)
+        rooms = [incoming.after(at) for at in accumulate((stop - start for start, stop in runs[:-1]), initial=0)]
+        folds = [(room, start, stop - start) for room, (start, stop) in zip(rooms, runs, strict=False)]
+        receives = [_box(ranks[index - skip], room, 0, nbytes) for room, _, nbytes in folds]
+        program.exchange(Schedule(sends, receives, via=ANY_MPI_ROUTE), incoming, source)
+        for room, start, nbytes in folds:
+            program.fold(reduction, out.after(start), [source.after(start), room], nbytes)
         for start, stop in _run_of(bounds, index + held - skip, 2 * skip - held):
             program.copy(out.after(start), source.after(start), stop - start)
         source = out
@@ -204,8 +204,8 @@ def reduce_scatter(program: Program, reduction: Reduction, dst: Span, src: Span,
 def allreduce(program: Program, reduction: Reduction, dst: Span, src: Span, nbytes: int) -> None:
     """Both arrays are contiguous. Each node folds its slices, their leaders reduce them, and the nodes spread them."""
     state, itemsize, ranks = program.state, reduction.dtype.itemsize, program.state.direct
-    on_gpu = state.backend.cupy is not None
-    is_small = (on_gpu and state.size <= 2) or nbytes * state.size <= (WHOLE_FOLD if on_gpu else HOST_WHOLE_FOLD)
+    total = nbytes * state.size
+    is_small = (state.size <= 2 or total <= WHOLE_FOLD) if state.backend.cupy else total <= HOST_WHOLE_FOLD
     if state.size == 1 or (not state.distant and is_small and _can_fold(state, reduction)):
         _fold_slices(program, reduction, ranks, dst, src, [(0, nbytes)] * state.size)
         return

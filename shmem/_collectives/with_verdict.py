@@ -22,9 +22,11 @@ def suits(state: TeamState, nbytes: int, *, per_rank: bool = False) -> bool:
     """Whether data of that size fits the messages. The same on all ranks."""
     if state.verdicts is None or not nbytes:
         return False
-    if per_rank and nbytes * state.size <= CAPACITY * RADIX:  # otherwise it cannot fit, and counting takes long
-        return nbytes * state.verdicts.rounds.heaviest <= CAPACITY
-    return not per_rank and nbytes <= CAPACITY
+    if not per_rank:
+        return nbytes <= CAPACITY
+    most = CAPACITY if state.backend.cupy else CAPACITY // 2  # the host sends larger blocks faster from where they lie
+    may_fit = nbytes * state.size <= most * RADIX  # first, since counting the blocks of a large team takes long
+    return may_fit and nbytes * state.verdicts.rounds.heaviest <= most
 
 
 def _rounds(program: Program) -> Rounds:

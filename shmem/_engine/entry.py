@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import math
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from shmem import _host
 from shmem._device.backends import Backend, GpuBackend
@@ -26,6 +28,7 @@ from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError, Error, UnsupportedError, agreed, is_agreed, is_uncounted, uncounted
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., None])
 
 Prepare = Callable[[Call], Steps[T]]
 """Checks the arguments and returns the steps of the operation. If it raises, the other ranks are told."""
@@ -49,6 +52,18 @@ def entry_of(state: TeamState) -> _host.Entry:
         state.entry = _host.Entry(_Engine(state), state.queue.tasks, *parts)
         state.entry.open = state.takes_cached_calls
     return state.entry
+
+
+def repeating(op: Op, arrays: int = 2) -> Callable[[Method], Method]:
+    """For a method that only hands its parameters to `self._entry.run`: native code then repeats it by itself."""
+
+    def decorate(method: Method) -> Method:
+        _, *parameters = inspect.signature(method).parameters.values()
+        usual = parameters[arrays].default  # that of the argument, or else the stream's None
+        wrapper = _host.repeating(method, op, arrays, usual, len(parameters))
+        return cast(Method, functools.update_wrapper(wrapper, method))
+
+    return decorate
 
 
 def remembering(owner: int, dst: object, src: object, argument: object, prepare: Callable[..., Steps[T]]) -> Prepare[T]:

@@ -13,9 +13,6 @@ from shmem._routes.base import Compiled, Route, Span
 BY_HOST, BY_KERNEL, BY_ENGINES = range(3)
 """Who makes a copy, as `Agent` in native/engine/local_steps.h."""
 
-RIDING_BYTES = 16 << 10
-"""Up to here, copying a peer's boxes into the verdict's message and out again costs less than another message."""
-
 
 def compile_schedule(state: TeamState, schedule: Schedule, dst: Span, src: Span) -> Compiled | None:
     """None if this rank has nothing to do. Local, and may raise `OutOfMemoryError`."""
@@ -44,14 +41,14 @@ def span_of(array: Span, box: Box) -> Span:
     return Span(array.array, box.shape, box.start, array.offset)
 
 
-def riders(state: TeamState, boxes: Sequence[Box], peers: Container[int]) -> dict[int, list[Box]]:
-    """The boxes that ride with a verdict whose messages join this rank to those peers. Both ends choose the same.
+def riders(state: TeamState, boxes: Sequence[Box], most: int) -> dict[int, list[Box]]:
+    """The boxes that ride with a verdict: those of the peers that have `most` bytes or fewer. Both ends agree.
 
     None do on a GPU, where the verdict is over before a kernel could have packed them.
     """
-    distant = [box for box in boxes if box.peer in peers and box.peer not in state.direct]
+    distant = [box for box in boxes if box.peer not in state.direct]
     groups = {} if state.backend.cupy else by_peer(distant)
-    return {peer: groups[peer] for peer in sorted(groups) if sum(box.nbytes for box in groups[peer]) <= RIDING_BYTES}
+    return {peer: groups[peer] for peer in sorted(groups) if sum(box.nbytes for box in groups[peer]) <= most}
 
 
 def without(schedule: Schedule, receivers: Container[int], senders: Container[int]) -> Schedule:

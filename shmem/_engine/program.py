@@ -18,6 +18,7 @@ from shmem._engine.state import TeamState
 from shmem._protocol.report import Account
 from shmem._protocol.schedule import Box, Reduction, Schedule
 from shmem._protocol.signature import Signature, dtype_code
+from shmem._protocol.verdict import EAGER_BYTES, NEIGHBOUR_CAPACITY
 from shmem._routes.base import Compiled, Context, Handler, Span
 from shmem._waiting.progress import Steps
 
@@ -218,12 +219,15 @@ class Program:
     def exchange(self, schedule: Schedule, dst: Span = _DST, src: Span = _SRC) -> None:
         """Moves the boxes, whose shapes begin at the offsets of the two spans."""
         arrived: list[tuple[Span, Span, int]] = []
+        verdicts = None if self._has_verdict else self.state.verdicts
         if not self._has_verdict and schedule.via:
             self.agree(awaited=True)
-        elif not self._has_verdict and self.state.verdicts and schedule.among_neighbours:
+        elif verdicts and schedule.among_neighbours:
             schedule = self._greet(schedule, dst, src)
-        elif not self._has_verdict and self.state.verdicts:
+        elif verdicts and verdicts.rounds.is_single:  # otherwise some boxes would have to wait for the verdict anyway
             schedule, arrived = self._vote_with_riders(schedule, dst, src)
+        else:
+            self.vote(schedule)
         self._has_verdict = True
         if compiled := compile_schedule(self.state, schedule, dst, src):
             self.steps.append(compiled)
@@ -257,24 +261,24 @@ class Program:
         self, schedule: Schedule, dst: Span, src: Span
     ) -> tuple[Schedule, list[tuple[Span, Span, int]]]:
         """Returns the boxes that are left to send, and the moves that unpack the others."""
+        sent, received = (riders(self.state, boxes, EAGER_BYTES) for boxes in (schedule.sends, schedule.receives))
         assert self.state.verdicts is not None
-        rounds, arrived = self.state.verdicts.rounds.each, []
-        sent = riders(self.state, schedule.sends, {rank for each in rounds for rank in each.tells})
-        received = riders(self.state, schedule.receives, {rank for each in rounds for rank in each.hears})
-        payloads = self._pack(sent, src)
-        for each in rounds:
-            inboxes = [part for part in self.round(payloads, dst, schedule) if part is not dst]
-            for peer, inbox in zip(each.hears, inboxes, strict=True):
-                arrived += [
-                    (span_of(dst, box), inbox.after(at), box.nbytes) for box, at in _in_a_row(received.get(peer, ()))
-                ]
+        parts = self.round(self._pack(sent, src), dst, schedule)
+        inboxes = dict(zip(self.state.verdicts.rounds.line.tolist(), parts, strict=True))
+        arrived = [
+            (span_of(dst, box), inboxes[peer].after(at), box.nbytes)
+            for peer, boxes in received.items()
+            for box, at in _in_a_row(boxes)
+        ]
         return without(schedule, sent, received), arrived
 
     def _greet(self, schedule: Schedule, dst: Span, src: Span) -> Schedule:
         """The verdict among neighbours. Returns the boxes that are left to send."""
         state = self.state
-        sent, received = (riders(state, boxes, range(state.size)) for boxes in (schedule.sends, schedule.receives))
-        rest = without(schedule, sent, received)
+        sent, received = (riders(state, boxes, NEIGHBOUR_CAPACITY) for boxes in (schedule.sends, schedule.receives))
+        rest, beside = without(schedule, sent, received), None
+        if not state.near and all(box.peer == state.rank for box in (*rest.sends, *rest.receives)):
+            rest, beside = Schedule(), compile_schedule(state, rest, dst, src)  # a copy, while the messages travel
 
         def settle_dispute(context: Context) -> Steps[None]:
             """Pairs that agree exchange their data whatever the others do, since each knows only its own neighbours."""
@@ -295,7 +299,8 @@ class Program:
             (peer, [(box.shape, box.start, box.nbytes, at) for box, at in _in_a_row(boxes)])
             for peer, boxes in received.items()
         ]
-        self.add(_host.steps.greet(payloads, dst, arrivals), settle_dispute)
+        greeting = _host.steps.greet(payloads, dst, arrivals)
+        self.add(_host.steps.together([greeting, beside.step]) if beside else greeting, settle_dispute)
         return rest
 
 

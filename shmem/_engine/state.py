@@ -193,6 +193,10 @@ class TeamState(Members):
         if self.verdicts:
             yield from self.verdicts.restore(deadlines, operation)
 
+    def is_silent(self) -> bool:
+        """Once all ranks have left: whether every message of the team has been received."""
+        return (not self.verdicts or self.verdicts.native.Test()) and self.deadlines.is_heard()
+
     @property
     def route_segments(self) -> list[Segment]:
         return self._direct_route.segments if self._direct_route else []
@@ -219,6 +223,7 @@ class TeamState(Members):
         if self._is_idle in self.backend.idle_checks:
             self.backend.idle_checks.remove(self._is_idle)
             self.backend.fault_checks.remove(self._reap)
+        self.executor.stop()  # of a `close` that met ranks which had left
         self.cache.clear()
         self.staging.close()
         self.scratch.close()

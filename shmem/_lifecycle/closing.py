@@ -188,9 +188,7 @@ def retire(group: Group, operation: str, candidates: Sequence[TeamResources]) ->
         resources.heap.disconnect(viewed[resources.key])
         for segment in resources.state.route_segments:
             segment.forget_peers()
-    yield from group.deadlines.until(
-        operation, lambda: all(resources.state.deadlines.is_heard() for resources in retiring)
-    )
+    yield from group.deadlines.until(operation, lambda: all(resources.state.is_silent() for resources in retiring))
     yield from group.barrier(operation)  # importers let go before the owners free
     for resources in retiring:
         resources.release()

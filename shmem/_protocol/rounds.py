@@ -16,7 +16,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-RADIX = 4  # the most parts of a group
+RADIX = 4  # the most parts of a group of nodes, between which a round costs more than a message
+NODE_RADIX = 2  # within a node it is the other way round
 
 _Positions = TypeVar("_Positions", int, NDArray[np.intp])
 
@@ -45,6 +46,8 @@ class Rounds:
         self._node_starts: list[int] = np.flatnonzero(np.diff(np.sort(nodes), prepend=-1)).tolist()
         self.each: list[Round] = []
         group = range(len(nodes))
+        self.is_single = len(self._cut(group)) == len(group)
+        """Whether every rank hears from every other, in one round."""
         while len(group) > 1:
             parts = self._cut(group)
             own = next(part for part in parts if me in part)
@@ -56,8 +59,8 @@ class Rounds:
     def _cut(self, group: range) -> list[range]:
         """Between nodes if the group has several, and into no more parts than the fewest rounds need."""
         first, last = (bisect.bisect_left(self._node_starts, end) for end in (group.start, group.stop))
-        starts: Sequence[int] = self._node_starts[first:last] if last - first > 1 else group
-        rounds = next(n for n in itertools.count(1) if RADIX**n >= len(starts))
+        starts, radix = (self._node_starts[first:last], RADIX) if last - first > 1 else (group, NODE_RADIX)
+        rounds = next(n for n in itertools.count(1) if radix**n >= len(starts))
         count = next(n for n in itertools.count(2) if n**rounds >= len(starts))
         bounds = [starts[len(starts) * i // count] for i in range(count)]
         return list(itertools.starmap(range, itertools.pairwise([*bounds, group.stop])))

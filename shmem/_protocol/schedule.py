@@ -84,6 +84,7 @@ class Schedule:
     """Each box has a shape of its own, and each send a `remote`.
 
     Otherwise all sends share one shape, all receives another, and a direct peer has one box each way at most.
+    Over MPI, both ends must then cut their traffic into the same boxes.
     """
     exposed: bool = True
     """Peers may store into the destination. Not so if it has other strides than they expect."""

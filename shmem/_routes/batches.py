@@ -44,6 +44,16 @@ class Batch:
     used: int = 0
     """Bytes of its slot, each way."""
 
+    def move_messages(self, most: int, shift: int) -> None:
+        """Buffers those of up to `most` bytes in other memory, which lies `shift` bytes from the slot."""
+        for window in self.windows:
+            for messages, pieces in (window.sends, self.packs), (window.receives, self.unpacks):
+                for i, message in enumerate(messages):
+                    if message.buffered and message.nbytes <= most:
+                        messages[i] = message._replace(offset=message.offset + shift)
+                        own = range(message.offset, message.offset + message.nbytes)
+                        pieces[:] = [p._replace(offset=p.offset + shift) if p.offset in own else p for p in pieces]
+
 
 class _Traffic:
     """The boxes of one peer and direction, as one run of bytes."""
@@ -78,7 +88,14 @@ def make_batches(schedule: Schedule, rank: int, size: int, chunk: int, *, staged
     """
     sends, receives = by_peer(schedule.sends), by_peer(schedule.receives)
     peers = sorted(sends.keys() | receives.keys(), key=lambda peer: (peer + rank) % size)
-    traffic = [(peer, _Traffic(sends.get(peer, ())), _Traffic(receives.get(peer, ()))) for peer in peers]
+    if schedule.strided:
+        traffic = [(peer, _Traffic(sends.get(peer, ())), _Traffic(receives.get(peer, ()))) for peer in peers]
+    else:  # then both ends have the same boxes, and packing them together would only add a copy
+        traffic = [
+            (peer, _Traffic([out] if out else []), _Traffic([back] if back else []))
+            for peer in peers
+            for out, back in itertools.zip_longest(sends.get(peer, ()), receives.get(peer, ()))
+        ]
     batches, entries = [Batch()], 0
     for at in itertools.count(0, chunk):
         traffic = [(peer, out, back) for peer, out, back in traffic if max(out.nbytes, back.nbytes) > at]

@@ -14,6 +14,7 @@ from shmem._routes.batches import make_batches
 
 SLOTS = 4  # batches and windows in flight, as in native/engine/mpi_steps.h: 32 messages each way, like MPICH
 SMALL_BLOCK, SMALL_TOTAL = 32 << 10, 256 << 10  # bytes for one peer and for all, up to which host memory is faster
+_MIRRORED_BYTES = 4 << 20  # of a batch, beyond which its small messages make no difference
 
 
 def chunk_bytes(backend: str, route: str, strided: bool = False) -> int:
@@ -46,10 +47,12 @@ class MessageRoute:
         batches = make_batches(schedule, team.rank, team.size, chunk, staged=self._staged)
         slot = max(batch.used for batch in batches)
         buffer = self._room.reserve(2 * slot * min(len(batches), SLOTS)) if slot else None
-        address = buffer.address if buffer else 0
-        return Compiled(
-            _host.steps.messages(team.native_comm, batches, dst, src, address, slot, self._staged), None, buffer
-        )
+        address, mirror = buffer.address if buffer else 0, None
+        if self._for_small and schedule.among_neighbours and 0 < slot <= _MIRRORED_BYTES and len(batches) == 1:
+            mirror = self._for_small._room.reserve(2 * slot)  # for the edges and corners
+            batches[0].move_messages(SMALL_BLOCK, mirror.address - address)
+        step = _host.steps.messages(team.native_comm, batches, dst, src, address, slot, self._staged)
+        return Compiled(step, None, (buffer, mirror))
 
     def close(self) -> None:
         self._room.close()

@@ -399,7 +399,7 @@ class Plan:
         ClosedError
             If the plan has been closed.
         """
-        if self._repeat(_FORWARD, self._calls, out, u, stream):
+        if self._repeat(_FORWARD, self._calls, out, u, None, stream):
             return out
         return self._call(Op.FORWARD, stream, u, out)
 
@@ -425,7 +425,7 @@ class Plan:
         TypeError, ValueError, OutOfMemoryError, ClosedError
             As `forward` does.
         """
-        if self._repeat(_BACKWARD, self._calls, out, u, stream):
+        if self._repeat(_BACKWARD, self._calls, out, u, None, stream):
             return out
         return self._call(Op.BACKWARD, stream, u, out)
 

@@ -39,8 +39,8 @@ with shmem.init() as world, shmem.init():
     halo = shmem.Halo(plan.input, 1, "float64")
     halo.update(halo.zeros())
     try:
-        for item in ranges.each("abc", str.upper):
-            assert item != "b"
+        for number, _ in enumerate(ranges.each("ABC") if ranges.are_on() else ()):
+            assert number != 1
     except AssertionError:
         pass
     if world.rank == 0:

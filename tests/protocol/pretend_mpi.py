@@ -18,7 +18,7 @@ from interleavings import try_every_order
 from shmem import _host
 from shmem._collectives import with_verdict
 from shmem._device.memory import Room
-from shmem._engine import exchange, failures, state
+from shmem._engine import failures, state
 from shmem._engine.call import Call
 from shmem._engine.program import DST, SRC, Program
 from shmem._protocol import recovery, rounds, verdict
@@ -56,7 +56,8 @@ def install(monkeypatch):
     monkeypatch.setattr(rounds, "RADIX", 2)
     monkeypatch.setattr(verdict, "Rounds", functools.cache(rounds.Rounds))
     monkeypatch.setattr(verdict, "CAPACITY", 32 << 10)
-    monkeypatch.setattr(exchange, "RIDING_BYTES", 8 * RIDING_WORDS)
+    for limit in "EAGER_BYTES", "NEIGHBOUR_CAPACITY":
+        monkeypatch.setattr(f"shmem._engine.program.{limit}", 8 * RIDING_WORDS)
 
 
 # What native code calls. A handle is a number, and the communicator is that of the rank that is running.

@@ -73,7 +73,8 @@ def mpi(monkeypatch):
 
 @pytest.fixture
 def nodes(monkeypatch, team):
-    monkeypatch.setattr(rounds, "RADIX", TEAMS[team][0])
+    for name in "RADIX", "NODE_RADIX":
+        monkeypatch.setattr(rounds, name, TEAMS[team][0])
     return TEAMS[team][1]
 
 

@@ -7,11 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from shmem._collectives.with_verdict import allgather, alltoall, reduce_scatter
-from shmem._engine.exchange import RIDING_BYTES
 from shmem._engine.program import DST, SRC, STAGING
 from shmem._protocol import rounds
 from shmem._protocol.rounds import Rounds
-from shmem._protocol.verdict import CAPACITY
+from shmem._protocol.verdict import CAPACITY, EAGER_BYTES
 from shmem._routes.base import Span
 
 
@@ -38,6 +37,7 @@ def teams(request):
     radix, name = request.param
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rounds, "RADIX", radix)
+        patch.setattr(rounds, "NODE_RADIX", 3 if radix == 3 else 2)
         yield [(nodes, [Rounds(nodes, rank) for rank in range(len(nodes))]) for nodes in LAYOUTS[name]]
 
 
@@ -77,6 +77,12 @@ def test_every_rank_hears_of_all_once_in_the_order_of_the_line(teams):
         assert heard == [line] * len(nodes), nodes
 
 
+def test_all_ranks_know_whether_one_round_joins_them_all(teams):
+    for nodes, team in teams:
+        is_single = all(len(own.each) == 1 and len(own.each[0].hears) == len(nodes) - 1 for own in team)
+        assert {own.is_single for own in team} == {is_single}, nodes
+
+
 def test_all_ranks_fold_the_same_parts_in_the_same_order(teams):
     for nodes, team in teams:
         assert len(set(run(team, range(len(nodes)), tuple))) == 1, nodes
@@ -89,7 +95,7 @@ def test_the_fewest_rounds_cross_between_nodes_and_they_come_last(teams):
             crosses = [any(nodes[peer] != nodes[rank] for peer in each.hears) for each in own.each]
             assert crosses == sorted(crosses), nodes
             assert all(2 <= len(each.parts) <= rounds.RADIX for each in own.each), nodes
-            assert rounds.RADIX ** (crosses.count(False) - 1) < nodes.count(nodes[rank]), nodes
+            assert rounds.NODE_RADIX ** (crosses.count(False) - 1) < nodes.count(nodes[rank]), nodes
             counts.append(crosses.count(True))
         assert rounds.RADIX ** (max(counts) - 1) < len(set(nodes)), nodes
 
@@ -122,4 +128,4 @@ def test_no_message_has_more_blocks_than_the_heaviest(teams):
 
 
 def test_an_inbox_takes_the_most_that_rides():
-    assert RIDING_BYTES <= CAPACITY
+    assert EAGER_BYTES <= CAPACITY

@@ -32,7 +32,9 @@ struct PythonDevice : Device, Forwarding {
   using Forwarding::Forwarding;
 
   void copy(const std::vector<Move>& moves, bool engines, uintptr_t stream) override {
-    const auto region = [](const Region& r) { return std::tuple(uintptr_t(r.base), r.shape ? *r.shape : Shape{}, r.start); };
+    const auto region = [](const Region& r) {
+      return std::tuple(uintptr_t(r.base), r.shape ? *r.shape : Shape{}, r.start);
+    };
     std::vector<std::tuple<decltype(region({})), decltype(region({})), int64_t>> list;
     for (const Move& move : moves) list.emplace_back(region(move.to), region(move.from), move.bytes);
     nb::gil_scoped_acquire locked;

@@ -28,7 +28,7 @@ def sized(request, world):
             patch.setattr(algorithms, "FEW_RANKS", 1)
             patch.setattr(algorithms, "FEW_LEADERS", 1)
             patch.setattr(algorithms, "SCATTERED_BROADCAST", 1 << 16)
-            patch.setattr(rounds, "RADIX", 2)
+            patch.setattr(rounds, "NODE_RADIX", 4)  # as between nodes
         with world.split(0, -world.rank) as team:
             yield team
 

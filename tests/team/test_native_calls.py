@@ -1,4 +1,4 @@
-"""A repeated call runs no Python beyond its public method, on any route."""
+"""A repeated call runs no Python beyond, at most, its public method, on any route."""
 
 import gc
 import os
@@ -57,7 +57,7 @@ def test_collectives(world, count, step):
     for name, call, result, expected in calls:
         call()
         dst[...] = -1
-        assert functions_entered(call) == [name]
+        assert functions_entered(call) == [name] * (name == "alltoallv")
         assert_same(world, result, expected)
     world.sync()
     assert functions_entered(lambda: world.sync()) == ["sync"]
@@ -87,7 +87,10 @@ def test_an_fft_on_generated_kernels(world):
         if not plan._executor.recipe.kernels:
             pytest.skip("needs generated kernels")
         u, spectrum = upload(world, whole[plan.input.slices]), plan.output.empty("c16")
-        for name, call in [("forward", lambda: plan.forward(u, spectrum)), ("backward", lambda: plan.backward(spectrum, u))]:
+        for name, call in [
+            ("forward", lambda: plan.forward(u, spectrum)),
+            ("backward", lambda: plan.backward(spectrum, u)),
+        ]:
             call()
             assert functions_entered(call) == [name]
         np.testing.assert_allclose(world.device.to_host(u), whole[plan.input.slices], atol=1e-12)
