@@ -262,9 +262,9 @@ def processor_name() -> str:
 
 
 def progress_bar(team: Team, steps: Iterable[Any] | None = None, **options: Any) -> Any:
-    """Make a `tqdm` bar that only rank 0 of the world draws, and only on a terminal, also through `mpirun`.
+    """Make a `tqdm` bar that only rank 0 of the world draws, and only if its stderr is a terminal.
 
-    SHMEM_PROGRESS=1 draws it on any stderr, and 0 never.
+    SHMEM_PROGRESS=1 draws it on any stderr, such as the pipe that `mpirun` gives a rank, and 0 never.
 
     Parameters
     ----------
@@ -278,10 +278,9 @@ def progress_bar(team: Team, steps: Iterable[Any] | None = None, **options: Any)
     from tqdm import tqdm  # late, since most programs draw none
 
     world = _state_of(team).world
-    wanted = world.settings.progress
-    terminal = machine.terminal() if world.rank == 0 and wanted is not False else None
-    shown = terminal is not None or (world.rank == 0 and wanted)
-    return tqdm(steps, **{"file": terminal, "disable": not shown, "dynamic_ncols": True, **options})
+    wanted = world.settings.progress if world.rank == 0 else False
+    disable = None if wanted is None else not wanted  # with None, tqdm asks whether its file is a terminal
+    return tqdm(steps, **{"disable": disable, "dynamic_ncols": True, **options})
 
 
 def latest_call(team: Team) -> int:

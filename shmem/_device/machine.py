@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import os
 import re
-import sys
 from pathlib import Path
-from typing import TextIO
 
 SHARED_FOLDER = "/dev/shm"
 PCI_FOLDER = "/sys/bus/pci/devices"
-_LAUNCHERS = ("mpirun", "mpiexec", "prterun", "orterun")
 
 
 def _field(path: str, name: str) -> str:
@@ -70,22 +66,3 @@ def has_thread_keys(count: int) -> bool:
     made = [key for key in keys if libc.pthread_key_create(ctypes.byref(key), None) == 0]
     list(map(libc.pthread_key_delete, made))
     return len(made) == count
-
-
-@functools.cache
-def terminal() -> TextIO | None:
-    """The terminal on which stderr ends, if any.
-
-    A launcher gives its ranks a pipe, and copies from it to its own stderr. Open MPI 5 copies only whole lines, which
-    a progress bar never writes, so the launcher's terminal is opened instead. That is not /dev/tty: MPICH's ranks have
-    none, and it would ignore a redirection to a log.
-    """
-    if not Path("/proc/self/fd/2").is_fifo():
-        return sys.stderr if os.isatty(2) else None
-    ancestor = str(os.getppid())
-    with contextlib.suppress(OSError):  # past the first process, or at another user's
-        while not _field(f"/proc/{ancestor}/status", "Name").startswith(_LAUNCHERS):
-            ancestor = _field(f"/proc/{ancestor}/status", "PPid")
-        if (path := os.readlink(f"/proc/{ancestor}/fd/2")).startswith(("/dev/pts/", "/dev/tty")):
-            return open(os.open(path, os.O_WRONLY | os.O_NOCTTY), "w")
-    return None

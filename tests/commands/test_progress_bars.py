@@ -1,4 +1,4 @@
-"""Long work draws a bar from rank 0, on a terminal and nowhere else."""
+"""Long work draws a bar from rank 0, on a terminal or where SHMEM_PROGRESS asks for it."""
 
 import contextlib
 import fcntl
@@ -35,24 +35,23 @@ def on_a_terminal(ranks, *arguments, redirection="", **variables):
     return shown.decode(errors="replace")
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
-def test_a_solver_draws_one_bar_on_a_terminal(ranks):
-    shown = on_a_terminal(ranks, *VORTEX)
+def test_a_solver_draws_one_bar_on_a_terminal():
+    shown = on_a_terminal(None, *VORTEX)
     assert shown.count("0/3 [00:00<?") == 1 and "3/3" in shown
 
 
-def test_the_bar_does_not_wait_in_the_launcher_for_the_end_of_a_line():
-    program = "import os, shmem; shmem.system.progress_bar(shmem.init(), range(3)); os.kill(os.getpid(), 9)"
-    assert "0/3" in on_a_terminal(1, "-c", program, redirection="|| true")
+def test_only_rank_0_draws_a_forced_bar():
+    status, output = run_job(2, *VORTEX, SHMEM_PROGRESS=1)
+    assert status == 0 and output.count("0/3 [00:00<?") == 1 and "3/3" in output, output
 
 
 def test_tuning_draws_a_bar():
     program = "import shmem; shmem.fft.Plan(shmem.init(), (8, 8, 8), 'complex64', tune=True)"
-    assert "tuning:   0%" in on_a_terminal(2, "-c", program)
+    assert "tuning:   0%" in on_a_terminal(2, "-c", program, SHMEM_PROGRESS=1)
 
 
 def test_the_benchmarks_draw_a_bar_for_each_case():
-    shown = on_a_terminal(2, *BENCH)
+    shown = on_a_terminal(None, *BENCH)
     assert shown.count("0/6 [00:00<?") == 1 and "alltoall: 8 B" in shown
 
 
@@ -63,8 +62,5 @@ def test_a_log_gets_no_bar(ranks, tmp_path):
     assert "energy" in log.read_text() and "0/3" not in log.read_text()
 
 
-@pytest.mark.slow
-def test_the_setting_decides_otherwise():
-    assert "0/3" not in on_a_terminal(2, *VORTEX, SHMEM_PROGRESS=0)
-    status, output = run_job(2, *VORTEX, SHMEM_PROGRESS=1)
-    assert status == 0 and output.count("0/3 [00:00<?") == 1, output
+def test_the_setting_forbids_a_bar_on_a_terminal():
+    assert "0/3" not in on_a_terminal(None, *VORTEX, SHMEM_PROGRESS=0)
