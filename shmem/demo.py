@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import numpy as np
 
 import shmem
 from shmem import Array, system
+from shmem.bench.timing import Contender, sample
+from shmem.check.speed import mpi_alltoall
 from shmem.errors import contrast
 
 ROUTES = ("direct", "mpi", "staged")
@@ -24,23 +26,16 @@ def block(sender: int, receiver: int, count: int) -> Array:
 
 def measure(world: shmem.Team, dst: Array, exchange: Callable[[], object], repeats: int) -> tuple[float, int]:
     """Return the seconds per exchange on the slowest rank, and the number of wrong elements on all ranks."""
-    device, times = world.device, []
-    for _ in range(6):
-        dst[...] = np.nan
-        world.barrier()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            exchange()
-        device.synchronize()
-        times.append((time.perf_counter() - start) / repeats)
     expected = np.stack([block(sender, world.rank, dst.shape[1]) for sender in range(world.size)])
-    wrong = int(np.count_nonzero(device.to_host(dst) != expected))
-    return world.comm.allreduce(statistics.median(times[1:]), system.MPI.MAX), world.comm.allreduce(wrong)
+    poison = functools.partial(dst.fill, np.nan)
+    contender = Contender(exchange, poison, lambda: int((world.device.to_host(dst) != expected).sum()))
+    times = [sample(world, contender, repeats) for _ in range(6)]
+    return statistics.median(times[1:]), world.comm.allreduce(contender.count_wrong())
 
 
-def arrays(world: shmem.Team, count: int, kind: str = "device") -> tuple[Array, Array]:
+def arrays(world: shmem.Team, count: int) -> tuple[Array, Array]:
     """Allocate a symmetric destination, and a source that holds this rank's blocks."""
-    src = world.empty((world.size, count), np.float32, kind=kind)
+    src = world.empty((world.size, count), np.float32)
     world.device.copy(src, np.stack([block(world.rank, receiver, count) for receiver in range(world.size)]))
     return world.empty_like(src), src
 
@@ -49,25 +44,13 @@ def with_shmem(world: shmem.Team, count: int, repeats: int) -> tuple[float, int]
     """Measure `Team.alltoall` on the high-priority stream."""
     dst, src = arrays(world, count)
     with world.device.high:
-        return measure(world, dst, lambda: world.alltoall(dst, src), repeats)
+        return measure(world, dst, functools.partial(world.alltoall, dst, src), repeats)
 
 
 def with_plain_mpi(world: shmem.Team, count: int, repeats: int, takes_arrays: bool) -> tuple[float, int]:
     """Measure MPI's `Alltoall`: on the arrays themselves if MPI takes them, otherwise through pinned memory."""
     dst, src = arrays(world, count)
-    if takes_arrays:
-        # By address, because CuPy on ROCm does not show mpi4py its arrays.
-        address = [world.peer_pointer(a, world.rank) or 0 for a in (src, dst)]
-        buffers = [[system.MPI.buffer.fromaddress(at, src.nbytes), system.MPI.FLOAT] for at in address]
-        return measure(world, dst, lambda: world.comm.Alltoall(*buffers), repeats)
-    host_dst, host_src = arrays(world, count, "pinned")
-
-    def exchange() -> None:
-        world.device.copy(host_src, src)
-        world.comm.Alltoall(host_src, host_dst)
-        world.device.copy(dst, host_dst)
-
-    return measure(world, dst, exchange, repeats)
+    return measure(world, dst, mpi_alltoall(world, dst, src, takes_arrays), repeats)
 
 
 def introduce(world: shmem.Team) -> list[str]:

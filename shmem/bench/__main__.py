@@ -10,18 +10,18 @@ import time
 
 import shmem
 from shmem import system
-from shmem.bench import footprint, options, setting
-from shmem.bench.report import Report
-from shmem.bench.run import FirstInit, Run
+from shmem.bench import options
+from shmem.bench.report import Report, describe_setting
+from shmem.bench.run import FirstInit, Run, host_bytes
 
 
 def _measure(chosen: argparse.Namespace) -> tuple[Report, bool]:
     """Run the suites. Return the results, and whether this rank is the one that prints them."""
     system.MPI.COMM_WORLD.Barrier()
-    memory, start = footprint.host_bytes(), time.perf_counter()
+    memory, start = host_bytes(), time.perf_counter()
     with shmem.init() as world:
-        first_init = FirstInit(time.perf_counter() - start, footprint.host_bytes() - memory)
-        report = Report(setting.describe(world), speaks=world.rank == 0, path=chosen.json)
+        first_init = FirstInit(time.perf_counter() - start, host_bytes() - memory)
+        report = Report(describe_setting(world), speaks=world.rank == 0, path=chosen.json)
         run = Run(world, chosen, report, first_init)
         with run.cleanup, world.device.high:
             for name in chosen.suites:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import shmem
 from shmem import Array, system
-from shmem.bench import alltoall, data, plain_mpi
-from shmem.bench.report import Row, bytes_text
+from shmem.bench import data, plain_mpi
+from shmem.bench.report import bytes_text
 from shmem.bench.run import Entry, Run
 from shmem.bench.timing import Contender
 
-SIZES = alltoall.HOST_SIZES
+SIZES = (8, 1 << 10, 64 << 10, 1 << 20, 16 << 20)
 _ROOT = 0
 _LATE_SECONDS = 0.005
 
@@ -31,6 +31,17 @@ class Case(NamedTuple):
     mpi_name: str
     bind: plain_mpi.Bind
 
+    def symmetric(self, team: shmem.Team) -> tuple[Array, Array]:
+        """Allocate a destination, and a source that holds the values."""
+        if self.mpi_name == "Bcast":
+            both = team.empty(self.expected.size + self.values.size, np.float32)
+            dst, src = both[: self.expected.size], both[: self.values.size]
+        else:
+            ragged = self.mpi_name == "Alltoallv"
+            dst, src = (team.empty(a.shape, np.float32, ragged=ragged) for a in (self.expected, self.values))
+        src[...] = self.values
+        return dst, src
+
 
 def _integers(run: Run, shape: tuple[int, ...], *origin: int) -> Array:
     """Whole numbers as float32, so that a sum is exact in any order."""
@@ -43,11 +54,19 @@ def _plain_case(run: Run, method: str, mpi_name: str, values: Array, expected: A
     def ours(team: shmem.Team, dst: Array, src: Array) -> Callable[[], object]:
         return functools.partial(getattr(team, method), dst, src)
 
-    return Case(values, expected, ours, mpi_name, plain_mpi.on_floats(getattr(run.comm, mpi_name)))
+    def bind(send: Any, receive: Any) -> Callable[[], object]:
+        return functools.partial(getattr(run.comm, mpi_name), [send, system.MPI.FLOAT], [receive, system.MPI.FLOAT])
+
+    return Case(values, expected, ours, mpi_name, bind)
 
 
-def _alltoall(run: Run, count: int) -> Case:
-    return _plain_case(run, "alltoall", "Alltoall", *alltoall.blocks(run, 4 * count))
+def alltoall(run: Run, count: int) -> Case:
+    """Both arrays have a row of `count` for each peer."""
+    values, expected = (run.xp.empty((run.size, count), np.float32) for _ in range(2))
+    for peer in range(run.size):
+        values[peer] = data.noise(run.xp, (count,), np.float32, run.rank, peer)
+        expected[peer] = data.noise(run.xp, (count,), np.float32, peer, run.rank)
+    return _plain_case(run, "alltoall", "Alltoall", values, expected)
 
 
 def _allreduce(run: Run, count: int) -> Case:
@@ -109,7 +128,7 @@ def _alltoallv(run: Run, count: int) -> Case:
 
 
 _CASES = {
-    "alltoall": _alltoall,
+    "alltoall": alltoall,
     "allreduce": _allreduce,
     "broadcast": _broadcast,
     "allgather": _allgather,
@@ -118,33 +137,39 @@ _CASES = {
 }
 
 
-def measure(run: Run, suite: str, label: str, operation: str, nbytes: int) -> Iterator[Row]:
-    """`nbytes` is the whole array of an allreduce or a broadcast, and otherwise the block for one peer."""
-    case = _CASES[operation](run, nbytes // 4)
-    values, expected = case.values, case.expected
+def entries(run: Run, case: Case) -> list[Entry]:
+    """List shmem's contenders, with the default route first, and MPI's."""
 
     def ours(team: shmem.Team) -> Contender:
-        if operation == "broadcast":
-            both = team.empty(nbytes // 4, np.float32)
-            dst, src = both[: expected.size], both[: values.size]
-        else:
-            dst, src = (team.empty(a.shape, np.float32, ragged=operation == "alltoallv") for a in (expected, values))
-        src[...] = values
-        return run.writes(case.ours(team, dst, src), dst, expected, device=team.device)
+        dst, src = case.symmetric(team)
+        return run.writes(case.ours(team, dst, src), dst, case.expected, device=team.device)
 
     def plain() -> Contender:
-        dst = run.xp.empty_like(expected)
-        return run.writes(case.ours(run.world, dst, values), dst, expected)
+        dst = run.xp.empty_like(case.expected)
+        return run.writes(case.ours(run.world, dst, case.values), dst, case.expected)
 
-    entries = [
-        *run.on_each_route(ours),
-        Entry("shmem, plain arrays", plain, "plain"),
-        *plain_mpi.entries(run, case.mpi_name, case.bind, values, expected),
-    ]
+    return [*run.on_each_route(ours), Entry("shmem, plain arrays", plain, "plain"), *_mpi_entries(run, case)]
+
+
+def _mpi_entries(run: Run, case: Case) -> list[Entry]:
+    """List MPI's call on the arrays themselves, and on a GPU through pinned memory too."""
+
+    def make(way: Callable[[Run, plain_mpi.Bind, Array, Array], Callable[[], object]]) -> Contender:
+        dst, src = data.aligned_copy(case.expected), data.aligned_copy(case.values)
+        return run.writes(way(run, case.bind, dst, src), dst, case.expected, keeps=src)
+
+    pinned = Entry(f"copy out, {case.mpi_name}, copy in", lambda: make(plain_mpi.through_pinned), "pinned")
+    bare = Entry(f"MPI {case.mpi_name}", lambda: make(plain_mpi.on_arrays), "mpi", yardstick=case.mpi_name)
+    return [bare, pinned] if run.on_gpu else [bare]
+
+
+def _compare(run: Run, operation: str, nbytes: int) -> None:
+    """`nbytes` is the whole array of an allreduce or a broadcast, and otherwise the block for one peer."""
+    case = _CASES[operation](run, nbytes // 4)
+    listed = entries(run, case)
     if operation == "broadcast":  # ours must hear from every rank, as an allreduce does
-        summed = _allreduce(run, nbytes // 4)
-        entries.append(plain_mpi.entries(run, summed.mpi_name, summed.bind, summed.values, summed.expected)[0])
-    return run.measure(suite, label, run.comm.bcast(values.nbytes, _ROOT), entries)
+        listed.append(_mpi_entries(run, _allreduce(run, nbytes // 4))[0])
+    run.compare("collectives", f"{operation}, {bytes_text(nbytes)}", run.comm.bcast(case.values.nbytes, _ROOT), listed)
 
 
 def _count_early_leavers(run: Run, barrier: Callable[[], object]) -> int:
@@ -180,5 +205,4 @@ def suite(run: Run) -> None:
         run.compare("collectives", "barrier", 0, _barriers(run))
     for nbytes in run.options.sizes or SIZES:
         for operation in (name for name in _CASES if name in run.options.operations):
-            for row in measure(run, "collectives", f"{operation}, {bytes_text(nbytes)}", operation, nbytes):
-                run.report.add(row)
+            _compare(run, operation, nbytes)

@@ -18,9 +18,8 @@ import numpy as np
 
 import shmem
 from shmem import Array
-from shmem.bench import footprint
 from shmem.bench.options import Grid3
-from shmem.bench.run import Entry, Run
+from shmem.bench.run import Entry, Run, host_bytes
 from shmem.bench.timing import Contender
 
 _SHAPES = (Grid3((512, 512, 1024), "float64"),)
@@ -39,11 +38,11 @@ def _values(layout: shmem.Layout, slices: tuple[slice, ...], dtype: str) -> Arra
 
 def _extra_memory(run: Run, call: Callable[[], object]) -> dict[str, float]:
     """The mean over the ranks of their peak host memory during one call, less that before it."""
-    samples, over = [footprint.host_bytes()], threading.Event()
+    samples, over = [host_bytes()], threading.Event()
 
     def watch() -> None:
         while not over.wait(0.02):
-            samples.append(footprint.host_bytes())
+            samples.append(host_bytes())
 
     watcher = threading.Thread(target=watch, daemon=True)
     run.comm.Barrier()
@@ -51,7 +50,7 @@ def _extra_memory(run: Run, call: Callable[[], object]) -> dict[str, float]:
     call()
     over.set()
     watcher.join()
-    return {"extra_host_bytes": run.comm.allreduce(max(*samples, footprint.host_bytes()) - samples[0]) / run.size}
+    return {"extra_host_bytes": run.comm.allreduce(max(*samples, host_bytes()) - samples[0]) / run.size}
 
 
 def _save_durably(path: Path, whole: Array) -> None:

@@ -6,6 +6,7 @@ The peers go axis by axis and send whole padded faces, so that edges and corners
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,14 +14,16 @@ import numpy as np
 
 import shmem
 from shmem import Array, system
-from shmem.bench import data, plain_mpi
+from shmem.bench import data
 from shmem.bench.options import Grid3
+from shmem.bench.plain_mpi import buffer
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
 
 _GPU_SHAPES = (Grid3((256, 256, 256), "float64"),)
 _HOST_SHAPES = (Grid3((128, 128, 128), "float64"), Grid3((16, 16, 16), "float64"))
 _GRID = (0, 0, 1)
+_Step = Callable[[], object]
 
 
 class _Shift(NamedTuple):
@@ -42,69 +45,50 @@ def _shifts(halo: shmem.Halo) -> Iterator[tuple[_Shift, _Shift]]:
         yield _Shift(low, below, high_ghosts, above), _Shift(high, above, low_ghosts, below)
 
 
-class _Packing:
+def _packing(run: Run, halo: shmem.Halo, a: Array) -> Iterator[_Step]:
     """Pack, `Isend`, unpack. Views and buffers are made once, and a contiguous face is sent as it lies.
 
     Along an axis that is not cut, the ghosts are plain copies.
     """
-
-    def __init__(self, run: Run, halo: shmem.Halo, a: Array) -> None:
-        self._run, self._buffers = run, list[Array]()
-        self._steps: list[Callable[[], object]] = []
-        for pair in _shifts(halo):
-            if pair[0].to == run.rank:
-                self._steps += [self._copy(a[shift.ghosts], a[shift.cells]) for shift in pair]
-            else:
-                self._add_messages(a, pair)
-
-    def _copy(self, dst: Array, src: Array) -> Callable[[], object]:
-        return functools.partial(dst.__setitem__, ..., src)
-
-    def _add_messages(self, a: Array, pair: tuple[_Shift, _Shift]) -> None:
-        run, receives, sends, unpacks = self._run, [], [], []
-        for tag, shift in enumerate(pair):
-            out, back = cells, ghosts = a[shift.cells], a[shift.ghosts]
-            if not cells.flags.c_contiguous:
-                out, back = (run.xp.empty(cells.shape, a.dtype) for _ in range(2))
-                self._buffers += out, back
-                self._steps.append(self._copy(out, cells))
-                unpacks.append(self._copy(ghosts, back))
-            receives.append(functools.partial(run.comm.Irecv, _message(back), shift.source, tag))
-            sends.append(functools.partial(run.comm.Isend, _message(out), shift.to, tag))
-        if run.on_gpu:
-            self._steps.append(run.xp.cuda.get_current_stream().synchronize)
-        posts, wait = receives + sends, system.MPI.Request.Waitall
-        self._steps += [lambda: wait([post() for post in posts]), *unpacks]
-
-    def __call__(self) -> None:
-        for step in self._steps:
-            step()
+    for pair in _shifts(halo):
+        if pair[0].to == run.rank:
+            yield from (_copy(a[shift.ghosts], a[shift.cells]) for shift in pair)
+        else:
+            yield from _messages(run, a, pair)
 
 
-def _message(array: Array) -> tuple[Any, Any]:
-    return plain_mpi.buffer(array), system.MPI.BYTE
+def _copy(dst: Array, src: Array) -> _Step:
+    return functools.partial(dst.__setitem__, ..., src)
 
 
-def _subarrays(run: Run, halo: shmem.Halo, a: Array) -> Callable[[], None]:
+def _messages(run: Run, a: Array, pair: tuple[_Shift, _Shift]) -> Iterator[_Step]:
+    receives, sends, unpacks = [], [], []
+    for tag, shift in enumerate(pair):
+        out, back = cells, ghosts = a[shift.cells], a[shift.ghosts]
+        if not cells.flags.c_contiguous:  # the copies keep these buffers alive
+            out, back = (run.xp.empty(cells.shape, a.dtype) for _ in range(2))
+            yield _copy(out, cells)
+            unpacks.append(_copy(ghosts, back))
+        receives.append(functools.partial(run.comm.Irecv, (buffer(back), system.MPI.BYTE), shift.source, tag))
+        sends.append(functools.partial(run.comm.Isend, (buffer(out), system.MPI.BYTE), shift.to, tag))
+    if run.on_gpu:
+        yield run.xp.cuda.get_current_stream().synchronize
+    posts, wait = receives + sends, system.MPI.Request.Waitall
+    yield lambda: wait([post() for post in posts])
+    yield from unpacks
+
+
+def _subarrays(run: Run, halo: shmem.Halo, a: Array) -> Iterator[_Step]:
     """A `Sendrecv` with committed subarray datatypes for each face."""
 
     def face(index: tuple[slice, ...]) -> tuple[Any, int, Any]:
         starts = [part.start or 0 for part in index] + [0] * (a.ndim - len(index))
         kind = system.MPI.Datatype.fromcode(a.dtype.char).Create_subarray(a.shape, a[index].shape, starts).Commit()
         run.cleanup.callback(kind.Free)
-        return _message(a)[0], 1, kind
+        return buffer(a), 1, kind
 
-    calls = [
-        functools.partial(run.comm.Sendrecv, face(shift.cells), shift.to, 0, face(shift.ghosts), shift.source, 0)
-        for pair in _shifts(halo)
-        for shift in pair
-    ]
-
-    def update() -> None:
-        for call in calls:
-            call()
-
-    return update
+    for shift in itertools.chain(*_shifts(halo)):
+        yield functools.partial(run.comm.Sendrecv, face(shift.cells), shift.to, 0, face(shift.ghosts), shift.source, 0)
 
 
 def _compare(run: Run, shape: tuple[int, ...], dtype: str, width: int) -> None:
@@ -125,16 +109,22 @@ def _compare(run: Run, shape: tuple[int, ...], dtype: str, width: int) -> None:
         a = halo.empty()
         return contender(halo, a, functools.partial(halo.update, a))
 
-    def peer(make: Callable[[Run, shmem.Halo, Array], Callable[[], object]]) -> Contender:
+    def peer(make: Callable[[Run, shmem.Halo, Array], Iterator[_Step]]) -> Contender:
         if not run.mpi_takes_arrays:
             raise Unavailable("this MPI is not GPU-aware")
         if run.comm.allreduce(min(layout.shape) < width):
             raise Unavailable("a block is thinner than the ghosts")
         halo = shmem.Halo(layout, width, dtype)
         a = run.xp.empty(halo.shape, dtype)
-        return contender(halo, a, make(run, halo, a))
+        steps = list(make(run, halo, a))
 
-    entries = [*run.on_each_route(ours), Entry("pack, Isend, unpack", lambda: peer(_Packing), "mpi", "packing")]
+        def update() -> None:
+            for step in steps:
+                step()
+
+        return contender(halo, a, update)
+
+    entries = [*run.on_each_route(ours), Entry("pack, Isend, unpack", lambda: peer(_packing), "mpi", "packing")]
     if not run.on_gpu:
         entries.append(Entry("Sendrecv with subarrays", lambda: peer(_subarrays), "mpi"))
     nbytes = expected.nbytes - int(np.prod(layout.shape)) * expected.itemsize

@@ -8,8 +8,8 @@ import os
 import numpy as np
 
 from shmem.bench import data
+from shmem.bench.report import MPS_SHARE
 from shmem.bench.run import Entry, Run
-from shmem.bench.setting import MPS_SHARE
 from shmem.bench.timing import Contender
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-import shmem
 from shmem import Array, system
-from shmem.bench import alltoall, data, plain_mpi, timing
+from shmem.bench import data, plain_mpi, timing
+from shmem.bench.collectives import Case, alltoall
 from shmem.bench.report import Row, bytes_text
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
@@ -28,23 +28,13 @@ def _work(run: Run) -> tuple[Callable[[], object], Array, Array]:
     return functools.partial(kernel, x, np.int32(512), y), y, x + x
 
 
-class _Transfer(NamedTuple):
-    """Something that runs while the program computes."""
-
-    name: str
-    start: Callable[[], Callable[[], object]]
-    """Begins it, and returns the wait for it."""
-    dst: Array
-    expected: Array
-    device: shmem.Device
+def _ours(run: Run, case: Case, route: str | None) -> Contender:
+    team = run.forced(route) if route else run.world
+    dst, src = case.symmetric(team)
+    return run.writes(lambda: team.ialltoall(dst, src).wait, dst, case.expected, device=team.device)
 
 
-def _ours(run: Run, team: shmem.Team, values: Array, expected: Array) -> _Transfer:
-    dst, src = alltoall.symmetric_pair(team, values)
-    return _Transfer("ialltoall", lambda: team.ialltoall(dst, src).wait, dst, expected, team.device)
-
-
-def _bare_mpi(run: Run, values: Array, expected: Array) -> _Transfer:
+def _bare_mpi(run: Run, values: Array, expected: Array) -> Contender:
     """The `mpi` route's own messages, without shmem: what it can hide at best."""
     dst, comm, MPI = run.xp.empty_like(values), run.comm, system.MPI
     rooms, blocks = ([plain_mpi.buffer(row) for row in a] for a in (dst, values))
@@ -55,10 +45,10 @@ def _bare_mpi(run: Run, values: Array, expected: Array) -> _Transfer:
         dst[run.rank] = values[run.rank]  # MPI would send it through the host
         return functools.partial(MPI.Request.Waitall, requests)
 
-    return _Transfer("Isend and Irecv", start, dst, expected, run.device)
+    return run.writes(start, dst, expected)
 
 
-def _runtime_copy(run: Run, values: Array, priority: str) -> _Transfer:
+def _runtime_copy(run: Run, values: Array, priority: str) -> Contender:
     """How MPI moves data within one GPU, on a stream of ordinary priority; and the same on a high one."""
     dst, stream = run.xp.empty_like(values), run.device.high if priority == "high" else run.device.stream()
     runtime = run.xp.cuda.runtime
@@ -67,16 +57,18 @@ def _runtime_copy(run: Run, values: Array, priority: str) -> _Transfer:
         runtime.memcpyAsync(dst.data.ptr, values.data.ptr, values.nbytes, runtime.memcpyDeviceToDevice, stream.ptr)
         return stream.synchronize
 
-    return _Transfer(f"copy at {priority} priority", start, dst, values, run.device)
+    return run.writes(start, dst, values)
 
 
-def _measure(run: Run, transfer: _Transfer, case: str) -> list[Row]:
+def _measure(run: Run, case: str, nbytes: int, name: str, transfer: Contender) -> list[Row]:
+    """The call of `transfer` begins it, and returns the wait for it."""
     step, output, answer = _work(run)
-    finish, dst = run.device.low.synchronize, transfer.dst
+    start: Any = transfer.call
+    finish = run.device.low.synchronize
 
     def contender(transfers: bool, steps: int) -> Contender:
         def call() -> None:
-            wait = transfer.start() if transfers else None
+            wait = start() if transfers else None
             for _ in itertools.repeat(None, steps):
                 step()
             if wait:
@@ -84,49 +76,53 @@ def _measure(run: Run, transfer: _Transfer, case: str) -> list[Row]:
             finish()
 
         def poison() -> None:
-            dst.fill(np.nan)
+            transfer.poison()
             output.fill(np.nan)
 
         def count_wrong() -> int:
-            wrong = data.count_wrong(run.xp, dst, transfer.expected) if transfers else 0
+            wrong = transfer.count_wrong() if transfers else 0
             return wrong + (data.count_wrong(run.xp, output, answer, 1e-5) if steps else 0)
 
         return Contender(call, poison, count_wrong, transfer.device)
 
-    pilot = timing.measure(run.world, [contender(True, 0), contender(False, 8)], run.options.budget / 5, 3)
+    pilot = contender(True, 0), contender(False, 8)
+    timing.measure(run.world, pilot, run.options.budget / 5, 3)
     steps = max(round(8 * min(pilot[0].samples) / min(pilot[1].samples)), 1)
     entries = [
-        Entry(f"{transfer.name} beside compute", lambda: contender(True, steps)),
-        Entry(f"{transfer.name} alone", lambda: contender(True, 0)),
+        Entry(f"{name} beside compute", lambda: contender(True, steps)),
+        Entry(f"{name} alone", lambda: contender(True, 0)),
         Entry("compute alone", lambda: contender(False, steps)),
     ]
-    rows = list(run.measure("overlap", case, dst.nbytes, entries))
+    rows = list(run.measure("overlap", case, nbytes, entries))
     both, alone, compute = (row.seconds or 0 for row in rows)
     rows[0].figures["hidden_fraction"] = (alone + compute - both) / alone
     rows[2].nbytes = 0
     return rows
 
 
-def _cases(run: Run, nbytes: int) -> Iterator[tuple[str, Callable[[], _Transfer]]]:
-    values, expected = alltoall.blocks(run, nbytes)
-    contenders = run.options.contenders
-    yield "default route", lambda: _ours(run, run.world, values, expected)
-    for route in run.other_routes if "routes" in contenders else ():
-        yield f"{route} route", functools.partial(lambda name: _ours(run, run.forced(name), values, expected), route)
-    if "mpi" in contenders and run.mpi_takes_arrays:
-        yield "MPI alone", lambda: _bare_mpi(run, values, expected)
-    for priority in ("ordinary", "high") if run.on_gpu and "limit" in contenders else ():
-        yield f"the runtime's copy, {priority}", functools.partial(_runtime_copy, run, values, priority)
+def _compare(run: Run, nbytes: int) -> None:
+    blocks, wanted = alltoall(run, nbytes // 4), run.options.contenders
+
+    def compare(title: str, name: str, make: Callable[..., Contender], *arguments: object) -> None:
+        case = f"{bytes_text(nbytes)} per peer, {title}"
+        try:
+            rows = _measure(run, case, blocks.values.nbytes, name, make(run, *arguments))
+        except Unavailable as error:
+            rows = [Row("overlap", case, f"{name} beside compute", 0, skipped=str(error))]
+        for row in rows:
+            run.report.add(row)
+
+    compare("default route", "ialltoall", _ours, blocks, None)
+    for route in run.other_routes if "routes" in wanted else ():
+        compare(f"{route} route", "ialltoall", _ours, blocks, route)
+    if "mpi" in wanted and run.mpi_takes_arrays:
+        compare("MPI alone", "Isend and Irecv", _bare_mpi, blocks.values, blocks.expected)
+    for priority in ("ordinary", "high") if run.on_gpu and "limit" in wanted else ():
+        name = f"copy at {priority} priority"
+        compare(f"the runtime's copy, {priority}", name, _runtime_copy, blocks.values, priority)
 
 
 def suite(run: Run) -> None:
     with run.device.low:
         for nbytes in run.options.sizes or [(64 if run.on_gpu else 4) << 20]:
-            for name, make in _cases(run, nbytes):
-                case = f"{bytes_text(nbytes)} per peer, {name}"
-                try:
-                    rows = _measure(run, make(), case)
-                except Unavailable as error:
-                    rows = [Row("overlap", case, "ialltoall beside compute", 0, skipped=str(error))]
-                for row in rows:
-                    run.report.add(row)
+            _compare(run, nbytes)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from shmem import Array
+from shmem.bench.report import MPS_SHARE
 from shmem.bench.run import Entry, Run, Unavailable
-from shmem.bench.setting import MPS_SHARE
 from shmem.bench.timing import Contender
 
 

@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from shmem import Array, system
-from shmem.bench.data import address, aligned_copy
-from shmem.bench.run import Entry, Run, Unavailable
-from shmem.bench.timing import Contender
+from shmem.bench.data import address
+from shmem.bench.run import Run, Unavailable
 
 Bind = Callable[[Any, Any], Callable[[], object]]
 """Makes an MPI call ready, given its send and its receive buffer."""
@@ -41,23 +40,6 @@ def through_pinned(run: Run, bind: Bind, dst: Array, src: Array) -> Callable[[],
         dst.data.copy_from_host_async(host_dst.ctypes.data, dst.nbytes, stream)
 
     return call
-
-
-def on_floats(method: Callable[..., object]) -> Bind:
-    """Bind float32 buffers to a communicator's method that takes a send and a receive buffer, and nothing else."""
-    return lambda send, receive: functools.partial(method, [send, system.MPI.FLOAT], [receive, system.MPI.FLOAT])
-
-
-def entries(run: Run, name: str, bind: Bind, values: Array, expected: Array) -> list[Entry]:
-    """List an MPI collective on the arrays themselves, and on a GPU through pinned memory too."""
-
-    def make(way: Callable[[Run, Bind, Array, Array], Callable[[], object]]) -> Contender:
-        dst, src = aligned_copy(expected), aligned_copy(values)
-        return run.writes(way(run, bind, dst, src), dst, expected, keeps=src)
-
-    pinned = Entry(f"copy out, {name}, copy in", lambda: make(through_pinned), "pinned")
-    bare = Entry(f"MPI {name}", lambda: make(on_arrays), "mpi", yardstick=name)
-    return [bare, pinned] if run.on_gpu else [bare]
 
 
 def _cuts(length: int, parts: int) -> list[slice]:

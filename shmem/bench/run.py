@@ -6,8 +6,9 @@ import argparse
 import contextlib
 import functools
 import gc
-import statistics
+import re
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,12 @@ class Entry(NamedTuple):
     """Its name on the command line; None if it always runs."""
     yardstick: str = ""
     """If set, each row of shmem also gives its time as a multiple of this contender's, under this name."""
+
+
+def host_bytes() -> int:
+    """Return this process's resident memory, with each shared page divided among its users."""
+    pages = re.findall(r"^Pss:\s*(\d+)", Path("/proc/self/smaps").read_text(), re.MULTILINE)
+    return 1024 * sum(map(int, pages))
 
 
 class FirstInit(NamedTuple):
@@ -102,22 +109,18 @@ class Run:
             ready = {name: contender for name, contender in made.items() if isinstance(contender, Contender)}
             budget, samples = self.options.budget, self.options.samples
             bar.reset(len(ready) * (1 + samples))
-            timings = timing.measure(self.world, list(ready.values()), budget, samples, bar.update)
-        results = dict(zip(ready, timings, strict=True))
-        medians = {name: statistics.median(result.samples) for name, result in results.items()}
-        yardsticks = {e.yardstick: medians[e.name] for e in wanted if e.yardstick and e.name in medians}
+            timing.measure(self.world, list(ready.values()), budget, samples, bar.update)
+        yardsticks = {e.yardstick: ready[e.name].seconds for e in wanted if e.yardstick and e.name in ready}
         for name, contender in made.items():
             row = Row(suite, case, name, nbytes)
             if isinstance(contender, str):
                 row.skipped = contender
             else:
-                result = results[name]
-                row.samples, row.calls, row.wrong = result.samples, result.calls, result.wrong
-                row.seconds = medians[name]
-                row.ratio = row.seconds / statistics.median(timings[0].samples)
+                row.samples, row.calls, row.wrong = contender.samples, contender.calls, contender.wrong
+                row.seconds, row.ratio = contender.seconds, contender.seconds / ready[wanted[0].name].seconds
                 row.note, row.figures = contender.note, contender.figures
                 if name.startswith("shmem"):
-                    row.figures |= {f"times_{peer}": medians[name] / each for peer, each in yardsticks.items()}
+                    row.figures |= {f"times_{peer}": row.seconds / each for peer, each in yardsticks.items()}
             yield row
         for contender in ready.values():
             if contender.close:
@@ -142,6 +145,21 @@ class Run:
                 return str(reasons[0])
         assert contender
         return contender
+
+    def memory_used(self) -> dict[str, float]:
+        """Return the bytes in use, as a mean over the ranks. Collective. On a GPU, other programs' count too."""
+        self.device.synchronize()
+        if self.on_gpu:
+            self.xp.get_default_memory_pool().free_all_blocks()
+        self.comm.Barrier()
+        mine: dict[str, float] = {"host_bytes": host_bytes()}
+        if self.on_gpu:
+            mine["device_bytes"] = (self.device.total_memory - self.device.free_memory) / len(self.sharing)
+        return {name: self.comm.allreduce(value) / self.size for name, value in mine.items()}
+
+    def memory_since(self, before: dict[str, float]) -> dict[str, float]:
+        """Return the growth in memory since `memory_used` gave `before`. Collective."""
+        return {name: value - before[name] for name, value in self.memory_used().items()}
 
     def release(self) -> None:
         """Give back the memory of finished cases. Collective."""

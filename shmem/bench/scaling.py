@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from shmem.bench import alltoall, fft, footprint, transpose
+from shmem.bench import alltoall, fft, transpose
 from shmem.bench.options import Grid3
 from shmem.bench.report import Row, bytes_text
 from shmem.bench.run import Entry, Run
@@ -29,11 +29,11 @@ def _measure(run: Run, operation: str, size: str, nbytes: int, entry: Entry) -> 
     """Measure one case. Its memory is both arrays and all that shmem adds, without the expected result."""
 
     def make() -> Contender:
-        before, contender = footprint.used(run), entry.make()
+        before, contender = run.memory_used(), entry.make()
         assert contender.call
         contender.poison()
         contender.call()
-        contender.figures = footprint.since(run, before)
+        contender.figures = run.memory_since(before)
         return contender
 
     (row,) = run.measure("scaling", f"{operation}, {size}", nbytes, [Entry(entry.name, make)])

@@ -9,7 +9,7 @@ import numpy as np
 
 import shmem
 from shmem import system
-from shmem.bench import alltoall, data, footprint
+from shmem.bench import collectives, data
 from shmem.bench.report import Row
 from shmem.bench.run import Run
 
@@ -18,11 +18,11 @@ _MOST_SAMPLES = 3
 
 def _count_wrong(run: Run, team: shmem.Team) -> int:
     """Check a new world with an all-to-all."""
-    values, expected = alltoall.blocks(run, 64)
-    dst, src = alltoall.symmetric_pair(team, values)
+    case = collectives.alltoall(run, 16)
+    dst, src = case.symmetric(team)
     dst.fill(np.nan)
     team.alltoall(dst, src)
-    return int(run.comm.allreduce(data.count_wrong(run.xp, dst, expected)))
+    return int(run.comm.allreduce(data.count_wrong(run.xp, dst, case.expected)))
 
 
 def _row(run: Run, name: str, samples: list[float], wrong: int, figures: dict[str, float]) -> Row:
@@ -39,11 +39,11 @@ def suite(run: Run) -> None:
     samples: list[float] = []
     wrong = 0
     for _ in range(min(run.options.samples, _MOST_SAMPLES)):
-        before = footprint.used(run)
+        before = run.memory_used()
         start = time.perf_counter()
         with shmem.init(backend=run.device.backend) as team:
             samples.append(time.perf_counter() - start)
             if len(samples) == 1:  # later ones reuse what this one frees
-                figures = footprint.since(run, before)
+                figures = run.memory_since(before)
             wrong = max(wrong, _count_wrong(run, team))
     run.report.add(_row(run, "later init", samples, wrong, figures))

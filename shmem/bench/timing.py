@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -33,18 +34,16 @@ class Contender:
     figures: dict[str, float] = field(default_factory=dict)
     calls_made: int = 0
     """Since the last poisoning."""
-
-
-@dataclass
-class Timing:
-    """The measurements of one contender."""
-
-    calls: int
-    """In each sample."""
-    wrong: int
+    calls: int = 0
+    """In each sample. `measure` sets this, `wrong` and `samples`."""
+    wrong: int = 0
     """Elements, on all ranks."""
-    samples: list[float]
+    samples: list[float] = field(default_factory=list)
     """Seconds per call."""
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
 
 
 def sample(world: shmem.Team, contender: Contender, calls: int) -> float:
@@ -85,30 +84,28 @@ def measure(
     budget: float,
     samples: int,
     advance: Callable[[], object] = lambda: None,
-) -> list[Timing]:
+) -> None:
     """Time the contenders alternately, in about `budget` seconds. A slow one gets fewer samples.
 
     The result is checked after a first call, which also warms up, and after the last sample. `advance` is called
     outside the timed parts, `1 + samples` times for each contender.
     """
     share = budget / len(contenders)
-    timings, rounds = [], []
+    rounds = []
     for contender in contenders:
         sample(world, contender, 1)
-        wrong = world.comm.allreduce(contender.count_wrong())
-        calls, each = _calibrate(world, contender, share / samples)
-        timings.append(Timing(calls, wrong, []))
-        rounds.append(samples if calls > 1 else min(samples, max(int(share / each), _FEWEST_SAMPLES)))
+        contender.wrong = world.comm.allreduce(contender.count_wrong())
+        contender.calls, each = _calibrate(world, contender, share / samples)
+        rounds.append(samples if contender.calls > 1 else min(samples, max(int(share / each), _FEWEST_SAMPLES)))
         advance()
     gc.disable()
     try:
         for round_number in range(samples):
-            for contender, timing, count in zip(contenders, timings, rounds, strict=True):
+            for contender, count in zip(contenders, rounds, strict=True):
                 if round_number < count:
-                    timing.samples.append(sample(world, contender, timing.calls))
+                    contender.samples.append(sample(world, contender, contender.calls))
                 if round_number == count - 1:
-                    timing.wrong = max(timing.wrong, world.comm.allreduce(contender.count_wrong()))
+                    contender.wrong = max(contender.wrong, world.comm.allreduce(contender.count_wrong()))
                 advance()
     finally:
         gc.enable()
-    return timings

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +18,11 @@ from shmem.check.trial import Check, Trial, field_of, labels
 _SECONDS = 0.3  # for each row
 
 
-def _mpi_alltoall(world: shmem.Team, dst: Array, src: Array) -> tuple[str, Callable[[], object]]:
-    """Prepare `MPI_Alltoall`, through pinned memory unless MPI takes the arrays. Return its name too."""
-    device, direct = world.device, system.describe_world(world).mpi_takes_arrays
-    arrays = [a if direct else device.empty(a.shape, a.dtype, kind="pinned") for a in (src, dst)]
-    buffers = [[system.MPI.buffer.fromaddress(address(a), a.nbytes), system.MPI.INT64_T] for a in arrays]
+def mpi_alltoall(world: shmem.Team, dst: Array, src: Array, takes_arrays: bool) -> Callable[[], object]:
+    """Prepare `MPI_Alltoall`, through pinned memory unless MPI takes the arrays. The caller keeps both alive."""
+    device = world.device
+    arrays = [a if takes_arrays else device.empty(a.shape, a.dtype, kind="pinned") for a in (src, dst)]
+    buffers = [[system.MPI.buffer.fromaddress(address(a), a.nbytes), system.MPI.FLOAT] for a in arrays]
     exchange = functools.partial(world.comm.Alltoall, *buffers)
 
     def staged() -> None:
@@ -31,17 +30,21 @@ def _mpi_alltoall(world: shmem.Team, dst: Array, src: Array) -> tuple[str, Calla
         exchange()
         device.copy(dst, arrays[1])
 
-    return ("MPI_Alltoall", exchange) if direct else ("MPI_Alltoall through pinned memory", staged)
+    return exchange if takes_arrays else staged
 
 
-def _time(trial: Trial, case: str, peer: str, *contenders: Contender) -> None:
-    """Time shmem's contender and the peer's."""
-    timings = measure(trial.world, contenders, _SECONDS, 5)
-    for name, timing in zip(("shmem", peer), timings, strict=True):
-        if timing.wrong:
-            trial.problems.append(f"{case}: {name} gave {timing.wrong} wrong values")
-    ours, theirs = (statistics.median(timing.samples) for timing in timings)
-    trial.times.append({"case": case, "seconds": ours, "peer": peer, "peer_seconds": theirs})
+def _peer(world: shmem.Team, dst: Array, src: Array) -> tuple[str, Callable[[], object]]:
+    takes_arrays = system.describe_world(world).mpi_takes_arrays
+    name = "MPI_Alltoall" if takes_arrays else "MPI_Alltoall through pinned memory"
+    return name, mpi_alltoall(world, dst, src, takes_arrays)
+
+
+def _time(trial: Trial, case: str, peer: str, ours: Contender, theirs: Contender) -> None:
+    measure(trial.world, [ours, theirs], _SECONDS, 5)
+    for name, contender in ("shmem", ours), (peer, theirs):
+        if contender.wrong:
+            trial.problems.append(f"{case}: {name} gave {contender.wrong} wrong values")
+    trial.times.append({"case": case, "seconds": ours.seconds, "peer": peer, "peer_seconds": theirs.seconds})
 
 
 def _time_alltoall(trial: Trial, count: int) -> None:
@@ -52,7 +55,7 @@ def _time_alltoall(trial: Trial, count: int) -> None:
     def contender(call: Callable[[], object], dst: Array) -> Contender:
         return Contender(call, lambda: trial.poison(dst), lambda: int((world.device.to_host(dst) != expected).sum()))
 
-    peer, exchange = _mpi_alltoall(world, theirs, src)
+    peer, exchange = _peer(world, theirs, src)
     call = functools.partial(world.alltoall, ours, src)
     _time(trial, f"alltoall, {8 * count:,} bytes a peer", peer, contender(call, ours), contender(exchange, theirs))
 
@@ -73,7 +76,7 @@ def fft(trial: Trial) -> None:
     depth = max(min(target, target**3 // (rows * edge)), 1)  # a rank's share does not grow with the job
     u = trial.upload(field_of((rows, edge, depth), np.complex64, world.rank))
     packed, columns = xp.empty((size, rows, rows, depth), np.complex64), xp.empty((edge, rows, depth), np.complex64)
-    name, exchange = _mpi_alltoall(world, columns, packed)
+    name, exchange = _peer(world, columns, packed)
 
     def plain() -> Array:
         packed[...] = library.fft2(u).reshape(rows, size, rows, depth).transpose(1, 0, 2, 3)
