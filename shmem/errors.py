@@ -94,17 +94,12 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
 
 
-def group_ranks(texts: Sequence[str | None]) -> list[tuple[str, str]]:
-    """Pairs of named ranks and the text that they share, the smallest group first."""
+def contrast(texts: Sequence[str | None], separator: str = " ") -> str:
+    """'rank 2 passed 8 float64, ranks 0 and 1 passed 8 float32' from one text per rank, the smallest group first."""
     groups: dict[str, list[int]] = {}
     for rank, text in enumerate(texts):
         if text is not None:
             groups.setdefault(text, []).append(rank)
-    return [(name_ranks(ranks), text) for text, ranks in sorted(groups.items(), key=lambda g: len(g[1]))]
-
-
-def contrast(texts: Sequence[str | None], separator: str = " ") -> str:
-    """'rank 2 passed 8 float64, ranks 0 and 1 passed 8 float32' from one text per rank."""
-    groups = group_ranks(texts)
-    shown = [f"{ranks}{separator}{text}" for ranks, text in groups[:6]]
+    smallest = sorted(groups, key=lambda text: len(groups[text]))[:6]
+    shown = [f"{name_ranks(groups[text])}{separator}{text}" for text in smallest]
     return ", ".join(shown + ([f"and {len(groups) - 6} more variants"] if len(groups) > 6 else []))

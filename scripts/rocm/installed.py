@@ -10,7 +10,7 @@ import cupy.cuda.cufft
 
 import shmem
 from shmem import _gpu
-from shmem._device.backends import hazards
+from shmem._device.backends import runtime
 
 
 def scratch_bytes(binary: bytes) -> int:
@@ -21,7 +21,7 @@ def scratch_bytes(binary: bytes) -> int:
 
 def main() -> None:
     assert _gpu.BACKEND == "hip" and cupy.cuda.runtime.is_hip
-    assert not hazards.two_runtimes(), hazards.two_runtimes()
+    assert not runtime.two_runtimes(), runtime.two_runtimes()
     binary = Path(_gpu.__file__).read_bytes()
     targets = sorted({name.decode() for name in re.findall(rb"amdgcn-amd-amdhsa--(gfx[0-9a-f]+)", binary)})
     print(f"  CuPy {cupy.__version__} and shmem, built for {', '.join(targets)}, share one HIP runtime")

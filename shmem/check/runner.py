@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import os
 import sys
 import threading
@@ -40,11 +41,7 @@ class _Broken(Exception):
 class Runner:
     """Runs checks on all ranks of `COMM_WORLD`.
 
-    Parameters
-    ----------
-    limits : Limits
-    on_hang : callable
-        Gets the result of a step that is stuck inside MPI or the driver, just before this process ends.
+    `on_hang` gets the result of a step that is stuck inside MPI or the driver, just before this process ends.
     """
 
     def __init__(self, limits: Limits, on_hang: Callable[[Result], None]) -> None:
@@ -85,9 +82,8 @@ class Runner:
         with contextlib.ExitStack() as stack:
             worlds: list[shmem.Team] = []
 
-            def start() -> Result:
+            def start() -> None:
                 worlds.append(stack.enter_context(shmem.init(transport=route, timeout=self._limits.wait)))
-                return Result("init", route, PASSED)
 
             result, broken = self._step("init", route, start, stack)
             if broken:
@@ -95,26 +91,21 @@ class Runner:
                 yield result
             while pending and not broken:
                 name = next(iter(pending))
-                trial, check = Trial(worlds[0], self._limits), pending.pop(name)
-                result, broken = self._step(name, route, lambda: _attempt(name, route, check, trial), stack)  # noqa: B023
+                attempt = functools.partial(_attempt, name, route, pending.pop(name), Trial(worlds[0], self._limits))
+                result, broken = self._step(name, route, attempt, stack)
                 yield result
-
-            def close() -> Result:
-                stack.close()
-                return Result("close", route, PASSED)
-
-            result, broken = self._step("close", route, close, stack)
+            result, broken = self._step("close", route, stack.close, stack)
             if broken:
                 yield result
 
     def _step(
-        self, name: str, route: str, work: Callable[[], Result], stack: contextlib.ExitStack
+        self, name: str, route: str, work: Callable[[], Result | None], stack: contextlib.ExitStack
     ) -> tuple[Result, bool]:
         """Return the ranks' common result, and whether an error has closed the world."""
         with self.bounded(name, route):
             report = None  # the lowest comes first: an error of its own, a wait for such a rank, wrong data
             try:
-                result = work()
+                result = work() or Result(name, route, PASSED)
                 report = (2, result.detail) if result.outcome == FAILED else None
             except Exception as error:
                 report = int(isinstance(error, shmem.WaitTimeoutError)), f"{type(error).__name__}: {error}"

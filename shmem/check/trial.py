@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -82,7 +81,7 @@ class Trial:
         if wrong.any():
             first = tuple(map(int, np.argwhere(wrong)[0]))
             self.problems.append(
-                f"{what}: {np.count_nonzero(wrong)} of {math.prod(found.shape)} values are wrong; "
+                f"{what}: {np.count_nonzero(wrong)} of {found.size} values are wrong; "
                 f"at {list(first)} is {found[first]}, not {expected[first]}"
             )
 

@@ -10,7 +10,7 @@ import pytest
 
 import shmem
 from shmem._device import float_atomics
-from shmem._device.backends import GpuBackend, HostBackend, hazards, runtime
+from shmem._device.backends import GpuBackend, HostBackend, runtime
 from shmem._device.backends.gpu import Origin
 
 
@@ -41,9 +41,9 @@ def test_two_runtimes_are_named_with_the_order_that_works(load, monkeypatch):
     load("torch/lib/libamdhip64.so")
     with pytest.raises(shmem.UnsupportedError, match=r"2 HIP runtimes .*rocm/lib.*torch/lib.* import torch before"):
         shmem.Device("hip")
-    hazards.check_same_runtime(np.ndarray)
+    runtime.check_same_runtime(np.ndarray)
     with pytest.raises(shmem.UnsupportedError, match="PyTorch's Stream cannot be used"):
-        hazards.check_same_runtime(type("Stream", (), {"__module__": "torch.cuda.streams"}))
+        runtime.check_same_runtime(type("Stream", (), {"__module__": "torch.cuda.streams"}))
 
 
 class Downloadable(np.ndarray):

@@ -15,7 +15,7 @@ import numpy as np
 from shmem._arguments import brief
 from shmem._device import dlpack, frameworks, machine
 from shmem._device.arrays import Array, Buffer, Move, host_view, span
-from shmem._device.backends import hazards, runtime
+from shmem._device.backends import runtime
 from shmem._device.backends.base import Atomic, Backend, Block, HasStream, Properties, RawEvent, RawStream
 from shmem._device.backends.finalizers import Owner
 from shmem._waiting import progress
@@ -40,7 +40,7 @@ class GpuBackend(Backend):
         self.native, self.cupy = runtime.load(name)
         self.name, self.index, self.count = name, index, self.native.device_count()
         self.xp, self.current_stream = self.cupy, runtime.current_stream_finder(self.cupy)
-        if self.name == "hip" and (problem := hazards.two_runtimes()):
+        if self.name == "hip" and (problem := runtime.two_runtimes()):
             warnings.warn(problem, RuntimeWarning, stacklevel=2)
         if make_current:
             self.cupy.cuda.Device(index).use()
@@ -52,7 +52,7 @@ class GpuBackend(Backend):
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         low, high = self.properties.priority_range
         self.high, self.low, self.side = (self.new_stream(priority, True) for priority in (high, low, high))
-        self.stream_types = (HasStream, self.cupy.cuda.Stream, self.cupy.cuda.ExternalStream)
+        self._cupy_streams = (self.cupy.cuda.Stream, self.cupy.cuda.ExternalStream)
         self._spare_answers = [self._new_answer()]
         Owner.watch(self)
         self.fault_checks.append(Owner.catch_up)
@@ -69,7 +69,7 @@ class GpuBackend(Backend):
 
     def buffer(self, value: Any, name: str, *, written: bool = False) -> Buffer:
         if self.name == "hip" and not isinstance(value, (self.cupy.ndarray, np.ndarray)) and dlpack.on_gpu(value):
-            hazards.check_same_runtime(type(value))
+            runtime.check_same_runtime(type(value))
         owner = None if type(value) is self.cupy.ndarray else self.stream_of(value)
         if owner is None:
             buffer = super().buffer(value, name, written=written)
@@ -97,10 +97,10 @@ class GpuBackend(Backend):
             if stream._raw is None:
                 raise ClosedError("the stream's device has been closed")
             device, raw = stream._backend.index, stream._raw
-        elif isinstance(stream, self.stream_types[1:]):
+        elif isinstance(stream, self._cupy_streams):
             device, raw = stream.device_id, stream
         elif isinstance(getattr(stream, "cuda_stream", None), int):  # PyTorch, on ROCm too
-            hazards.check_same_runtime(type(stream))
+            runtime.check_same_runtime(type(stream))
             device, raw = (stream.device.index, runtime.cupy_stream(self.cupy, stream.cuda_stream, self.index, stream))
         else:
             raise TypeError(f"stream must be a {self.name} stream of shmem, CuPy or PyTorch, not {brief(stream)}")
@@ -119,7 +119,7 @@ class GpuBackend(Backend):
     @functools.cached_property
     def _has_one_runtime(self) -> bool:
         """First asked once PyTorch has loaded its own."""
-        return self.name != "hip" or not hazards.two_runtimes()
+        return self.name != "hip" or not runtime.two_runtimes()
 
     def stream_of(self, value: Any) -> RawStream | None:
         """`torch_stream`, if the value is a tensor that work on a stream can reach."""

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from shmem._device.backends import hazards
 from shmem.errors import DeviceError, UnsupportedError
 
 _DRIVER_FILES = {"hip": ("/dev/kfd",), "cuda": ("/dev/nvidiactl", "/dev/dxg")}
 _CUPY_EXTRAS = {"hip": "rocm7 or rocm5, or on ROCm 6 a build of 'cupy<14'", "cuda": "cuda13 or cuda12"}
+_HIP_LIBRARY = re.compile(r" (/.*/libamdhip64(?:-\w+)?\.so[.\d]*)$", re.MULTILINE)
+_cleared: set[type] = set()
 
 
 def installed_gpus() -> list[str]:
@@ -28,7 +31,7 @@ def load(wanted: str = "auto") -> tuple[Any, Any]:
             raise DeviceError("it counts 0 devices")
     except DeviceError as error:
         advice = "Check the driver, and that the job was given a GPU (CUDA_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES)."
-        if problem := hazards.two_runtimes():
+        if problem := two_runtimes():
             advice = f"The likely cause: {problem}"
         raise UnsupportedError(f"the {native.BACKEND} runtime finds no device ({error}). {advice}") from error
     return native, _cupy(native.BACKEND)
@@ -64,6 +67,27 @@ def _cupy(backend: str) -> Any:
         problem = "is not installed" if absent else f"does not work ({' '.join(str(error).split())[:300]})"
         raise UnsupportedError(f"CuPy {problem}. {remedy}") from error
     raise UnsupportedError(f"CuPy was built for {'ROCm' if is_hip else 'CUDA'}, but the GPU is {backend}. {remedy}")
+
+
+def two_runtimes() -> str | None:
+    """What is wrong and the remedy, if this process has loaded more than one HIP runtime."""
+    paths = sorted(set(_HIP_LIBRARY.findall(Path("/proc/self/maps").read_text())))
+    if len(paths) < 2:
+        return None
+    return (
+        f"this process has loaded {len(paths)} HIP runtimes ({', '.join(paths)}), which share neither streams nor "
+        "memory, and the one that starts later may find no GPU. PyTorch's wheels bring their own: import torch "
+        "before cupy, mpi4py.MPI and shmem.init, and take a wheel for the major version of your ROCm."
+    )
+
+
+def check_same_runtime(kind: type) -> None:
+    """Raise if a stream or GPU array of that type is PyTorch's, and may belong to another runtime than ours."""
+    if kind in _cleared:
+        return
+    if any(base.__module__.startswith("torch") for base in kind.__mro__) and (problem := two_runtimes()):
+        raise UnsupportedError(f"PyTorch's {kind.__name__} cannot be used: {problem}")
+    _cleared.add(kind)
 
 
 def _major(cupy: Any) -> int:

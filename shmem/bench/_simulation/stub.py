@@ -244,13 +244,13 @@ def install(size: int) -> Job:
         job.traffic.collectives += 1
         return _Handle()
 
-    @ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_int)
     def on_goodbye(comm: int, greeting: int, nbytes: int, peer: int, tag: int) -> None:
         """Python receives the answers to these."""
         job.comms[comm]._sent[peer, tag] = ctypes.string_at(greeting, nbytes)
 
-    vars(job.native)["kept"] = on_goodbye
-    ctypes.c_void_p.in_dll(job.native, "on_goodbye").value = ctypes.cast(on_goodbye, ctypes.c_void_p).value
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_int)
+    callback = vars(job.native)["kept"] = signature(on_goodbye)
+    ctypes.c_void_p.in_dll(job.native, "on_goodbye").value = ctypes.cast(callback, ctypes.c_void_p).value
     functions = [ctypes.cast(job.native[name], ctypes.c_void_p).value for name in ("isend", "irecv", "test")]
     vars(mpi)["_functions"] = lambda: [*functions, 0]  # no wait lasts, so native code never probes
     vars(MPI).update(
