@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from shmem._device.arrays import Buffer, host_view
-from shmem.fft import _executor
+from shmem.fft import _implementation
 from shmem.fft._local import runtime
 from shmem.fft._local.gpu import GpuLibrary
 
@@ -156,10 +156,10 @@ def emulate_gpu(monkeypatch, team, quirks, small_bytes=0):
         library.small_bytes = small_bytes or 1
         return library
 
-    def setting_of(state, recipe, plain=_executor.setting_of):
+    def setting_of(state, recipe, plain=_implementation.setting_of):
         setting = plain(state, recipe)
         return setting._replace(pushes=False, queues=setting.pushes) if on_host else setting
 
     monkeypatch.setattr("shmem.fft._local.vendor.gather._MAX_BLOCKS", 7)
-    monkeypatch.setattr(_executor, "make_library", make_library)
-    monkeypatch.setattr(_executor, "setting_of", setting_of)
+    monkeypatch.setattr(_implementation, "make_library", make_library)
+    monkeypatch.setattr(_implementation, "setting_of", setting_of)

@@ -69,7 +69,7 @@ def assert_generated(plan, library_axes=()):
         axes = {int(axis) for axis in re.findall(r"axis (\d+)", transforms)}
         assert ("generated" in computed_by) == bool(axes - set(library_axes)), plan.report()
         assert ("FFT" in computed_by) == bool(axes & set(library_axes)), plan.report()
-    assert library_axes or not plan._executor.library._plans, "a call has made a plan of the FFT library"
+    assert library_axes or not plan._implementation.library._plans, "a call has made a plan of the FFT library"
 
 
 def noise(shape, dtype, *origin):

@@ -14,7 +14,7 @@ from shmem._engine import entry
 from shmem._engine.entry import Call
 from shmem._protocol.signature import Op
 from shmem._waiting.progress import Steps
-from shmem.fft._executor import Executor
+from shmem.fft._implementation import Implementation
 from shmem.fft._planning import stages
 from shmem.fft._planning.passes import Local
 from shmem.fft._planning.stages import Stage
@@ -27,15 +27,15 @@ _ROUTES = ("direct", "mpi", "staged")
 _HEADINGS = ("direction", "stage", "time (ms)", "bytes", "route", "slowest rank")
 
 
-def profile(team: Team, executor: Executor) -> str:
+def profile(team: Team, implementation: Implementation) -> str:
     """Collective."""
-    state, problem = _state_of(team), executor.problem
+    state, problem = _state_of(team), implementation.problem
     arrays: list[Array] = []
 
     def allocate(call: Call) -> Steps[None]:
         with call.backend.current():
-            arrays.append(call.backend.xp.ones(executor.input.shape, problem.dtype))
-            arrays.append(call.backend.xp.empty(executor.output.shape, problem.spectrum.dtype))
+            arrays.append(call.backend.xp.ones(implementation.input.shape, problem.dtype))
+            arrays.append(call.backend.xp.empty(implementation.output.shape, problem.spectrum.dtype))
         return call.agree()
 
     entry.run(state, Op.PROFILE, None, allocate)
@@ -43,13 +43,13 @@ def profile(team: Team, executor: Executor) -> str:
     labels: list[tuple[str, str]] = []
     figures: list[int] = []
     for direction, op, source, target in ("forward", Op.FORWARD, u, spectrum), ("backward", Op.BACKWARD, spectrum, u):
-        rounds = [_time_steps(team, executor, op, source, target) for _ in range(_ROUNDS + 1)][1:]
-        path = executor.stages(op)
+        rounds = [_time_steps(team, implementation, op, source, target) for _ in range(_ROUNDS + 1)][1:]
+        path = implementation.stages(op)
         for number, stage in enumerate(path):
             rows = [(True, stage.describe(), _block_bytes(team, stage), 0)] * bool(stage.operations)
             if number + 1 < len(path) and team.size > 1:
                 text = f"transpose from {stages.name_cut(stage.cut)} to {stages.name_cut(path[number + 1].cut)}"
-                rows.append((False, text, *_traffic(team, stage, path[number + 1], executor.recipe.via)))
+                rows.append((False, text, *_traffic(team, stage, path[number + 1], implementation.recipe.via)))
             for is_local, text, nbytes, routes in rows:
                 labels.append((direction, text))
                 figures += int(np.median([times[number, is_local] for times in rounds])), nbytes, routes
@@ -70,10 +70,12 @@ def profile(team: Team, executor: Executor) -> str:
     )
 
 
-def _time_steps(team: Team, executor: Executor, op: Op, u: Array, out: Array) -> dict[tuple[int, bool], int]:
+def _time_steps(
+    team: Team, implementation: Implementation, op: Op, u: Array, out: Array
+) -> dict[tuple[int, bool], int]:
     """Nanoseconds, by the number of the stage and whether they are its local part. Waits after every step."""
     state = _state_of(team)
-    backend, stream, path = state.backend, state.backend.stream(None), executor.stages(op)
+    backend, stream, path = state.backend, state.backend.stream(None), implementation.stages(op)
     times: dict[tuple[int, bool], int] = collections.defaultdict(int)
     team.barrier()
     latest = time.perf_counter_ns()
@@ -88,7 +90,7 @@ def _time_steps(team: Team, executor: Executor, op: Op, u: Array, out: Array) ->
             times[row] += time.perf_counter_ns() - latest
             latest = time.perf_counter_ns()
 
-    entry.run(state, op, None, lambda call: executor.prepare(call, op, u, out, watch=watch))
+    entry.run(state, op, None, lambda call: implementation.prepare(call, op, u, out, watch=watch))
     return times
 
 

@@ -17,7 +17,7 @@ from shmem._engine.state import TeamState
 from shmem._protocol.signature import Op
 from shmem._waiting.progress import Steps
 from shmem.errors import OutOfMemoryError
-from shmem.fft._executor import Executor
+from shmem.fft._implementation import Implementation
 from shmem.fft._local import runtime
 from shmem.fft._local.generated.generator import Choices
 from shmem.fft._local.generated.source import Line, usual_values
@@ -194,10 +194,13 @@ class Tuner:
         if not self._arrays:
             return math.inf
         try:
-            executor = Executor(self._team, problem, recipe, self._output)
+            implementation = Implementation(self._team, problem, recipe, self._output)
         except OutOfMemoryError:
             return math.inf
-        forms = Form(executor.input.shape, problem.dtype), Form(executor.output.shape, problem.spectrum.dtype)
+        forms = (
+            Form(implementation.input.shape, problem.dtype),
+            Form(implementation.output.shape, problem.spectrum.dtype),
+        )
         with state.backend.current():
             u, spectrum = (
                 a[: f.nbytes].view(f.dtype).reshape(f.shape) for a, f in zip(self._arrays, forms, strict=True)
@@ -207,9 +210,9 @@ class Tuner:
         while len(times) < 2 or (len(times) <= _ROUNDS and sum(times) < _TRIAL_SECONDS):
             self._team.barrier()
             start = time.perf_counter_ns()
-            entry.run(state, Op.FORWARD, None, lambda call: executor.prepare(call, Op.FORWARD, u, spectrum))
-            entry.run(state, Op.BACKWARD, None, lambda call: executor.prepare(call, Op.BACKWARD, spectrum, u))
+            entry.run(state, Op.FORWARD, None, lambda call: implementation.prepare(call, Op.FORWARD, u, spectrum))
+            entry.run(state, Op.BACKWARD, None, lambda call: implementation.prepare(call, Op.BACKWARD, spectrum, u))
             state.backend.finish(state.backend.stream(None))
             times.append(maximum(state, Op.PLAN, time.perf_counter_ns() - start)[0] / 1e9)
-        del self.workspace.needs[executor]
+        del self.workspace.needs[implementation]
         return statistics.median(times[1:])  # the first round warms up

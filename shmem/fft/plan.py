@@ -20,7 +20,7 @@ from shmem._protocol.verdict import same_everywhere
 from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError
 from shmem.fft import _operands, _profile, _tuning
-from shmem.fft._executor import Executor
+from shmem.fft._implementation import Implementation
 from shmem.fft._local.generated.generator import Choices
 from shmem.fft._planning import stages
 from shmem.fft._planning.problem import Problem, as_problem, real_dtype
@@ -135,7 +135,7 @@ class Plan:
         output_grid: Sequence[int] | Layout | None = None,
     ) -> None:
         self.team, self._state = team, _state_of(team)
-        self._executor: Executor | None = None
+        self._implementation: Implementation | None = None
 
         def check(call: Call) -> Steps[_Checked]:
             problem = as_problem(shape, dtype, axes, norm, modes, kinds)
@@ -154,7 +154,7 @@ class Plan:
 
             return steps()
 
-        def make() -> Executor:
+        def make() -> Implementation:
             problem, first, last, kernels = entry.run(self._state, Op.PLAN, None, check)
             self._output_cut, self._chose_grid = last, first is None
             self._tuned: _tuning.Outcome | None = None
@@ -162,18 +162,18 @@ class Plan:
                 recipe = _tuning.default_recipe(
                     self._state, problem, first or stages.grids(problem, team.size)[0], kernels
                 )
-                return Executor(team, problem, recipe, last)
+                return Implementation(team, problem, recipe, last)
             tuner = _tuning.Tuner(team, problem, first, last, kernels)
             self._tuned = tuner.run()
-            tuned = Executor(team, problem, self._tuned.best, last)
+            tuned = Implementation(team, problem, self._tuned.best, last)
             tuner.workspace.shrink(Op.PLAN)
             return tuned
 
-        executor = entry.guarded(self._state, Op.PLAN, make)
-        self._executor, self._problem, self._name = executor, executor.problem, executor.name
-        self._repeat, self._calls = entry.entry_of(self._state).repeat, executor.calls
-        self.input: Layout = grid if isinstance(grid, Layout) else executor.input
-        self.output: Layout = output_grid if isinstance(output_grid, Layout) else executor.output
+        implementation = entry.guarded(self._state, Op.PLAN, make)
+        self._implementation, self._problem, self._name = implementation, implementation.problem, implementation.name
+        self._repeat, self._calls = entry.entry_of(self._state).repeat, implementation.calls
+        self.input: Layout = grid if isinstance(grid, Layout) else implementation.input
+        self.output: Layout = output_grid if isinstance(output_grid, Layout) else implementation.output
         self.input_dtype: np.dtype[Any] = self._problem.dtype
         self.output_dtype: np.dtype[Any] = self._problem.spectrum.dtype
         self.axes: tuple[int, ...] = self._problem.axes
@@ -183,7 +183,7 @@ class Plan:
         self._state.dependents.add(self)
 
     def __repr__(self) -> str:
-        return self._executor.name if self._executor else self._name
+        return self._implementation.name if self._implementation else self._name
 
     @property
     def workspace_bytes(self) -> int:
@@ -191,12 +191,12 @@ class Plan:
 
         The plans of a team share one workspace, as large as the largest of them needs.
         """
-        return self._executor.workspace_bytes if self._executor else 0
+        return self._implementation.workspace_bytes if self._implementation else 0
 
     @property
     def library_bytes(self) -> int:
         """The work areas of the local FFT library on this rank; 0 once closed."""
-        return self._executor.library.nbytes if self._executor else 0
+        return self._implementation.library.nbytes if self._implementation else 0
 
     def report(self) -> str:
         """Describe the plan's choices and memory, and what computes each stage. Not collective.
@@ -208,7 +208,7 @@ class Plan:
         str
         """
         lines = [f"{self}: {self.workspace_bytes} bytes of workspace, {self.library_bytes} for the FFT library"]
-        lines += self._executor.describe() if self._executor else []
+        lines += self._implementation.describe() if self._implementation else []
         if self._tuned:
             lines += [
                 f"  {seconds * 1e3:10.3f} ms forward and back: {recipe}" for recipe, seconds in self._tuned.trials
@@ -469,24 +469,24 @@ class Plan:
         def prepare(call: Call) -> Steps[Array]:
             return self._open().prepare(call, op, u, out, factor)
 
-        executor = self._executor
-        if executor is None:
+        implementation = self._implementation
+        if implementation is None:
             return entry.run(self._state, op, stream, prepare)  # which tells the other ranks
-        return entry.guarded(self._state, op, lambda: executor.run(op, stream, prepare))
+        return entry.guarded(self._state, op, lambda: implementation.run(op, stream, prepare))
 
-    def _open(self) -> Executor:
-        if self._executor is None:
+    def _open(self) -> Implementation:
+        if self._implementation is None:
             raise ClosedError("the plan has been closed")
-        return self._executor
+        return self._implementation
 
     def _discard(self) -> None:
-        self._executor = None
+        self._implementation = None
 
     def close(self) -> None:
         """Release the workspace, as far as no other plan of the team needs it. Collective and idempotent."""
-        executor, self._executor = self._executor, None
-        if executor is not None and self._state.usable:
-            entry.guarded(self._state, Op.CLOSE_PLAN, lambda: executor.release(Op.CLOSE_PLAN))
+        implementation, self._implementation = self._implementation, None
+        if implementation is not None and self._state.usable:
+            entry.guarded(self._state, Op.CLOSE_PLAN, lambda: implementation.release(Op.CLOSE_PLAN))
 
     def __enter__(self) -> Plan:
         return self

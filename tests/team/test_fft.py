@@ -7,7 +7,7 @@ from fft_reference import assert_close, check, forward
 from support import assert_same, delay, need_ranks, pattern, poisoned, random_grid, scatter_strides, upload
 
 import shmem
-from shmem.fft import Plan, _executor, _lowering, _tuning
+from shmem.fft import Plan, _implementation, _lowering, _tuning
 from shmem.fft._planning.steps import Recipe
 from shmem.fft._workspace import Workspace
 
@@ -41,7 +41,7 @@ def test_a_slow_rank_is_neither_overtaken_nor_read_early(team, monkeypatch, dtyp
         return lower(program, *arguments, watched=True, **options)
 
     if team.rank == team.size // 2:
-        monkeypatch.setattr(_executor, "lower", lower_with_delays)
+        monkeypatch.setattr(_implementation, "lower", lower_with_delays)
         monkeypatch.setattr(_lowering, "_watch", lambda _: delay(team.device, 0.002))
     wholes = [pattern((6 * team.size + 1, 2 * team.size, 5), dtype, number) for number in range(3)]
     with Plan(team, wholes[0].shape, dtype) as plan:

@@ -9,7 +9,7 @@ from fft_reference import assert_close, assert_generated, block, check, check_co
 from support import assert_same, poisoned, random_grid
 
 import shmem
-from shmem.fft import Plan, _executor, _tuning
+from shmem.fft import Plan, _implementation, _tuning
 from shmem.fft._local import gpu
 from shmem.fft._local.generated import generator, source
 from shmem.fft._planning.problem import KINDS
@@ -47,7 +47,7 @@ def check_all(plan, seed=0, batch=()):
 
 def vary(monkeypatch, chunks=None, small_bytes=1, **choices):
     """Small arrays take the steps of large ones."""
-    plain_recipe, plain_library = _tuning.default_recipe, _executor.make_library
+    plain_recipe, plain_library = _tuning.default_recipe, _implementation.make_library
 
     def recipe(state, problem, grid, kernels):
         found = plain_recipe(state, problem, grid, kernels._replace(**choices))
@@ -59,7 +59,7 @@ def vary(monkeypatch, chunks=None, small_bytes=1, **choices):
         return library
 
     monkeypatch.setattr(_tuning, "default_recipe", recipe)
-    monkeypatch.setattr(_executor, "make_library", make_library)
+    monkeypatch.setattr(_implementation, "make_library", make_library)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_each_choice_of_tune(world, monkeypatch, choices):
 def test_an_axis_without_a_kernel_goes_to_the_library(world):
     with generated_plan(world, (11, 18, 35), "c8", library_axes=[0]) as plan:
         check_all(plan)
-        assert {"hip": "hipFFT", "cuda": "cuFFT"}[plan._executor.library.runtime.vendor] in plan.report()
+        assert {"hip": "hipFFT", "cuda": "cuFFT"}[plan._implementation.library.runtime.vendor] in plan.report()
 
 
 def test_the_ring_of_planes_wraps(world, monkeypatch):
@@ -113,7 +113,7 @@ def test_messages_need_no_packing(world):
     if world.size == 1 or is_direct(world):
         pytest.skip("needs an MPI route")
     with generated_plan(world, (20, 18, 35), "c8") as plan:
-        designs = [routine.designs[False] for routine in plan._executor._routines.values()]
+        designs = [routine.designs[False] for routine in plan._implementation._routines.values()]
     transfers = [step for design in designs for _, step in design.steps if isinstance(step, TransposeChunk)]
     assert transfers and all(transfer.packed for transfer in transfers)
 

@@ -9,7 +9,7 @@ from fft_reference import check, check_convolve
 from support import random_grid
 
 import shmem
-from shmem.fft import Plan, _executor, _tuning
+from shmem.fft import Plan, _implementation, _tuning
 from shmem.fft._local.runtime import ROCM_QUIRKS, Quirks
 from shmem.fft._planning.problem import KINDS
 from shmem.fft._planning.steps import Recipe
@@ -63,7 +63,7 @@ def random_plan(team, rng):
 def vary_the_steps(monkeypatch, rng):
     """Small arrays take the steps of large ones: chunks, slices, and little room."""
     choices = int(rng.choice([1, 2, 3, 20])), rng.choice([None, None, None, "staged"]), int(rng.integers(1, 3))
-    pruned, small_bytes, plain = bool(rng.integers(2)), int(rng.choice([1, 1, 1 << 20])), _executor.make_library
+    pruned, small_bytes, plain = bool(rng.integers(2)), int(rng.choice([1, 1, 1 << 20])), _implementation.make_library
 
     def make_library(*arguments):
         library = plain(*arguments)
@@ -83,7 +83,7 @@ def vary_the_steps(monkeypatch, rng):
         )
 
     monkeypatch.setattr(_tuning, "default_recipe", recipe)
-    monkeypatch.setattr(_executor, "make_library", make_library)
+    monkeypatch.setattr(_implementation, "make_library", make_library)
 
 
 @pytest.mark.parametrize("seed", range(CASES))

@@ -84,7 +84,7 @@ def test_halos_and_transposes(world, n):
 def test_an_fft_on_generated_kernels(world):
     whole = pattern((64, 64, 64), "c16")
     with shmem.fft.Plan(world, whole.shape, "c16") as plan:
-        if not plan._executor.recipe.kernels:
+        if not plan._implementation.recipe.kernels:
             pytest.skip("needs generated kernels")
         u, spectrum = upload(world, whole[plan.input.slices]), plan.output.empty("c16")
         for name, call in [("forward", lambda: plan.forward(u, spectrum)), ("backward", lambda: plan.backward(spectrum, u))]:

@@ -84,8 +84,8 @@ class _Arrangement(NamedTuple):
     """Why the ranks have given up the generated kernels instead."""
 
 
-class Executor:
-    """Making one is collective, and fails on all ranks or none."""
+class Implementation:
+    """One way to compute a plan. Making one is collective, and fails on all ranks or none."""
 
     def __init__(self, team: Team, problem: Problem, recipe: Recipe, output: Cut | None) -> None:
         self.problem, self._state, self._output_cut = problem, _state_of(team), output
