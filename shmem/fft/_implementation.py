@@ -7,7 +7,6 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,9 +35,12 @@ from shmem.fft._workspace import Workspace
 from shmem.layout._layout import Layout
 from shmem.team import Team, _state_of
 
-_KEPT_ROUTINES = 24
+_KEPT_DESIGNS = 24  # pairs
 
 Batch = tuple[int, ...]
+
+_Designs = dict[tuple[Op, Batch], tuple[Design, ...]]
+"""For each kind of call and batch: the design for separate arrays, and the one for a call in place."""
 
 Watcher = Callable[[Sequence[tuple[int, PlannedStep]]], Generator[object, None, None]]
 """Takes the steps, each with the number of its stage, and yields while one is queued."""
@@ -65,19 +67,10 @@ def setting_of(state: TeamState, recipe: Recipe) -> Setting:
     return Setting(state.rank, state.size, uses_mpi, pushes, state.kernels_can_wait and not uses_mpi, cliques)
 
 
-@dataclass
-class _Routine:
-    """One kind of call with one batch. Designs are by whether the call is in place."""
-
-    signature: Signature
-    detail: str
-    designs: dict[bool, Design]
-
-
 class _Arrangement(NamedTuple):
-    """New routines that all ranks have agreed on, and the workspace that they still lack."""
+    """New designs that all ranks have agreed on, and the workspace that they still lack."""
 
-    routines: dict[tuple[Op, Batch], _Routine]
+    designs: _Designs
     needed: int
     grow_to: int | None
     fault: str | None = None
@@ -90,14 +83,14 @@ class Implementation:
     def __init__(self, team: Team, problem: Problem, recipe: Recipe, output: Cut | None) -> None:
         self.problem, self._state, self._output_cut = problem, _state_of(team), output
         self.path = stages.stages(problem, recipe.grid, output)
-        self.input = _layout(team, recipe.grid, problem.shape)
-        self.output = _layout(team, self.path[-1].cut if output is None else output, problem.spectrum.shape)
+        self.input = Layout._of(team, stages.blocks_of(recipe.grid, problem.shape))
+        self.output = Layout._of(team, stages.blocks_of(output or self.path[-1].cut, problem.spectrum.shape))
         physical, spectral = (self.input, problem.dtype), (self.output, problem.spectrum.dtype)
         self._ends = {Op.FORWARD: (physical, spectral), Op.BACKWARD: (spectral, physical), Op.CONVOLVE: (physical,) * 2}
         self.workspace = Workspace.of(team)
         self.workspace_bytes = self._reserved = 0
         """What this rank needs, and what the neediest does."""
-        self._routines: dict[tuple[Op, Batch], _Routine] = {}
+        self._designs: _Designs = {}
         self._programs, self.calls = self._state.new_owner(self), self._state.new_owner(self)
         """The owners in the team's cache of its programs, and of the calls that repeat them on this workspace."""
         self._follow(recipe, Op.PLAN)
@@ -122,7 +115,7 @@ class Implementation:
         self.workspace.shrink(op)
 
     def _forget(self) -> None:
-        self._routines.clear()
+        self._designs.clear()
         self._state.cache.forget(self._programs)
         self.forget_calls()
 
@@ -136,7 +129,7 @@ class Implementation:
 
     def describe(self) -> list[str]:
         """A line for each stage of `forward`."""
-        lines, fused = [], self._routines[Op.FORWARD, ()].designs[False].fused
+        lines, fused = [], self._designs[Op.FORWARD, ()][False].fused
         for number, stage in enumerate(self.path):
             if stage.operations:
                 text = f"  {stage.describe()}: {self.library.name(stage)}"
@@ -156,26 +149,25 @@ class Implementation:
         nbytes, total = max(stages.largest(*end).nbytes for end in ends), call.backend.memory_info()[1]
         if nbytes * math.prod(batch) > total:
             raise OutOfMemoryError(f"a rank's block has {nbytes * math.prod(batch)} bytes, and its device only {total}")
-        routines, setting = {}, setting_of(self._state, self.recipe)
+        designs, setting = {}, setting_of(self._state, self.recipe)
         with call.backend.current():
             fault = self.library.fault([stage for op in ops for stage in self.stages(op)], self._state.rank)
         for op in ops if fault is None else ():
             path = self.stages(op)
             tasks = [Task(path, batch, in_place, self.recipe, self.library, setting) for in_place in (False, True)]
-            designs = {task.in_place: design_of(task) for task in tasks}
-            routines[op, batch] = _Routine(*self._signature(op, batch), designs)
-            self._program(call, routines[op, batch], in_place=False, profiled=False)
+            designs[op, batch] = tuple(map(design_of, tasks))
+            self._program(call, op, batch, designs[op, batch][False], in_place=False, profiled=False)
 
         def steps() -> Steps[_Arrangement]:
             yield from call.agree(*self._signature(call.op, batch))
             if self.recipe.kernels and (yield from self._state.anyone(call.op.label, fault is not None)):
                 return _Arrangement({}, 0, None, fault or "a kernel has failed on another rank")
-            return _Arrangement(routines, *(yield from self.workspace.survey(call.op.label, _needs(routines))))
+            return _Arrangement(designs, *(yield from self.workspace.survey(call.op.label, _needs(designs))))
 
         return steps()
 
     def _adopt(self, op: Op, arrangement: _Arrangement) -> None:
-        routines, needed, grow_to, fault = arrangement
+        designs, needed, grow_to, fault = arrangement
         if fault:
             self._follow(self.recipe._replace(kernels=None), op)
             text = f"{self.name} uses the FFT library, not generated kernels: {fault}. Please report this"
@@ -183,28 +175,27 @@ class Implementation:
         if grow_to is not None:
             self.workspace.resize(op, grow_to)
         self.workspace.needs[self] = self._reserved = max(needed, self._reserved)
-        self.workspace_bytes = max(self.workspace_bytes, _needs(routines))
-        self._routines |= routines
-        if len(self._routines) > _KEPT_ROUTINES:  # the oldest but the plan's own two: the same on all ranks
-            del self._routines[list(self._routines)[2]]
+        self.workspace_bytes = max(self.workspace_bytes, _needs(designs))
+        self._designs |= designs
+        if len(self._designs) > _KEPT_DESIGNS:  # the oldest but the plan's own two: the same on all ranks
+            del self._designs[list(self._designs)[2]]
             self.forget_calls()
 
-    def _program(self, call: Call, routine: _Routine, *, in_place: bool, profiled: bool) -> Program:
+    def _program(self, call: Call, op: Op, batch: Batch, design: Design, *, in_place: bool, profiled: bool) -> Program:
         """While it is profiled, nothing overlaps."""
         watched = profiled or ranges.are_on()
 
         def build() -> Program:
             if call.captured:
                 raise UnsupportedError("graph capture in place needs one earlier call in place, outside the capture")
-            program, design = Program(self._state, routine.signature, routine.detail), routine.designs[in_place]
+            program = Program(self._state, *self._signature(op, batch))
             with call.backend.current(), call.stream:
                 return lower(program, self.library, design, self.recipe.via, watched=watched, overlaps=not profiled)
 
-        key = int(routine.signature.op), routine.detail, in_place, watched, profiled
-        return call.compiled(key, build, self._programs)
+        return call.compiled((int(op), batch, in_place, watched, profiled), build, self._programs)
 
     def run(self, op: Op, stream: Any, prepare: Callable[[Call], Steps[Any]]) -> Array:
-        """`prepare` leads to our method of that name. The first call with new leading axes makes its program."""
+        """`prepare` leads to our method of that name. The first call with new leading axes makes its designs."""
         result = entry.run(self._state, op, stream, prepare)
         while type(result) is _Arrangement:
             self._adopt(op, result)
@@ -220,8 +211,8 @@ class Implementation:
             call.stay()
         given = call.take(u, "the input")
         batch = _operands.leading_axes(given, "the input", before, in_dtype)
-        routine = self._routines.get((op, batch))
-        if routine is None or self.workspace.buffer.nbytes < self._reserved:
+        designs = self._designs.get((op, batch))
+        if designs is None or self.workspace.buffer.nbytes < self._reserved:
             return self._arrange(call, (op,), batch)
 
         if out is None:
@@ -255,8 +246,8 @@ class Implementation:
                 values = cast[0]
             arrays.factor = backend.xp.broadcast_to(values.array, spectrum.shape)
         is_direct = source is given and target is result
-        program = self._program(call, routine, in_place=overlaps and is_direct, profiled=watch is not None)
-        design = routine.designs[overlaps and is_direct]
+        design = designs[in_place := overlaps and is_direct]
+        program = self._program(call, op, batch, design, in_place=in_place, profiled=watch is not None)
         turns = watch(design.steps) if watch else ranges.each(_range_name(design, *step) for step in design.steps)
         arrays.watch = functools.partial(next, turns, None)
         transform = call.play(program, target, source, workspace, peers, given=arrays)
@@ -291,11 +282,5 @@ def _range_name(design: Design, number: int, step: PlannedStep) -> str:
     return f"stage {number}: {'transpose' if isinstance(step, TransposeChunk) else 'wait'}"
 
 
-def _needs(routines: dict[tuple[Op, Batch], _Routine]) -> int:
-    return max(design.workspace_bytes for routine in routines.values() for design in routine.designs.values())
-
-
-def _layout(team: Team, cut: Cut, shape: tuple[int, ...]) -> Layout:
-    layout = Layout.__new__(Layout)
-    layout._adopt(team, stages.blocks_of(cut, shape))
-    return layout
+def _needs(designs: _Designs) -> int:
+    return max(design.workspace_bytes for pair in designs.values() for design in pair)

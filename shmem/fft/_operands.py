@@ -46,40 +46,32 @@ def empty_in_place(ends: list[tuple[Layout, np.dtype[Any]]], batch: object) -> t
     return u, spectrum
 
 
-def _allocation_of(state: TeamState, array: Array, pointer: int) -> Allocation | None:
+def _allocation_of(state: TeamState, buffer: Buffer) -> Allocation | None:
     """The symmetric allocation that holds the array, whichever team made it."""
     world = state.world
-    if array.size:
-        return world.allocations.get(world.atlas.find(pointer, 1))
-    lease = owner_of(array)  # an empty view may point anywhere
+    if buffer.size:
+        return world.allocations.get(world.atlas.find(buffer.pointer, 1))
+    lease = owner_of(buffer.array)  # an empty view may point anywhere
     return world.allocations.get(lease.address) if isinstance(lease, Lease) else None
 
 
-def in_place_extent(
-    state: TeamState, u: Array, source: int, out: Array, target: int
-) -> Literal["whole", "part"] | None:
-    """Whether a call is between the whole arrays of one `empty_in_place`, or writes a part. Each has its address."""
-    allocation = _allocation_of(state, out, target)
+def _in_place_extent(state: TeamState, given: Buffer, result: Buffer) -> Literal["whole", "part"] | None:
+    """Whether a call is between the whole arrays of one `empty_in_place`, or writes a part."""
+    allocation = _allocation_of(state, result)
     if allocation is None or not isinstance(pair := allocation.carved, _InPlace):
         return None
-    if not pair.is_whole(out, target - allocation.address):
+    if not pair.is_whole(result.array, result.pointer - allocation.address):
         return "part"
-    if _allocation_of(state, u, source) is not allocation:
+    if _allocation_of(state, given) is not allocation:
         return None
-    return "whole" if pair.is_whole(u, source - allocation.address) else "part"
+    return "whole" if pair.is_whole(given.array, given.pointer - allocation.address) else "part"
 
 
 def leading_axes(buffer: Buffer, name: str, layout: Layout, dtype: np.dtype[Any]) -> tuple[int, ...]:
     """Checks that the array is a block of the layout, or a batch of them."""
     if buffer.dtype != dtype:
         raise TypeError(f"{name} has dtype {buffer.dtype}, but {dtype} is expected. Nothing is cast")
-    shape: tuple[int, ...] = buffer.array.shape
-    if shape[-len(layout.shape) :] != layout.shape:
-        raise ValueError(
-            f"{name} has shape {shape}, but {layout.shape} is expected: this rank's block of {layout}, "
-            "after any leading axes"
-        )
-    return shape[: -len(layout.shape)]
+    return layout._leading_axes(buffer, name)
 
 
 def check_in_place(state: TeamState, given: Buffer, result: Buffer, same_layout: bool) -> bool:
@@ -89,7 +81,7 @@ def check_in_place(state: TeamState, given: Buffer, result: Buffer, same_layout:
         if overlaps and not given.is_same(result):
             raise ValueError("out overlaps the input without being it. Pass the same array, or separate ones")
         return overlaps
-    extent = in_place_extent(state, given.array, given.pointer, result.array, result.pointer)
+    extent = _in_place_extent(state, given, result)
     # Both arrays are contiguous, so their fields line up only if they are equally large. That depends on the number
     # of ranks, so we refuse then too.
     if extent == "part":

@@ -25,7 +25,7 @@ from shmem.fft._planning import stages
 from shmem.fft._planning.problem import Form, Problem
 from shmem.fft._planning.stages import Cut
 from shmem.fft._planning.steps import Recipe
-from shmem.fft._workspace import Workspace
+from shmem.fft._workspace import Workspace, maximum
 from shmem.system import progress_bar
 from shmem.team import Team, _state_of
 
@@ -40,18 +40,12 @@ _ROUNDS = 5
 _TRIAL_SECONDS = 1.0  # after which a slow candidate gets no further round
 
 
-class Trial(NamedTuple):
-    recipe: Recipe
-    seconds: float
-    """The slowest rank's median for a forward and a backward transform; infinite if memory ran out."""
-
-
 class Outcome(NamedTuple):
     """What tuning has found."""
 
     best: Recipe
-    trials: list[Trial]
-    """The fastest first."""
+    seconds: dict[Recipe, float]
+    """The slowest rank's median for a forward and a backward transform; infinite if memory ran out."""
     faster_grid: Cut | None
     """A grid that beat the others, but splits an axis that the default keeps whole."""
 
@@ -88,14 +82,6 @@ def can_prune(problem: Problem, grid: Cut) -> bool:
     path = stages.stages(problem, grid)
     truncated = [[t.axis for t in stage.transforms if t.is_fourier and t.truncates] for stage in path]
     return len(problem.axes) == 3 and truncated == [[-1, -2], [-3]] and stages.ranks_of(grid) > 1
-
-
-def maximum(state: TeamState, op: Op, *numbers: int) -> list[int]:
-    def steps(call: Call) -> Steps[list[int]]:
-        yield from call.agree()
-        return (yield from state.maximum(op.label, numbers))
-
-    return entry.run(state, op, None, steps)
 
 
 class Tuner:
@@ -138,8 +124,7 @@ class Tuner:
         if state.backend.cupy and not best.kernels and can_prune(problem, best.grid):
             best = self._best_of([best._replace(pruned=not best.pruned)])
         self._arrays.clear()
-        trials = sorted((Trial(*item) for item in self._seconds.items()), key=lambda trial: trial.seconds)
-        return Outcome(best, trials, faster_grid)
+        return Outcome(best, self._seconds, faster_grid)
 
     def _best_kernels(self, best: Recipe, usual: Choices) -> Recipe:
         """Other shapes of the kernels; then the FFT library for each stage, and for all."""

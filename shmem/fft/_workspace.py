@@ -11,12 +11,23 @@ import numpy as np
 from shmem._device.arrays import Buffer
 from shmem._engine import entry
 from shmem._engine.entry import Call
+from shmem._engine.state import TeamState
 from shmem._protocol.signature import Op
 from shmem._waiting.progress import Steps
 from shmem.errors import OutOfMemoryError, agreed
 from shmem.team import Team, _state_of
 
 _SLACK = 1.15  # a workspace that is at most this much too large is not worth replacing
+
+
+def maximum(state: TeamState, op: Op, *numbers: int) -> list[int]:
+    """A collective call that finds the largest of each number over the ranks."""
+
+    def steps(call: Call) -> Steps[list[int]]:
+        yield from call.agree()
+        return (yield from state.maximum(op.label, numbers))
+
+    return entry.run(state, op, None, steps)
 
 
 class User(Protocol):
@@ -72,13 +83,7 @@ class Workspace:
 
     def shrink(self, op: Op) -> None:
         """Collective: gives back what the remaining users do not need."""
-
-        def measure(call: Call) -> Steps[list[int]]:
-            yield from call.agree()
-            mine = max(self.needs.values(), default=0), self.buffer.nbytes
-            return (yield from self._state.maximum(op.label, mine))
-
-        needed, size = entry.run(self._state, op, None, measure)
+        needed, size = maximum(self._state, op, max(self.needs.values(), default=0), self.buffer.nbytes)
         if size > needed * _SLACK:
             with contextlib.suppress(OutOfMemoryError):  # a close has nobody to tell
                 self.resize(op, needed)

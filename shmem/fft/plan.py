@@ -159,10 +159,8 @@ class Plan:
             self._output_cut, self._chose_grid = last, first is None
             self._tuned: _tuning.Outcome | None = None
             if not tune:
-                recipe = _tuning.default_recipe(
-                    self._state, problem, first or stages.grids(problem, team.size)[0], kernels
-                )
-                return Implementation(team, problem, recipe, last)
+                cut = first or stages.grids(problem, team.size)[0]
+                return Implementation(team, problem, _tuning.default_recipe(self._state, problem, cut, kernels), last)
             tuner = _tuning.Tuner(team, problem, first, last, kernels)
             self._tuned = tuner.run()
             tuned = Implementation(team, problem, self._tuned.best, last)
@@ -210,9 +208,8 @@ class Plan:
         lines = [f"{self}: {self.workspace_bytes} bytes of workspace, {self.library_bytes} for the FFT library"]
         lines += self._implementation.describe() if self._implementation else []
         if self._tuned:
-            lines += [
-                f"  {seconds * 1e3:10.3f} ms forward and back: {recipe}" for recipe, seconds in self._tuned.trials
-            ]
+            for recipe, seconds in sorted(self._tuned.seconds.items(), key=lambda trial: trial[1]):
+                lines.append(f"  {seconds * 1e3:10.3f} ms forward and back: {recipe}")
             if self._tuned.faster_grid:
                 lines.append(
                     f"  grid={self._tuned.faster_grid} was faster, but splits an axis that the default keeps whole"
@@ -317,10 +314,8 @@ class Plan:
         True
         """
         self._open()
-        element, transforms = (
-            real_dtype(self.input_dtype) if dtype is None else np.dtype(dtype),
-            self._problem.transforms,
-        )
+        element = real_dtype(self.input_dtype) if dtype is None else np.dtype(dtype)
+        transforms = self._problem.transforms
         if element.kind not in "iufc":
             raise TypeError(f"dtype {element} must be one of numbers")
         largest = math.prod(int(t.weights(slice(0, min(t.compact, 2)), self.norm).max()) for t in transforms.values())
@@ -334,11 +329,9 @@ class Plan:
             return functools.reduce(operator.mul, lines)
 
     def _along(self, axis: int, line: Array) -> Array:
-        backend = self._state.backend
+        backend, shape = self._state.backend, [line.size if a == axis else 1 for a in range(len(self.input.shape))]
         with backend.current():
-            return backend.xp.asarray(
-                line.reshape([line.size if a == axis else 1 for a in range(len(self.input.shape))])
-            )
+            return backend.xp.asarray(line.reshape(shape))
 
     def empty_in_place(self, *, batch: int | Sequence[int] = ()) -> tuple[Array, Array]:
         """Allocate an input and an output that share their memory. Collective.

@@ -17,7 +17,6 @@ Block = tuple[range, ...]
 
 
 def extents(block: Block) -> tuple[int, ...]:
-    """The shape of a block."""
     return tuple(map(len, block))
 
 
@@ -31,20 +30,24 @@ def name_block(block: Block) -> str:
     return f"[{', '.join(f'{r.start}:{r.stop}' for r in block)}]"
 
 
+def divisors(number: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
 @functools.lru_cache(maxsize=64)
 def balanced_factors(number: int, count: int) -> tuple[int, ...]:
     """The `count` factors of a number that lie closest together, largest first, as `MPI_Dims_create` specifies.
 
     MPI libraries differ in what they return, and a layout must be the same on all of them.
     """
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    divisors = sorted({*small, *(number // n for n in small)})
+    candidates = divisors(number)
 
     def factorings(rest: int, slots: int, largest: int) -> Iterator[tuple[int, ...]]:
         if rest == 1:
             yield (1,) * slots
             return
-        for factor in divisors:
+        for factor in candidates:
             if factor <= largest and rest % factor == 0 and factor**slots >= rest:
                 yield from ((factor, *tail) for tail in factorings(rest // factor, slots - 1, factor))
 
@@ -121,10 +124,10 @@ class TableDecomposition(Decomposition):
         self.shape, self.starts, self.stops = tuple(shape), starts, stops
 
     def __str__(self) -> str:
-        return f"slices {self.digest}"
+        return f"slices {self._digest}"
 
     @functools.cached_property
-    def digest(self) -> str:
+    def _digest(self) -> str:
         """A short name for the table, the same in every process."""
         return hashlib.blake2b(np.stack([self.starts, self.stops]).astype("<i8").tobytes(), digest_size=8).hexdigest()
 

@@ -43,24 +43,18 @@ def as_grid(value: object, ndim: int, size: int) -> tuple[int, ...]:
     )
 
 
-def as_batch(value: object) -> tuple[int, ...]:
-    """The shape of the leading axes, from one length or several."""
-    batch = as_ints(value, "batch")
-    if len(batch) >= _MOST_AXES or min(batch, default=0) < 0:
-        raise ValueError(f"batch {brief(batch)} must be fewer than {_MOST_AXES} lengths, none of them negative")
-    check_addressable([length for length in batch if length])
-    return batch
-
-
 def agree_on_batch(team: Team, value: object) -> tuple[int, ...]:
-    """`as_batch` for a ragged allocation, which would not notice different leading axes. Collective."""
+    """The leading axes of a ragged allocation, which would not notice if they differed. Collective."""
     if isinstance(value, tuple) and not value:
         return ()
     batch: tuple[int, ...] = ()
 
     def prepare(call: Call) -> Steps[None]:
         nonlocal batch
-        batch = as_batch(value)
+        batch = as_ints(value, "batch")
+        if len(batch) >= _MOST_AXES or min(batch, default=0) < 0:
+            raise ValueError(f"batch {brief(batch)} must be fewer than {_MOST_AXES} lengths, none of them negative")
+        check_addressable([length for length in batch if length])
         return call.agree(Signature(Op.ALLOCATE, argument=fingerprint(batch)), f"batch={batch}")
 
     entry.run(_state_of(team), Op.ALLOCATE, None, prepare)
@@ -69,11 +63,9 @@ def agree_on_batch(team: Team, value: object) -> tuple[int, ...]:
 
 def allocate_batch(team: Team, allocate: Callable[..., Array], shape: Sequence[int], dtype: Any, batch: Any) -> Array:
     """A ragged array from the team's `empty` or `zeros`, with leading axes that the ranks agree on. Collective."""
-
-    def both_calls() -> Array:
-        return allocate((*agree_on_batch(team, batch), *shape), dtype, ragged=True)
-
-    return entry.guarded(_state_of(team), Op.ALLOCATE, both_calls)
+    return entry.guarded(
+        _state_of(team), Op.ALLOCATE, lambda: allocate((*agree_on_batch(team, batch), *shape), dtype, ragged=True)
+    )
 
 
 def check_addressable(shape: Sequence[int]) -> None:
@@ -138,6 +130,12 @@ class Layout:
         global_shape = _as_global_shape(shape)
         self._adopt(team, GridDecomposition(global_shape, as_grid(grid, len(global_shape), team.size)))
 
+    @classmethod
+    def _of(cls, team: Team, blocks: Decomposition) -> Layout:
+        layout = cls.__new__(cls)
+        layout._adopt(team, blocks)
+        return layout
+
     def _adopt(self, team: Team, blocks: Decomposition) -> None:
         self.team, self._blocks = team, blocks
         self._owners: Owners | None = None
@@ -185,10 +183,8 @@ class Layout:
         (slice(0, 5, None), slice(0, 8, None))
         """
         state = _state_of(team)
-        layout = cls.__new__(cls)
         blocks = entry.run(state, Op.LAYOUT, None, lambda call: _tiling.collect(call, _as_global_shape(shape), slices))
-        layout._adopt(team, blocks)
-        return layout
+        return cls._of(team, blocks)
 
     def __repr__(self) -> str:
         return self._blocks.name
@@ -348,12 +344,17 @@ class Layout:
     def _take(self, call: Call, value: object, name: str, *, written: bool = False) -> Buffer:
         """An argument that must be this rank's block, after any leading axes."""
         buffer = call.take(value, name, written=written)
-        if buffer.array.shape[-len(self.shape) :] != self.shape:
+        self._leading_axes(buffer, name)
+        return buffer
+
+    def _leading_axes(self, buffer: Buffer, name: str) -> tuple[int, ...]:
+        shape: tuple[int, ...] = buffer.array.shape
+        if shape[-len(self.shape) :] != self.shape:
             raise ValueError(
-                f"{name} has shape {buffer.array.shape}, but {self.shape} is expected: this rank's block of {self}, "
+                f"{name} has shape {shape}, but {self.shape} is expected: this rank's block of {self}, "
                 "after any leading axes"
             )
-        return buffer
+        return shape[: -len(self.shape)]
 
     def gather(self, a: Array, root: int | None = None) -> Array | None:
         """Collect the whole array in NumPy. Collective.

@@ -113,7 +113,7 @@ def test_messages_need_no_packing(world):
     if world.size == 1 or is_direct(world):
         pytest.skip("needs an MPI route")
     with generated_plan(world, (20, 18, 35), "c8") as plan:
-        designs = [routine.designs[False] for routine in plan._implementation._routines.values()]
+        designs = [pair[False] for pair in plan._implementation._designs.values()]
     transfers = [step for design in designs for _, step in design.steps if isinstance(step, TransposeChunk)]
     assert transfers and all(transfer.packed for transfer in transfers)
 

@@ -168,7 +168,7 @@ def test_weights_refuse_a_dtype_that_would_overflow(world):
         (ValueError, "one number for each of the axes", {"modes": (4,)}),
         (ValueError, "from 1 to 8 modes of axis 1", {"modes": (4, 9)}),
         (ValueError, "from 1 to 8 modes of axis 0", {"modes": (0, 4)}),
-        (ValueError, r"modes \(inf, 4\)", {"modes": (10**5000, 4)}),
+        (ValueError, r"modes \(about 10\*\*5000, 4\)", {"modes": (10**5000, 4)}),
         (TypeError, "modes must be", {"modes": (4.0, 4)}),
         (TypeError, "modes must be a sequence, not a dict", {"axes": (1,), "modes": {1: 4}}),
         (TypeError, "axes must be a sequence, not a set", {"axes": {1, 0}, "modes": (4, 6)}),

@@ -48,9 +48,8 @@ class GpuLibrary(Library):
 
     def fault(self, stages: Sequence[Stage], turn: int) -> str | None:
         passes = [work for stage in stages for work in self.passes(stage.operations, stage.before.dtype)]
-        new = list(
-            {p.kernel: p for p in passes if isinstance(p, GeneratedPass) and self._key(p) not in _sound}.values()
-        )
+        generated = {p.kernel: p for p in passes if isinstance(p, GeneratedPass)}
+        new = [work for kernel, work in generated.items() if (self.runtime.index, kernel) not in _sound]
         if not self._generator or not new:
             return None
         for work in new[turn % len(new) :] + new[: turn % len(new)]:  # so that a node's ranks share the compiling
@@ -64,11 +63,8 @@ class GpuLibrary(Library):
         for work in new:
             if difference := check.difference(self.runtime, work, reference):
                 return f"the kernel for {work.kernel} {difference}"
-            _sound.add(self._key(work))
+            _sound.add((self.runtime.index, work.kernel))
         return None
-
-    def _key(self, work: GeneratedPass) -> tuple[int, Kernel]:
-        return self.runtime.index, work.kernel
 
     def name(self, stage: Stage) -> str:
         library = "hipFFT" if self.runtime.vendor == "hip" else "cuFFT"

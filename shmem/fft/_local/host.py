@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from shmem import _host
 from shmem._device.arrays import Array
 from shmem._device.backends.host import host_array
 from shmem.fft._planning.passes import Library, Pass, Where
-from shmem.fft._planning.problem import Form, Transform, complex_dtype, real_dtype
+from shmem.fft._planning.problem import Form, Transform, complex_dtype, real_dtype, transformed
 from shmem.fft._planning.stages import Operation
 from shmem.fft._planning.views import Action, Memory, View
 
@@ -83,7 +82,7 @@ class _Tiled(Pass):
         self.order = ()
 
     def result(self, form: Form) -> Form:
-        return functools.reduce(lambda before, transform: transform.result(before), self._transforms, form)
+        return transformed(form, self._transforms)
 
     def compile(self, dst: View, src: View, where: Where) -> list[Action]:
         library, ndim = self._library, len(src.shape)

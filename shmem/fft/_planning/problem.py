@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmem import _settings
-from shmem._arguments import as_ints, as_items, as_shape
+from shmem._arguments import as_ints, as_items, as_shape, brief
 from shmem.layout._layout import check_addressable
 
 DTYPES = ("float32", "float64", "complex64", "complex128")
@@ -164,6 +164,12 @@ class Transform(NamedTuple):
         return np.where(np.isin(self.wavenumbers(indices), single), 1, 2) if single else np.array([2])
 
 
+def transformed(form: Form, transforms: Iterable[Transform]) -> Form:
+    for transform in transforms:
+        form = transform.result(form)
+    return form
+
+
 @dataclass(frozen=True)
 class Problem:
     """The arguments of `Plan` that decide its result, with the defaults filled in."""
@@ -195,7 +201,7 @@ class Problem:
 
     @functools.cached_property
     def spectrum(self) -> Form:
-        return functools.reduce(lambda form, transform: transform.result(form), self.transforms.values(), self.field)
+        return transformed(self.field, self.transforms.values())
 
     @functools.cached_property
     def unpadded(self) -> Problem:
@@ -210,24 +216,19 @@ class Problem:
         return f"{self.shape} of {self.dtype}, axes {self.axes}, norm {self.norm!r}{modes}{kinds}"
 
 
-def _short(numbers: tuple[int, ...]) -> str:
-    """For messages. Python refuses to print integers of thousands of digits."""
-    return reprlib.repr(tuple(n if abs(n) < 1 << 64 else math.inf if n > 0 else -math.inf for n in numbers[:7]))
-
-
 def as_problem(shape: object, dtype: Any, axes: object, norm: object, modes: object, kinds: Any) -> Problem:
     """Checks the arguments of `Plan`."""
     extents, element = as_shape(shape), np.dtype(dtype)
     ndim = len(extents)
     if ndim < 2 or min(extents) < 1:
-        raise ValueError(f"shape {_short(extents)} must have two or more axes, each of length 1 or more")
+        raise ValueError(f"shape {brief(extents)} must have two or more axes, each of length 1 or more")
     check_addressable(extents)
     if element.name not in DTYPES or not element.isnative:
         raise TypeError(f"dtype {element} must be one of {', '.join(DTYPES)}")
     given = tuple(range(ndim)) if axes is None else as_ints(axes, "axes")
     chosen = tuple(axis % ndim for axis in given if -ndim <= axis < ndim)
     if not given or len(set(chosen)) != len(given):
-        raise ValueError(f"axes {_short(given)} must be one or more different axes from {-ndim} to {ndim - 1}")
+        raise ValueError(f"axes {brief(given)} must be one or more different axes from {-ndim} to {ndim - 1}")
     norm = _settings.choice("norm", "backward" if norm is None else norm, ("backward", "ortho", "forward"))
     lengths = tuple(extents[axis] for axis in chosen)
     return Problem(extents, element, chosen, norm, _as_modes(modes, chosen, lengths), _as_kinds(kinds, chosen, lengths))
@@ -236,10 +237,10 @@ def as_problem(shape: object, dtype: Any, axes: object, norm: object, modes: obj
 def _as_modes(value: object, axes: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[int, ...]:
     modes = lengths if value is None else as_ints(value, "modes")
     if len(modes) != len(axes):
-        raise ValueError(f"modes {_short(modes)} must have one number for each of the axes {axes}")
+        raise ValueError(f"modes {brief(modes)} must have one number for each of the axes {axes}")
     for axis, kept, length in zip(axes, modes, lengths, strict=True):
         if not 1 <= kept <= length:
-            raise ValueError(f"modes {_short(modes)} must keep from 1 to {length} modes of axis {axis}, its length")
+            raise ValueError(f"modes {brief(modes)} must keep from 1 to {length} modes of axis {axis}, its length")
     return modes
 
 
@@ -247,13 +248,13 @@ def _as_kinds(value: Any, axes: tuple[int, ...], lengths: tuple[int, ...]) -> tu
     if value is None:
         return ("fft",) * len(axes)
     if not np.iterable(value):
-        raise TypeError(f"kinds must be a sequence of names, one for each of the axes, not {reprlib.repr(value)}")
+        raise TypeError(f"kinds must be a sequence of names, one for each of the axes, not {brief(value)}")
     kinds = as_items(value, "kinds")
     if len(kinds) != len(axes):
-        raise ValueError(f"kinds {reprlib.repr(value)} must have one name for each of the axes {axes}")
+        raise ValueError(f"kinds {brief(value)} must have one name for each of the axes {axes}")
     for axis, kind, length in zip(axes, kinds, lengths, strict=True):
         if not isinstance(kind, str) or kind not in KINDS:
-            raise ValueError(f"kinds has {reprlib.repr(kind)} for axis {axis}, but must choose from {', '.join(KINDS)}")
+            raise ValueError(f"kinds has {brief(kind)} for axis {axis}, but must choose from {', '.join(KINDS)}")
         if kind == "dct1" and length < 2:
             raise ValueError(f"kinds has 'dct1' for axis {axis}, which needs a length of 2 or more")
     return tuple(map(str, kinds))

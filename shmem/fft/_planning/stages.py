@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmem.fft._planning.problem import FFT, RFFT, Form, Problem, Transform
-from shmem.layout._blocks import Decomposition, GridDecomposition, TableDecomposition, common, extents
+from shmem.fft._planning.problem import FFT, RFFT, Form, Problem, Transform, transformed
+from shmem.layout._blocks import Decomposition, GridDecomposition, TableDecomposition, common, divisors, extents
 
 Grid = tuple[int, ...]
 Cut = Grid | TableDecomposition
@@ -102,11 +101,6 @@ def _grid(ndim: int, parts: dict[int, int]) -> Grid:
     return tuple(parts.get(axis, 1) for axis in range(ndim))
 
 
-def _divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
-
-
 def _spread(shape: Sequence[int], axes: Sequence[int], size: int) -> list[Grid]:
     """Grids over the first two of these axes, the best first: slabs while the ranks fit the first, then pencils."""
     slab = _grid(len(shape), {axes[0]: size})
@@ -117,7 +111,7 @@ def _spread(shape: Sequence[int], axes: Sequence[int], size: int) -> list[Grid]:
         q = size // p
         return math.ceil(shape[axes[0]] / p) * math.ceil(shape[axes[1]] / q), abs(p - q), q
 
-    pencils = [_grid(len(shape), {axes[0]: p, axes[1]: size // p}) for p in sorted(_divisors(size), key=cost)]
+    pencils = [_grid(len(shape), {axes[0]: p, axes[1]: size // p}) for p in sorted(divisors(size), key=cost)]
     return list(dict.fromkeys([slab, *pencils] if size <= shape[axes[0]] else pencils))
 
 
@@ -141,7 +135,7 @@ def thrifty_grids(problem: Problem, size: int, output: Cut | None) -> list[Grid]
     found = []
     for axis, length in enumerate(problem.shape):
         if axis not in problem.axes:
-            parts = max(p for p in _divisors(size) if math.ceil(length / p) * p <= 1.25 * length)
+            parts = max(p for p in divisors(size) if math.ceil(length / p) * p <= 1.25 * length)
             rest = grids(problem, size // parts)[0]
             found.append((*rest[:axis], parts, *rest[axis + 1 :]))
     moved = {grid: bytes_moved(stages(problem, grid, output)) for grid in (grids(problem, size)[0], *found)}
@@ -171,7 +165,7 @@ def stages(problem: Problem, cut: Cut, output: Cut | None = None) -> list[Stage]
         # The halved axis comes before all other Fourier axes, while the data is real.
         axes = [axis for axis in left if axis in whole] if halved in whole or halved not in left else []
         transforms = _in_order([problem.transforms[axis] for axis in axes])
-        path.append(Stage(cut, transforms, form, _after(transforms, form)))
+        path.append(Stage(cut, transforms, form, transformed(form, transforms)))
         form, left = path[-1].after, [axis for axis in left if axis not in axes]
         if not left:
             break
@@ -188,10 +182,6 @@ def stages(problem: Problem, cut: Cut, output: Cut | None = None) -> list[Stage]
 def _fitted(cut: Cut, form: Form) -> Cut:
     blocks = blocks_of(cut, form.shape)
     return blocks if isinstance(blocks, TableDecomposition) else cut
-
-
-def _after(transforms: Sequence[Transform], form: Form) -> Form:
-    return functools.reduce(lambda before, transform: transform.result(before), transforms, form)
 
 
 def _in_order(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
@@ -213,7 +203,7 @@ def _needs_room(stage: Stage) -> bool:
 def _halves(stage: Stage) -> list[Stage]:
     """A stage along all axes as two. Each has an axis left to be sliced along, so its temporaries are small."""
     *first, last = stage.transforms
-    middle = _after(first, stage.before)
+    middle = transformed(stage.before, first)
     return [Stage(stage.cut, tuple(first), stage.before, middle), Stage(stage.cut, (last,), middle, stage.after)]
 
 

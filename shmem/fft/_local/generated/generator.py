@@ -10,7 +10,7 @@ import numpy as np
 
 from shmem._device.arrays import Buffer
 from shmem.fft._local.generated import source
-from shmem.fft._local.generated.launches import GeneratedPass, Loaded
+from shmem.fft._local.generated.launches import GeneratedPass
 from shmem.fft._local.generated.source import Kernel, Kind, Line, Target
 from shmem.fft._local.runtime import Runtime
 from shmem.fft._planning.problem import Transform
@@ -40,13 +40,13 @@ class Choices(NamedTuple):
 
 
 class Generator:
-    """`direct` are the ranks in `PEER_TABLE`."""
+    """Makes generated passes, and holds what they share. `direct` are the ranks in `PEER_TABLE`, in order."""
 
     def __init__(self, runtime: Runtime, norm: str, choices: Choices, direct: Sequence[int]) -> None:
         self._runtime, self._norm, self._choices = runtime, norm, choices
         self._target = Target(runtime.vendor, choices.shared_bytes, choices.values)
         self.place, self.upload = list(direct).index, runtime.upload
-        self._loaded: dict[Kernel, Loaded] = {}
+        self._loaded: dict[Kernel, tuple[Any, Buffer]] = {}
         self._ring: Buffer | None = None
 
     @property
@@ -79,11 +79,12 @@ class Generator:
         fits = elements * second.dtype.itemsize <= _PLANE_BYTES
         return self._choices.two_axes and {one.axis, two.axis} == {-1, -2} and second.dtype.kind == "c" and fits
 
-    def loaded(self, kernel: Kernel) -> Loaded:
+    def loaded(self, kernel: Kernel) -> tuple[Any, Buffer]:
+        """The kernel on the device, and its constants."""
         if kernel not in self._loaded:
             text, constants = _generate(kernel)
             function = self._runtime.load(text, source.ENTRY, kernel.shared_bytes)
-            self._loaded[kernel] = Loaded(function, self.upload(constants))
+            self._loaded[kernel] = function, self.upload(constants)
         return self._loaded[kernel]
 
     def ring(self, nbytes: int) -> Buffer:
@@ -93,7 +94,10 @@ class Generator:
         return self._ring
 
     def lag(self, kernel: Kernel, tiles: int, plane_bytes: int) -> int:
-        """The planes whose tiles run at once, and half as many again if the ring still stays in the cache."""
+        """How many planes of so many tiles the second axis must be behind the first, not to wait for it.
+
+        Those whose tiles run at once, and half as many again if the ring still stays in the cache.
+        """
         running = max(round(self._runtime.multiprocessors * max(kernel.resident, 1) / tiles), _LEAST_LAG)
         return max(min(running * 3 // 2, round(_RING_BYTES / 2 / plane_bytes)), running)
 

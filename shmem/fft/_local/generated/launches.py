@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,36 +13,16 @@ from shmem._device.arrays import Buffer
 from shmem.fft._local.generated.source import Kernel, Line
 from shmem.fft._local.generated.tiling import LINE_BYTES
 from shmem.fft._planning.passes import Pass, Where, narrowed
-from shmem.fft._planning.problem import Form
+from shmem.fft._planning.problem import Form, transformed
 from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.views import PEER_TABLE, VERDICT, Action, Address, Launch, View, equal_parts
+
+if TYPE_CHECKING:
+    from shmem.fft._local.generated.generator import Generator
 
 _LOOPS = 3
 _MAX_THREADS = 1 << 31  # of a launch: HIP counts them in 32 bits, and so do the kernels their lines
 _FACTOR_WORDS = 10  # of `Launch` in kernels.h
-
-
-class Loaded(NamedTuple):
-    """A kernel on the device."""
-
-    function: Callable[..., None]
-    constants: Buffer
-
-
-class Resources(Protocol):
-    """What passes share."""
-
-    def loaded(self, kernel: Kernel) -> Loaded: ...
-
-    def upload(self, table: Any) -> Buffer: ...
-
-    def ring(self, nbytes: int) -> Buffer: ...
-
-    def lag(self, kernel: Kernel, tiles: int, plane_bytes: int) -> int:
-        """How many planes of so many tiles the second axis must be behind the first, not to wait for it."""
-
-    def place(self, rank: int) -> int:
-        """That of its workspace in `PEER_TABLE`."""
 
 
 class _Side(NamedTuple):
@@ -60,8 +39,8 @@ class _Side(NamedTuple):
 
 
 class GeneratedPass(Pass):
-    def __init__(self, resources: Resources, kernel: Kernel) -> None:
-        self._resources, self.kernel, self._scale = resources, kernel, 1.0
+    def __init__(self, generator: Generator, kernel: Kernel) -> None:
+        self._generator, self.kernel, self._scale = generator, kernel, 1.0
         self._first, self._last = kernel.lines[0], kernel.lines[-1]
         self._loads: Routing | None = None
         self._stores: Routing | None = None
@@ -80,7 +59,7 @@ class GeneratedPass(Pass):
         return line.transform.axis if dtype.kind == "c" and is_wide else None
 
     def result(self, form: Form) -> Form:
-        return functools.reduce(lambda before, line: line.transform.result(before), self.kernel.lines, form)
+        return transformed(form, (line.transform for line in self.kernel.lines))
 
     def scaled(self, factor: float) -> Pass:
         twin = copy.copy(self)
@@ -133,9 +112,9 @@ class GeneratedPass(Pass):
             pitch = self._pitch(lengths[0], result, loops)
             phases = [*_phase(pitch, lengths, self.axes[0], loops, source, result), *[0] * 20]
             ring, blocks = [0] * 6, -(-pitch * math.prod(lengths[1:]) // lines)
-        function, constants = self._resources.loaded(kernel)
+        function, constants = self._generator.loaded(kernel)
         if routing:
-            held.append(self._resources.upload(self._routes(routing, where)))
+            held.append(self._generator.upload(self._routes(routing, where)))
         tables = constants.address, held[-1].address if routing else 0
         arrays = Address(dst.area, 0 if self._stores else dst.offset), Address(src.area, src.offset)
         head = [*arrays, Address(VERDICT), Address(PEER_TABLE) if routing and routing.remote else 0]
@@ -173,11 +152,11 @@ class GeneratedPass(Pass):
         phases += _phase(pitches[1], [plane[early], *lengths], late, [early, *loops], middle, result)
 
         planes, slot = math.prod(lengths), plane[0] * row
-        lag = min(self._lag or self._resources.lag(kernel, sum(tiles), slot * kernel.dtype.itemsize), planes)
+        lag = min(self._lag or self._generator.lag(kernel, sum(tiles), slot * kernel.dtype.itemsize), planes)
         slots = min(2 * lag, planes)
         held += (
-            self._resources.upload(np.zeros(1 + planes, np.int64)),
-            self._resources.ring(slots * slot * kernel.dtype.itemsize),
+            self._generator.upload(np.zeros(1 + planes, np.int64)),
+            self._generator.ring(slots * slot * kernel.dtype.itemsize),
         )
         return phases, [planes, lag, slots, slot, *(buffer.address for buffer in held)], (planes + lag) * sum(tiles)
 
@@ -189,7 +168,7 @@ class GeneratedPass(Pass):
         for indices, peer, offset, width in routing.pieces:
             elements = inner + outer * width + np.arange(len(indices)) * routing.strides[routing.axis]
             table[indices, 0] = offset + elements * self.kernel.dtype.itemsize
-            table[indices, 1] = (self._resources.place(peer) if routing.remote else 0) << 32 | width
+            table[indices, 1] = (self._generator.place(peer) if routing.remote else 0) << 32 | width
         return table
 
 
