@@ -23,7 +23,6 @@ from shmem._waiting.progress import Steps
 NO_FILL = object()
 ZEROS = object()
 
-
 T = TypeVar("T")
 
 

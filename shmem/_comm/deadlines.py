@@ -66,7 +66,6 @@ class Deadlines:
 
     @property
     def usable(self) -> bool:
-        """Whether the team is neither closed nor broken."""
         return not self.closed and self.broken is None
 
     @property
@@ -125,7 +124,6 @@ class Deadlines:
         return list(self._board.senders(news).tolist()) if news in self._heard else []
 
     def hear_news(self) -> None:
-        """Poll for news now."""
         self._notices.poll()
 
     def fall_silent(self) -> None:

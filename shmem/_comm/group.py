@@ -41,12 +41,9 @@ class InFlight:
         _in_flight.add(self)
 
     def post(self, function: Callable[..., T], *arguments: object) -> T:
-        self.post_each(function, [arguments])
+        self._arguments.append(arguments)
+        self.results.extend(itertools.starmap(function, [arguments]))  # no bytecode runs between call and store
         return self.results[-1]  # type: ignore[no-any-return]
-
-    def post_each(self, function: Callable[..., object], calls: Sequence[Sequence[object]]) -> None:
-        self._arguments.append(calls)
-        self.results.extend(itertools.starmap(function, calls))  # no bytecode runs between call and store
 
     def release(self) -> None:
         """Call once every request is complete."""
@@ -73,7 +70,6 @@ class Group:
 
     @property
     def usable(self) -> bool:
-        """Whether the team is neither closed nor broken."""
         return self.deadlines.usable
 
     @functools.cached_property
@@ -86,7 +82,6 @@ class Group:
         return sorted(self.rank_of[member] for member in members if member in self.rank_of)
 
     def barrier(self, operation: str) -> Steps[None]:
-        """Wait until every rank is here."""
         yield from self.maximum(operation, [0])
 
     def anyone(self, operation: str, flag: object) -> Steps[bool]:
@@ -165,17 +160,13 @@ class Group:
         """Post a nonblocking MPI call and wait for it. Its buffers outlive any exception."""
         yield from self._begin(operation)
         calls = InFlight()
-        yield from self.complete(operation, calls.post(function, *arguments), calls)
+        yield from self.deadlines.until_done(operation, [calls.post(function, *arguments)], calls)
         calls.release()
-
-    def complete(self, operation: str, request: mpi.MPI.Request, *buffers: object) -> Steps[None]:
-        """Wait for a request that is already posted."""
-        return self.deadlines.until_done(operation, [request], buffers)
 
     def duplicate(self, operation: str) -> Steps[mpi.MPI.Intracomm]:
         calls = InFlight()
         comm, request = calls.post(self.comm.Idup)
-        yield from self.complete(operation, request, comm)
+        yield from self.deadlines.until_done(operation, [request], comm)
         calls.release()
         return comm
 

@@ -63,7 +63,7 @@ class Window:
         """The threads that are flushing it. Any thread flushes all windows, those of other threads' teams too."""
 
     def free(self) -> None:
-        """Free the window. Collective and blocking."""
+        """Collective and blocking."""
         for key in list(self._dirty):
             if key[0] is self:
                 self._dirty.pop(key, None)

@@ -49,26 +49,22 @@ class PutOrGet:
         """Some MPIs mishandle negative strides in a window, so both sides are flipped to have none."""
         assert self.window is not None
         state, operands, view, local = self._state, self._operands, self._remote, self._local
-        remote, on_device = view.buffer.array, view.on_device
+        backend, remote, on_device = state.backend, view.buffer.array, view.on_device
         flip = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in remote.strides)
         low, _ = view.buffer.span()
 
-        wire = local
+        wire, packed = local, None
         if low or not local.shape.contiguous or local.on_host == on_device:
             raw = operands.temporary(local.nbytes).array if on_device else np.empty(local.nbytes, np.uint8)
             wire = Buffer(raw)
-            packed = raw.reshape(*remote.shape, remote.itemsize)[flip]
-        if wire is not local and self._is_put:
-            self._repack(packed, to_wire=True)
-        state.backend.finish(operands.stream)
+            packed = backend.buffer(raw.reshape(*remote.shape, remote.itemsize)[flip], "the packed array")
+        if packed and self._is_put:
+            backend.finish(operands.stream)
+            operands.copy(packed, local)
+        backend.finish(operands.stream)
         move = self.window.put if self._is_put else self.window.get
         steps = move(state.deadlines, self._operation, wire, self._owner, view.offset + low, remote[(*flip, ...)])
         run_bare(state, self._operation, steps)
-        if wire is not local and not self._is_put:
-            self._repack(packed, to_wire=False)
-
-    def _repack(self, packed: object, *, to_wire: bool) -> None:
-        operands = self._operands
-        operands.backend.finish(operands.stream)
-        bytewise = operands.backend.buffer(packed, "the packed array")
-        operands.copy(*((bytewise, self._local) if to_wire else (self._local, bytewise)))
+        if packed and not self._is_put:
+            backend.finish(operands.stream)
+            operands.copy(local, packed)

@@ -10,10 +10,10 @@ import numpy as np
 
 import shmem
 from shmem._comm import abort
-from shmem.layout._files import descriptors, streaming
+from shmem.layout._files import access, streaming
 
 SHAPE, PATH = (8, 64), Path(sys.argv[2])
-WATCHED = {"layout.py", "storage.py", "streaming.py", "descriptors.py", "paths.py"}
+WATCHED = {"layout.py", "storage.py", "streaming.py", "access.py", "paths.py"}
 streaming.PIECE_BYTES = 512
 
 
@@ -23,9 +23,9 @@ def save(world, value):
 
 
 def after_a_write_on_the_last_rank(world, action):
-    write = descriptors.File.write
+    write = access.File.write
     if world.rank == world.size - 1:
-        descriptors.File.write = lambda *arguments: (write(*arguments), action())
+        access.File.write = lambda *arguments: (write(*arguments), action())
     save(world, 2)
 
 

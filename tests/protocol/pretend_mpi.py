@@ -376,11 +376,8 @@ class Member:
     def until_done(self, operation, requests, *_):
         return self.until(operation, lambda: all_done(requests))
 
-    def complete(self, operation, request, *_):
-        return self.until_done(operation, [request])
-
     def call(self, operation, function, *arguments):
-        return self.complete(operation, function(*arguments))
+        return self.until_done(operation, [function(*arguments)])
 
     def gather(self, operation, value):
         values = []

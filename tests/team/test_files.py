@@ -22,7 +22,7 @@ from layouts import uneven
 from support import assert_same, is_poison, need_ranks, pattern, poisoned, random_grid, scatter_strides, upload
 
 import shmem
-from shmem.layout._files import descriptors, paths, streaming
+from shmem.layout._files import access, paths, streaming
 
 pytestmark = [pytest.mark.any_route, pytest.mark.sampled(6)]
 
@@ -169,9 +169,9 @@ def test_no_array_or_descriptor_outlives_the_call(world, folder, small_pieces):
 
 
 def test_short_runs_become_large_accesses(world, folder, monkeypatch):
-    layout, sizes, write = shmem.Layout(world, (4096, 16), (1, 0)), [], descriptors.File.write
+    layout, sizes, write = shmem.Layout(world, (4096, 16), (1, 0)), [], access.File.write
     monkeypatch.setattr(
-        descriptors.File, "write", lambda file, at, data: (sizes.append(data.size), write(file, at, data))
+        access.File, "write", lambda file, at, data: (sizes.append(data.size), write(file, at, data))
     )
     monkeypatch.setattr(streaming, "PIECE_BYTES", 1 << 16)
     layout.save(folder / "a.npy", layout.zeros("f8"))
@@ -315,7 +315,7 @@ def file_size_limit(nbytes):
 
 @pytest.mark.parametrize("fault", ["write", "fsync", "rename"])
 def test_a_failed_save_leaves_the_old_file(world, folder, small_pieces, monkeypatch, fault):
-    (layout, whole, a), path, write = field(world), folder / "a.npy", descriptors.File.write
+    (layout, whole, a), path, write = field(world), folder / "a.npy", access.File.write
     layout.save(path, a)
 
     def write_half(file, offset, data):
@@ -327,7 +327,7 @@ def test_a_failed_save_leaves_the_old_file(world, folder, small_pieces, monkeypa
 
     with monkeypatch.context() as patch:
         if world.rank == 0:
-            faults = {"write": (descriptors.File, "write", write_half), "fsync": (os, "fsync", refuse)}
+            faults = {"write": (access.File, "write", write_half), "fsync": (os, "fsync", refuse)}
             patch.setattr(*faults.get(fault, (Path, "replace", refuse)))
         with pytest.raises(OSError, match=r"a\.npy") as caught:
             layout.save(path, a + 1)

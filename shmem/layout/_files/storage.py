@@ -1,4 +1,4 @@
-"""The collective steps of saving and loading a `.npy` file. A failure on one rank is the same error on all."""
+"""The collective steps of saving and loading a `.npy` file."""
 
 from __future__ import annotations
 
@@ -6,90 +6,28 @@ import contextlib
 import errno
 import functools
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
 
 from shmem._device.arrays import Array
 from shmem._engine.entry import Call
-from shmem._protocol.signature import Signature, dtype_name, fingerprint
+from shmem._protocol.signature import dtype_name
 from shmem._waiting.progress import Steps
-from shmem.errors import MismatchError, OutOfMemoryError, agreed, contrast, name_ranks
+from shmem.errors import MismatchError, agreed, contrast
 from shmem.layout._blocks import Decomposition
-from shmem.layout._files import copies, descriptors, npy, paths
+from shmem.layout._files import copies, npy, paths
+from shmem.layout._files.access import Access, File
 from shmem.layout._files.streaming import BlockMover
-
-T = TypeVar("T")
-
-_ERRORS = (MismatchError, MemoryError, OSError, TypeError, ValueError)
-
-
-class _Access:
-    """One call's work on one path."""
-
-    def __init__(self, call: Call, path: Path) -> None:
-        self.call, self.path = call, path
-        self.state, self.operation = call.state, call.op.label
-
-    def agree(self, blocks: Decomposition, arguments: str) -> Steps[None]:
-        rest = f"{arguments} on {blocks.name}"
-        signature = Signature(self.call.op, argument=fingerprint(os.fsencode(self.path), rest))
-        return self.call.agree(signature, f"path {paths.shorten(self.path)!r} with {rest}")
-
-    def time_limit(self) -> contextlib.AbstractContextManager[None]:
-        return descriptors.time_limit(self.state.deadlines, self.operation)
-
-    def attempt(self, action: Callable[[], T]) -> Steps[T]:
-        """Run a local action on every rank. If it fails on any, all raise the error of the lowest."""
-        failure, result = None, None
-        try:
-            result = action()
-        except _ERRORS as error:
-            if not self.state.usable:
-                raise
-            kind = next(kind for kind in _ERRORS if isinstance(error, kind))
-            failure = kind, getattr(error, "errno", None), getattr(error, "strerror", None) or str(error)
-        if failures := (yield from self.state.failures(self.operation, failure)):
-            first = next(filter(None, failures))
-            raise agreed(self._error(*first, [rank for rank, other in enumerate(failures) if other == first]))
-        return result  # type: ignore[return-value]
-
-    def step(self, action: Callable[[], T], *, only_first: bool = False) -> Steps[T]:
-        """`attempt` under the time limit, on every rank or only on rank 0."""
-
-        def limited() -> Any:
-            with self.time_limit():
-                return None if only_first and self.state.rank else action()
-
-        return self.attempt(limited)
-
-    def _error(self, kind: type[Exception], number: int | None, text: str, ranks: list[int]) -> Exception:
-        title, name = self.state.deadlines.title(self.operation), paths.shorten(self.path)
-        title += "" if len(ranks) == self.state.size else f", {name_ranks(ranks)}"
-        if kind is OSError:
-            return OSError(number or errno.EIO, f"{title}: {text}", name)
-        return (OutOfMemoryError if kind is MemoryError else kind)(f"{title}: {text}")
-
-    @contextlib.contextmanager
-    def closing(self) -> Iterator[contextlib.ExitStack]:
-        """Closes files at the end. By then success is settled, or another error is on its way."""
-        stack = contextlib.ExitStack()
-        try:
-            yield stack
-        finally:
-            with contextlib.suppress(OSError), self.time_limit():
-                stack.close()
 
 
 def save(call: Call, blocks: Decomposition, path: object, array: Array) -> Steps[None]:
     """Write a `.npy` file. `array` is this rank's block, after any leading axes."""
-    access, batch = _Access(call, paths.resolve(path)), array.shape[: -len(blocks.shape)]
+    access, batch = Access(call, paths.resolve(path)), array.shape[: -len(blocks.shape)]
     start = npy.encode((*batch, *blocks.shape), array.dtype)
     header = npy.Header((*batch, *blocks.shape), array.dtype, False, len(start))
 
-    def open_draft(draft: paths.Draft, stack: contextlib.ExitStack) -> descriptors.File:
+    def open_draft(draft: paths.Draft, stack: contextlib.ExitStack) -> File:
         try:
-            return descriptors.File(stack.enter_context(draft.open()).fileno())
+            return File(stack.enter_context(draft.open()).fileno())
         except FileNotFoundError:
             raise OSError(
                 errno.ENOENT, "Rank 0 made a file that is not here. All ranks must share the folder"
@@ -103,7 +41,7 @@ def save(call: Call, blocks: Decomposition, path: object, array: Array) -> Steps
             stack.callback(draft.discard)  # on every rank, since rank 0 may be the one that is lost
             yield from access.step(functools.partial(draft.create, start, header.end), only_first=True)
             file = yield from access.step(functools.partial(open_draft, draft, stack))
-            yield from BlockMover(call, blocks, header, array, access.attempt, saving=True).run(file)
+            yield from BlockMover(access, blocks, header, array, saving=True).run(file)
             yield from access.step(file.sync)
             yield from _check_arrival(access, draft, file.sample or (None if call.state.rank else (0, start[0])))
             yield from access.step(functools.partial(draft.publish, file.descriptor), only_first=True)
@@ -111,7 +49,7 @@ def save(call: Call, blocks: Decomposition, path: object, array: Array) -> Steps
     return steps()
 
 
-def _check_arrival(access: _Access, draft: paths.Draft, sample: tuple[int, int] | None) -> Steps[None]:
+def _check_arrival(access: Access, draft: paths.Draft, sample: tuple[int, int] | None) -> Steps[None]:
     """Raise unless all ranks wrote to one file. Behind an overlay, a rank finds the draft but writes to a copy of it.
 
     `sample` is the offset and value of a byte that this rank wrote. Rank 0 has one, and others may. These ranks form a
@@ -137,7 +75,7 @@ class Load:
 
     header: npy.Header
     _path: Path
-    _file: descriptors.File
+    _file: File
     _opened: os.stat_result
 
     def __init__(self, blocks: Decomposition) -> None:
@@ -155,7 +93,7 @@ class Load:
     def inspect(self, call: Call, path: object, has_out: bool) -> Steps[None]:
         """Open the file, and check it against the other ranks' and the layout."""
         self._path = paths.resolve(path)
-        access = _Access(call, self._path)
+        access = Access(call, self._path)
 
         def steps() -> Steps[None]:
             yield from access.agree(self._blocks, "out" if has_out else "no out")
@@ -167,13 +105,13 @@ class Load:
 
     def _open(self) -> None:
         file = self._stack.enter_context(paths.open_regular(self._path))
-        self._file, self._opened = descriptors.File(file.fileno()), os.fstat(file.fileno())
+        self._file, self._opened = File(file.fileno()), os.fstat(file.fileno())
         try:
             self.header = npy.read(file)
         except ValueError as error:
             raise ValueError(f"{self._name} {error}") from None
 
-    def _compare(self, access: _Access) -> Steps[None]:
+    def _compare(self, access: Access) -> Steps[None]:
         """Raise unless all ranks have opened one file, or copies with the same contents."""
         state, (shape, dtype, fortran_order, _) = access.state, self.header
         seen = f"{shape} of {dtype_name(dtype)} in {'CF'[fortran_order]} order"
@@ -182,8 +120,7 @@ class Load:
             return
         findings = [found for found, _ in views]
         if len(set(findings)) == 1:
-            comparison = copies.Comparison(access.call, access.attempt, self._file, self.header.end)
-            checksums = yield from comparison.run([identity for _, identity in views])
+            checksums = yield from copies.compare(access, self._file, self.header.end, [found for _, found in views])
             if not checksums:
                 return
             findings = [f"the checksum {checksum}" for checksum in checksums]
@@ -208,7 +145,7 @@ class Load:
 
     def read(self, call: Call, out: Array) -> Steps[None]:
         """Fill this rank's block, which follows any leading axes in `out`."""
-        access, header = _Access(call, self._path), self.header
+        access, header = Access(call, self._path), self.header
         if npy.as_stored(out.dtype) != header.dtype.newbyteorder("="):
             raise TypeError(f"out has dtype {out.dtype}, but {self._name} has {header.dtype}. Nothing is cast")
         if (batch := out.shape[: -len(self._blocks.shape)]) != self.batch:
@@ -216,7 +153,7 @@ class Load:
 
         def steps() -> Steps[None]:
             yield from access.agree(self._blocks, f"out of {dtype_name(out.dtype)}")  # the byte order may still differ
-            yield from BlockMover(call, self._blocks, header, out, access.attempt, saving=False).run(self._file)
+            yield from BlockMover(access, self._blocks, header, out, saving=False).run(self._file)
             yield from access.step(self._check_unchanged)
 
         return steps()

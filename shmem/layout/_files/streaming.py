@@ -5,9 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,19 +16,14 @@ from shmem._engine.entry import Call
 from shmem._protocol.signature import Signature
 from shmem._waiting.progress import Steps
 from shmem.layout._blocks import Block, Decomposition, extents
-from shmem.layout._files import descriptors, npy
+from shmem.layout._files import npy
+from shmem.layout._files.access import Access, File
 from shmem.layout._files.pieces import Pieces, StoredBlocks, first_element, run_length, within
 from shmem.layout._redistribution import Redistribution
-
-T = TypeVar("T")
-
-Attempt = Callable[[Callable[[], Any]], Steps[Any]]
-"""Runs a local action, and raises on all ranks if it fails on one. It is collective."""
 
 PIECE_BYTES = 16 << 20
 SHORT_RUN_BYTES = 1 << 20
 """If a block lies in the file in shorter runs, ranks first trade data, so that every access is a whole piece."""
-_MEETING_SECONDS = 0.5
 
 
 def _is_unreachable(buffer: Buffer) -> bool:
@@ -39,40 +31,21 @@ def _is_unreachable(buffer: Buffer) -> bool:
     return not buffer.address and buffer.nbytes > 0
 
 
-def for_each(call: Call, attempt: Attempt, action: Callable[[T], None], pieces: Iterator[T]) -> Steps[None]:
-    """Collective. Each rank works through its own pieces of a file.
-
-    The ranks meet now and then. So a failure soon stops all, and the time limit on a rank that waits for the
-    others does not depend on the size of the file.
-    """
-
-    def work() -> bool:
-        until = time.monotonic() + _MEETING_SECONDS
-        for piece in pieces:
-            action(piece)
-            if time.monotonic() > until:
-                return True
-        return False
-
-    while (yield from call.state.anyone(call.op.label, (yield from attempt(work)))):
-        pass
-
-
 class BlockMover:
     """Moves this rank's `array` to a file or from it, for one save or load."""
 
     def __init__(
-        self, call: Call, blocks: Decomposition, header: npy.Header, array: Array, attempt: Attempt, *, saving: bool
+        self, access: Access, blocks: Decomposition, header: npy.Header, array: Array, *, saving: bool
     ) -> None:
-        self._call, self._header, self._attempt, self._saving = call, header, attempt, saving
+        self._access, self._call, self._header, self._saving = access, access.call, header, saving
         self._blocks = StoredBlocks(blocks, header.shape[: -len(blocks.shape)], header.fortran_order)
-        self._own = self._blocks.block_of(call.state.rank)
+        self._own = self._blocks.block_of(access.state.rank)
         self._array = array.T if header.fortran_order else array
         self._itemsize = header.dtype.itemsize
-        self._operands = Operands(call.backend, call.stream)
+        self._operands = Operands(self._call.backend, self._call.stream)
         self._staging: Array = None
 
-    def run(self, file: descriptors.File) -> Steps[None]:
+    def run(self, file: File) -> Steps[None]:
         """Write or read all of the block. Collective."""
         state, shape = self._call.state, self._blocks.shape
         if self._header.end == self._header.offset:
@@ -83,38 +56,38 @@ class BlockMover:
         short = state.size > 1 and 0 < run * self._itemsize < SHORT_RUN_BYTES
         trading = yield from state.anyone(self._call.op.label, short)
         pieces = Pieces(tuple(map(range, shape)) if trading else self._own, shape, limit) if trading or run else None
-        self._staging = yield from self._attempt(functools.partial(self._allocate, pieces.largest if pieces else 0))
+        self._staging = yield from self._access.attempt(lambda: self._allocate(pieces.largest if pieces else 0))
         if trading and pieces:
             yield from self._in_two_phases(file, pieces)
         else:
-            yield from for_each(self._call, self._attempt, functools.partial(self._move_own, file), iter(pieces or ()))
+            yield from self._access.for_each(functools.partial(self._move_own, file), iter(pieces or ()))
 
-    def _move_own(self, file: descriptors.File, piece: Block) -> None:
+    def _move_own(self, file: File, piece: Block) -> None:
         part = self._array[within(piece, self._own)]
         if isinstance(part, np.ndarray) and part.flags.c_contiguous:
-            self._access(file, piece, part)
+            self._read_or_write(file, piece, part)
             return
         staged = self._stage(piece)
         if self._saving:
             self._copy(staged, part)
-        self._access(file, piece, staged)
+        self._read_or_write(file, piece, staged)
         if not self._saving:
             self._copy(part, staged)
 
-    def _in_two_phases(self, file: descriptors.File, pieces: Pieces) -> Steps[None]:
+    def _in_two_phases(self, file: File, pieces: Pieces) -> Steps[None]:
         """In each round a rank accesses one piece, whose parts come from their owners or go to them."""
-        state = self._call.state
+        state, attempt = self._call.state, self._access.attempt
         current: list[Call] = []  # each round is a call of its own, so that only the latest exchange is kept
         self._call.keep(current)
         for dealt in pieces.rounds(state.size):
             piece = dealt.block_of(state.rank)
             staged = self._stage(piece)
             if not self._saving:
-                yield from self._attempt(functools.partial(self._access, file, piece, staged))
+                yield from attempt(functools.partial(self._read_or_write, file, piece, staged))
             current[:] = [Call(state, self._call.op, self._call.stream)]
-            yield from (yield from self._attempt(functools.partial(self._trade, current[0], dealt, staged)))
+            yield from (yield from attempt(functools.partial(self._trade, current[0], dealt, staged)))
             if self._saving:
-                yield from self._attempt(functools.partial(self._access, file, piece, staged))
+                yield from attempt(functools.partial(self._read_or_write, file, piece, staged))
 
     def _trade(self, call: Call, dealt: Decomposition, staged: Array) -> Steps[None]:
         """Compiles one round's exchange between the blocks and the pieces, and returns its steps."""
@@ -163,13 +136,13 @@ class BlockMover:
             self._operands.copy(self._operands.take(dst, "dst"), self._operands.take(src, "src"))
             self._call.backend.finish(self._call.stream)
 
-    def _access(self, file: descriptors.File, piece: Block, data: Array) -> None:
-        """Write or read a piece, whose `data` is a contiguous NumPy array."""
+    def _read_or_write(self, file: File, piece: Block, data: Array) -> None:
+        """`data` is a contiguous NumPy array."""
         if not data.size:
             return
         header, flat = self._header, data.reshape(-1)
         offset = header.offset + first_element(piece, self._blocks.shape) * self._itemsize
-        with descriptors.time_limit(self._call.state.deadlines, self._call.op.label):
+        with self._access.time_limit():
             (file.write if self._saving else file.read)(offset, flat.view(np.uint8))
         if not self._saving:
             npy.convert_byte_order(flat, header.dtype)
