@@ -51,7 +51,7 @@ def folder(world):
 def small_pieces(request, monkeypatch):
     monkeypatch.setattr(streaming, "PIECE_BYTES", 1500)
     monkeypatch.setattr(streaming, "SHORT_RUN_BYTES", 0 if request.param == "direct" else 1 << 60)
-    monkeypatch.setattr(streaming, "_MEETING_SECONDS", 1e-3)
+    monkeypatch.setattr(access, "_MEETING_SECONDS", 1e-3)
     if request.param == "packed":  # as for a NumPy array under a GPU backend
         monkeypatch.setattr(streaming, "_is_unreachable", lambda buffer: buffer.on_host)
 
