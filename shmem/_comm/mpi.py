@@ -177,7 +177,6 @@ def _name(version: str) -> str:
 
 
 def library_path() -> str | None:
-    """The file of the loaded MPI library."""
     return next((path for path in _loaded_files() if re.search(r"/libmpi(ch|_abi|_cray|_gnu\w*)?\.so", path)), None)
 
 

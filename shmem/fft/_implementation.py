@@ -194,6 +194,20 @@ class Implementation:
 
         return call.compiled((int(op), batch, in_place, watched, profiled), build, self._programs)
 
+    def new_result(self, op: Op, u: Any) -> Array | None:
+        """On a GPU, the result of a call without `out`, so that native code can repeat the call on the current stream.
+
+        None leaves the allocation to `prepare`, where a failure raises on all ranks.
+        """
+        backend, ((before, _), (after, dtype)) = self._state.backend, self._ends[op]
+        if not (backend.cupy and type(u) is backend.cupy.ndarray and self._state.takes_cached_calls):
+            return None
+        batch = u.shape[: -len(before.shape)]
+        with contextlib.suppress(Exception), backend.current():
+            if (op, batch) in self._designs and not backend.capturing(backend.stream(None)):
+                return backend.xp.empty((*batch, *after.shape), dtype)
+        return None
+
     def run(self, op: Op, stream: Any, prepare: Callable[[Call], Steps[Any]]) -> Array:
         """`prepare` leads to our method of that name. The first call with new leading axes makes its designs."""
         result = entry.run(self._state, op, stream, prepare)

@@ -465,6 +465,10 @@ class Plan:
         implementation = self._implementation
         if implementation is None:
             return entry.run(self._state, op, stream, prepare)  # which tells the other ranks
+        if out is None and stream is None and op != Op.CONVOLVE:
+            out = implementation.new_result(op, u)
+            if out is not None and self._repeat(op, self._calls, out, u, None):
+                return out
         return entry.guarded(self._state, op, lambda: implementation.run(op, stream, prepare))
 
     def _open(self) -> Implementation:

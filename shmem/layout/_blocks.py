@@ -86,7 +86,6 @@ class GridDecomposition(Decomposition):
         return f"grid {self.grid}"
 
     def coords_of(self, rank: int) -> tuple[int, ...]:
-        """The place of that rank in the grid."""
         coords = []
         for parts in reversed(self.grid):
             rank, coord = divmod(rank, parts)

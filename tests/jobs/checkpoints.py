@@ -13,7 +13,7 @@ from shmem._comm import abort
 from shmem.layout._files import access, streaming
 
 SHAPE, PATH = (8, 64), Path(sys.argv[2])
-WATCHED = {"layout.py", "storage.py", "streaming.py", "access.py", "paths.py"}
+WATCHED = {"_layout.py", "storage.py", "streaming.py", "access.py", "paths.py"}
 streaming.PIECE_BYTES = 512
 
 

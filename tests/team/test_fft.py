@@ -110,6 +110,26 @@ def test_without_out_each_result_is_new(world):
         assert_close(plan, result, forward(plan, whole), plan.output)
 
 
+@pytest.mark.gpu
+def test_a_call_without_out_is_repeated_natively(world, monkeypatch):
+    def run_out(*_):
+        raise MemoryError("no room for the result")
+
+    whole = pattern((8, 9), "c8")
+    with Plan(world, whole.shape, "c8") as plan:
+        u = upload(world, whole[plan.input.slices])
+        plan.backward(plan.forward(u))
+        with monkeypatch.context() as patch:
+            patch.delattr(_implementation.Implementation, "prepare")
+            assert_close(plan, plan.backward(plan.forward(u)), whole, plan.input)
+        with monkeypatch.context() as patch, pytest.raises(shmem.OutOfMemoryError):
+            if world.rank == 0:
+                patch.setattr(world.device.xp, "empty", run_out)
+            plan.forward(u)
+            world.device.synchronize()
+        check(plan, rounds=1)
+
+
 def test_calls_keep_their_order_across_streams(world):
     device, whole = world.device, pattern((32, 32, 32), "c8")
     with Plan(world, whole.shape, "c8") as plan:

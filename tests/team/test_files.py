@@ -170,9 +170,7 @@ def test_no_array_or_descriptor_outlives_the_call(world, folder, small_pieces):
 
 def test_short_runs_become_large_accesses(world, folder, monkeypatch):
     layout, sizes, write = shmem.Layout(world, (4096, 16), (1, 0)), [], access.File.write
-    monkeypatch.setattr(
-        access.File, "write", lambda file, at, data: (sizes.append(data.size), write(file, at, data))
-    )
+    monkeypatch.setattr(access.File, "write", lambda file, at, data: (sizes.append(data.size), write(file, at, data)))
     monkeypatch.setattr(streaming, "PIECE_BYTES", 1 << 16)
     layout.save(folder / "a.npy", layout.zeros("f8"))
     assert world.comm.allreduce(sizes) == [1 << 16] * 8
