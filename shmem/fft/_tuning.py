@@ -17,7 +17,7 @@ from shmem._engine.state import TeamState
 from shmem._protocol.signature import Op
 from shmem._waiting.progress import Steps
 from shmem.errors import OutOfMemoryError
-from shmem.fft._executor import Executor
+from shmem.fft._implementation import Implementation
 from shmem.fft._local import runtime
 from shmem.fft._local.generated.generator import Choices
 from shmem.fft._local.generated.source import Line, usual_values
@@ -25,7 +25,7 @@ from shmem.fft._planning import stages
 from shmem.fft._planning.problem import Form, Problem
 from shmem.fft._planning.stages import Cut
 from shmem.fft._planning.steps import Recipe
-from shmem.fft._workspace import Workspace
+from shmem.fft._workspace import Workspace, maximum
 from shmem.system import progress_bar
 from shmem.team import Team, _state_of
 
@@ -40,18 +40,12 @@ _ROUNDS = 5
 _TRIAL_SECONDS = 1.0  # after which a slow candidate gets no further round
 
 
-class Trial(NamedTuple):
-    recipe: Recipe
-    seconds: float
-    """The slowest rank's median for a forward and a backward transform; infinite if memory ran out."""
-
-
 class Outcome(NamedTuple):
     """What tuning has found."""
 
     best: Recipe
-    trials: list[Trial]
-    """The fastest first."""
+    seconds: dict[Recipe, float]
+    """The slowest rank's median for a forward and a backward transform; infinite if memory ran out."""
     faster_grid: Cut | None
     """A grid that beat the others, but splits an axis that the default keeps whole."""
 
@@ -88,14 +82,6 @@ def can_prune(problem: Problem, grid: Cut) -> bool:
     path = stages.stages(problem, grid)
     truncated = [[t.axis for t in stage.transforms if t.is_fourier and t.truncates] for stage in path]
     return len(problem.axes) == 3 and truncated == [[-1, -2], [-3]] and stages.ranks_of(grid) > 1
-
-
-def maximum(state: TeamState, op: Op, *numbers: int) -> list[int]:
-    def steps(call: Call) -> Steps[list[int]]:
-        yield from call.agree()
-        return (yield from state.maximum(op.label, numbers))
-
-    return entry.run(state, op, None, steps)
 
 
 class Tuner:
@@ -138,8 +124,7 @@ class Tuner:
         if state.backend.cupy and not best.kernels and can_prune(problem, best.grid):
             best = self._best_of([best._replace(pruned=not best.pruned)])
         self._arrays.clear()
-        trials = sorted((Trial(*item) for item in self._seconds.items()), key=lambda trial: trial.seconds)
-        return Outcome(best, trials, faster_grid)
+        return Outcome(best, self._seconds, faster_grid)
 
     def _best_kernels(self, best: Recipe, usual: Choices) -> Recipe:
         """Other shapes of the kernels; then the FFT library for each stage, and for all."""
@@ -194,10 +179,13 @@ class Tuner:
         if not self._arrays:
             return math.inf
         try:
-            executor = Executor(self._team, problem, recipe, self._output)
+            implementation = Implementation(self._team, problem, recipe, self._output)
         except OutOfMemoryError:
             return math.inf
-        forms = Form(executor.input.shape, problem.dtype), Form(executor.output.shape, problem.spectrum.dtype)
+        forms = (
+            Form(implementation.input.shape, problem.dtype),
+            Form(implementation.output.shape, problem.spectrum.dtype),
+        )
         with state.backend.current():
             u, spectrum = (
                 a[: f.nbytes].view(f.dtype).reshape(f.shape) for a, f in zip(self._arrays, forms, strict=True)
@@ -207,9 +195,9 @@ class Tuner:
         while len(times) < 2 or (len(times) <= _ROUNDS and sum(times) < _TRIAL_SECONDS):
             self._team.barrier()
             start = time.perf_counter_ns()
-            entry.run(state, Op.FORWARD, None, lambda call: executor.prepare(call, Op.FORWARD, u, spectrum))
-            entry.run(state, Op.BACKWARD, None, lambda call: executor.prepare(call, Op.BACKWARD, spectrum, u))
+            entry.run(state, Op.FORWARD, None, lambda call: implementation.prepare(call, Op.FORWARD, u, spectrum))
+            entry.run(state, Op.BACKWARD, None, lambda call: implementation.prepare(call, Op.BACKWARD, spectrum, u))
             state.backend.finish(state.backend.stream(None))
             times.append(maximum(state, Op.PLAN, time.perf_counter_ns() - start)[0] / 1e9)
-        del self.workspace.needs[executor]
+        del self.workspace.needs[implementation]
         return statistics.median(times[1:])  # the first round warms up

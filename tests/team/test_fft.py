@@ -7,7 +7,7 @@ from fft_reference import assert_close, check, forward
 from support import assert_same, delay, need_ranks, pattern, poisoned, random_grid, scatter_strides, upload
 
 import shmem
-from shmem.fft import Plan, _executor, _lowering, _tuning
+from shmem.fft import Plan, _implementation, _lowering, _tuning
 from shmem.fft._planning.steps import Recipe
 from shmem.fft._workspace import Workspace
 
@@ -41,7 +41,7 @@ def test_a_slow_rank_is_neither_overtaken_nor_read_early(team, monkeypatch, dtyp
         return lower(program, *arguments, watched=True, **options)
 
     if team.rank == team.size // 2:
-        monkeypatch.setattr(_executor, "lower", lower_with_delays)
+        monkeypatch.setattr(_implementation, "lower", lower_with_delays)
         monkeypatch.setattr(_lowering, "_watch", lambda _: delay(team.device, 0.002))
     wholes = [pattern((6 * team.size + 1, 2 * team.size, 5), dtype, number) for number in range(3)]
     with Plan(team, wholes[0].shape, dtype) as plan:
@@ -108,6 +108,26 @@ def test_without_out_each_result_is_new(world):
     for whole, result in zip(inputs, results, strict=True):
         assert result.dtype == np.complex64
         assert_close(plan, result, forward(plan, whole), plan.output)
+
+
+@pytest.mark.gpu
+def test_a_call_without_out_is_repeated_natively(world, monkeypatch):
+    def run_out(*_):
+        raise MemoryError("no room for the result")
+
+    whole = pattern((8, 9), "c8")
+    with Plan(world, whole.shape, "c8") as plan:
+        u = upload(world, whole[plan.input.slices])
+        plan.backward(plan.forward(u))
+        with monkeypatch.context() as patch:
+            patch.delattr(_implementation.Implementation, "prepare")
+            assert_close(plan, plan.backward(plan.forward(u)), whole, plan.input)
+        with monkeypatch.context() as patch, pytest.raises(shmem.OutOfMemoryError):
+            if world.rank == 0:
+                patch.setattr(world.device.xp, "empty", run_out)
+            plan.forward(u)
+            world.device.synchronize()
+        check(plan, rounds=1)
 
 
 def test_calls_keep_their_order_across_streams(world):
