@@ -8,7 +8,7 @@ enum Mapping {
   kTable,      // a cosine or sine transform: each value is a weighted sum of one or two others
 };
 
-// A row of a table in _tables.py. A negative source is absent.
+// A row of a table in vendor/tables.py. A negative source is absent.
 struct Terms {
   Complex weights[2];
   alignas(sizeof(Complex)) Index sources;  // two of 32 bits
