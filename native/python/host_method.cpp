@@ -18,7 +18,7 @@ struct Method {
   int op, arrays, stream_at;
 };
 
-PyObject* entry_name;
+PyObject *entry_name, *entry_type;
 
 PyObject* call(PyObject* callable, PyObject* const* given, size_t flagged_count, PyObject* keywords) {
   const Method& method = *reinterpret_cast<Method*>(callable);
@@ -29,7 +29,9 @@ PyObject* call(PyObject* callable, PyObject* const* given, size_t flagged_count,
       PyObject* const argument = argument_at < std::min(count, method.stream_at) ? given[argument_at] : method.usual;
       PyObject* const stream = method.stream_at < count ? given[method.stream_at] : Py_None;
       const nb::object entry = nb::getattr(given[0], entry_name);
-      if (nb::inst_ptr<Entry>(entry)->repeat(method.op, method.op, given[1], src, argument, stream)) Py_RETURN_NONE;
+      if (entry.type().is(entry_type) &&
+          nb::inst_ptr<Entry>(entry)->repeat(method.op, method.op, given[1], src, argument, stream))
+        Py_RETURN_NONE;
     } catch (...) {
       return PyObject_CallNoArgs(nb::cpp_function([] { throw; }).ptr());  // nanobind makes it a Python exception
     }
@@ -44,7 +46,11 @@ PyObject* bind(PyObject* method, PyObject* self, PyObject*) {
 PyMemberDef offsets[] = {{"__vectorcalloffset__", T_PYSSIZET, offsetof(Method, call), READONLY, nullptr},
                          {"__dictoffset__", T_PYSSIZET, offsetof(Method, attributes), READONLY, nullptr},
                          {}};
-PyGetSetDef attributes[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
+PyGetSetDef attributes[] = {
+    {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr},
+    // To `inspect`, and so to documentation tools and mocks, it is still a function.
+    {"__class__", [](PyObject*, void*) { return Py_NewRef(&PyFunction_Type); }, nullptr, nullptr, nullptr},
+    {}};
 PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                        {Py_tp_descr_get, reinterpret_cast<void*>(bind)},
                        {Py_tp_members, offsets},
@@ -60,6 +66,7 @@ PyType_Spec spec = {"shmem._host.Method", sizeof(Method), 0,
 // Like the class that has them, methods last as long as the process.
 void bind_method(nb::module_& m) {
   entry_name = PyUnicode_InternFromString("_entry");
+  entry_type = nb::type<Entry>().ptr();
   auto* type = reinterpret_cast<PyTypeObject*>(PyType_FromSpec(&spec));
   m.def(
       "repeating",

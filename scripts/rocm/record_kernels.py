@@ -33,14 +33,9 @@ class Recorded:
         pass
 
 
-class Module:
-    def __init__(self, *, code: str, options: tuple[str, ...] = (), **others: Any) -> None:
-        self.get_function = lambda name: Recorded(code, name, options)
-
-
 def main() -> None:
     os.environ["SHMEM_FFT_KERNELS"] = "library"  # a plan would try its generated kernels, and drop them
-    cupy.RawKernel, cupy.RawModule = Recorded, Module
+    cupy.RawKernel = Recorded
     with shmem.init(timeout=100) as world:
         for check in (operations.migrate, coherence.kernels, *arrays.CHECKS.values()):
             check(Trial(world, Limits(100, 1, None)))

@@ -23,7 +23,7 @@ def switch_on(nvtx: Any) -> None:
     if _nvtx is None:
         _nvtx = nvtx
         for owner in classes:
-            for name, method in inspect.getmembers(owner, lambda m: inspect.isroutine(m) and not inspect.ismethod(m)):
+            for name, method in inspect.getmembers(owner, inspect.isfunction):
                 if name == "__call__" or not (name.startswith("_") or name in _POLLS):
                     setattr(owner, name, _in_range(f"shmem.{owner.__name__}.{name}", method))
 

@@ -467,7 +467,7 @@ class Plan:
             return entry.run(self._state, op, stream, prepare)  # which tells the other ranks
         if out is None and stream is None and op != Op.CONVOLVE:
             out = implementation.new_result(op, u)
-            if out is not None and self._repeat(op, self._calls, out, u, None):
+            if out is not None and self._repeat(op, self._calls, out, u, None, None):
                 return out
         return entry.guarded(self._state, op, lambda: implementation.run(op, stream, prepare))
 

@@ -102,7 +102,9 @@ def all_to_all(count, *, step=1, warm=False, request=False):
         def check():
             assert np.array_equal(team.device.to_host(dst), expected)
 
-        return (lambda: team.ialltoall(dst, src).wait()) if request else (lambda: team.alltoall(dst, src)), check
+        if request:
+            return lambda: team.ialltoall(dst, src).wait(), check
+        return lambda: team.alltoall(dst, src, stream=None), check  # without a keyword, a repeated call has no lines
 
     return make
 

@@ -298,3 +298,14 @@ def test_reductions_replay_in_a_graph(world, count):
             graph.launch()
         world.barrier()
     assert_same(world, a, np.full(count, world.size**4))
+
+
+def test_a_halos_small_messages_can_lie_in_other_memory(comm):
+    sizes = {1: [100, 28], 2: [5000], 3: [7]}
+    boxes = [Box.within(peer, [n, 1], 1, [0, 0], [2, 1]) for peer, lengths in sizes.items() for n in lengths]
+    (batch,) = make_batches(Schedule(boxes, boxes, strided=True), 0, 4, 1 << 20, staged=False)
+    batch.move_messages(128, far := -(1 << 40))
+    (window,) = batch.windows
+    for messages, pieces in (window.sends, batch.packs), (window.receives, batch.unpacks):
+        assert [message.offset for message in messages] == [far, 256, far + 5376]
+        assert [piece.offset for piece in pieces] == [far, far + 100, 256, far + 5376]

@@ -1,5 +1,7 @@
 """Compiled calls are cached. Two calls that differ in one respect must never be taken for each other."""
 
+import inspect
+
 import numpy as np
 import pytest
 from support import assert_same, need_ranks, pattern, poisoned, upload
@@ -103,3 +105,27 @@ def test_a_transpose_of_sources_with_ever_new_strides(world):
             assert_same(world, dst, whole[columns.slices])
     with pytest.raises(shmem.ClosedError):
         transpose(dst, src)
+
+
+def test_defaults_positions_and_keywords_name_the_same_calls(world):
+    """Native code reads a repeated call's arguments by itself."""
+    size, stream = world.size, world.device.high
+    src, dst = upload(world, np.full(3, world.rank + 2)), poisoned(world, 3, int)
+    total, largest = sum(range(2, size + 2)), size + 1
+    world.device.synchronize()
+    for arguments, keywords, expected in 2 * [
+        ((), {}, total),
+        (("max",), {}, largest),
+        (("min", stream), {}, 2),
+        ((), {"op": "max"}, largest),
+        (("sum",), {"stream": stream}, total),
+    ]:
+        world.allreduce(dst, src, *arguments, **keywords)
+        world.device.synchronize()
+        assert_same(world, dst, np.full(3, expected))
+    world.broadcast(src, 0)
+    for method, arguments in (world.broadcast, (src,)), (world.allreduce, (dst, src, "sum", None, None)):
+        with pytest.raises(TypeError, match="positional argument"):
+            method(*arguments)
+    assert inspect.isfunction(shmem.Team.allreduce)
+    assert list(inspect.signature(world.allreduce).parameters) == ["dst", "src", "op", "stream"]

@@ -7,9 +7,9 @@ from standin import memory
 
 from cupy import _core, cuda
 from cupy._core import from_dlpack, ndarray
-from cupy._kernels import ElementwiseKernel, RawKernel, RawModule
+from cupy._kernels import ElementwiseKernel, RawKernel
 
-__all__ = ["ElementwiseKernel", "RawKernel", "RawModule", "cuda", "from_dlpack", "ndarray"]
+__all__ = ["ElementwiseKernel", "RawKernel", "cuda", "from_dlpack", "ndarray"]
 __version__ = "14.0.0"
 
 _QUEUED = """all allclose amax amin any arange argmax argmin argsort array_equal clip concatenate copy copyto

@@ -113,11 +113,6 @@ class RawKernel:
         return run
 
 
-class RawModule:
-    def __init__(self, *, code, options=(), backend="nvrtc", name_expressions=None):
-        self.get_function = functools.cache(lambda name: RawKernel(code, name, options))
-
-
 def _c_type(dtype):
     return _C_TYPES.get(dtype.char) or f"std::{dtype.name}_t"
 
