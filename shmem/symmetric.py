@@ -136,6 +136,7 @@ def free(call: Call, heap: Heap, array: object) -> Steps[None]:
 
 def trim(call: Call, heap: Heap) -> Steps[None]:
     yield from _compare_and_reclaim(call, heap, None)
+    call.state.drop_scratch()
     yield from heap.trim(call.name)
 
 

@@ -435,7 +435,7 @@ class Team:
         self._call(Op.FREE, None, symmetric.free, self._resources.heap, a)
 
     def trim(self) -> None:
-        """Return to the system the parts of the symmetric heap that no rank uses. Collective."""
+        """Return to the system the parts of the heap that no rank uses, and the reductions' scratch. Collective."""
         self._call(Op.TRIM, None, symmetric.trim, self._resources.heap)
 
     def is_symmetric(self, a: Array) -> bool:
@@ -809,7 +809,7 @@ class Team:
         """
         # Puts that await a flush make this call differ from a cached one, and so does a second current stream.
         differs = self._unflushed or (
-            self._on_gpu and "torch" in sys.modules and has_two_current_streams(self._state.backend)
+            stream is None and self._on_gpu and "torch" in sys.modules and has_two_current_streams(self._state.backend)
         )
         self._entry.run(_SYNC, _SYNC, None, None, differs or None, stream, collectives.sync)
 

@@ -154,10 +154,15 @@ nb::object Entry::replay(const ProgramCache::Entry& entry, Arguments& arguments,
   const nb::object program = entry.program, result = entry.result;
   entry.native->places[0] = {arguments.dst.data, arguments.dst.data};
   entry.native->places[1] = {arguments.src.data, arguments.src.data};
-  executor_->start(entry.native, 0, arguments.stream.ptr, false,
-                   {arguments.stream.owner, nb::borrow(dst), nb::borrow(src), entry.held});
-  if (const Outcome outcome = executor_->advance(true); outcome != Outcome::kDone)
-    engine_.attr("resume")(program, int(outcome), arguments.stream.owner);
+  Outcome outcome = Outcome::kDone;
+  try {
+    executor_->start(entry.native, 0, arguments.stream.ptr, false,
+                     {arguments.stream.owner, nb::borrow(dst), nb::borrow(src), entry.held});
+    outcome = executor_->advance(true);
+  } catch (...) {  // an error of MPI or the GPU must reach `guarded` as Python's. The executor keeps the arrays
+    nb::cpp_function([] { throw; })();
+  }
+  if (outcome != Outcome::kDone) engine_.attr("resume")(program, int(outcome), arguments.stream.owner);
   if (executor_->verdicts) executor_->verdicts->mid_call = false;
   return result.is_none() ? result : result.attr("copy")();
 }

@@ -13,7 +13,7 @@ namespace {
 struct Method {
   PyObject object;
   vectorcallfunc call;
-  PyObject *attributes, *function;
+  PyObject *attributes, *weak_references, *function;
   PyObject* usual;  // the argument's default
   int op, arrays, stream_at;
 };
@@ -45,6 +45,7 @@ PyObject* bind(PyObject* method, PyObject* self, PyObject*) {
 
 PyMemberDef offsets[] = {{"__vectorcalloffset__", T_PYSSIZET, offsetof(Method, call), READONLY, nullptr},
                          {"__dictoffset__", T_PYSSIZET, offsetof(Method, attributes), READONLY, nullptr},
+                         {"__weaklistoffset__", T_PYSSIZET, offsetof(Method, weak_references), READONLY, nullptr},
                          {}};
 PyGetSetDef attributes[] = {
     {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr},
@@ -72,7 +73,7 @@ void bind_method(nb::module_& m) {
       "repeating",
       [type](nb::object function, int op, int arrays, nb::object usual, int stream_at) {
         auto* method = reinterpret_cast<Method*>(PyType_GenericAlloc(type, 0));
-        *method = {method->object,        call, nullptr, function.release().ptr(),
+        *method = {method->object,        call, nullptr, nullptr,  function.release().ptr(),
                    usual.release().ptr(), op,   arrays,  stream_at};
         return nb::steal(&method->object);
       },

@@ -23,17 +23,17 @@ class Room:
     """Memory at which a team's programs take turns. It grows, and an outgrown block stays with those that use it."""
 
     def __init__(self, backend: Backend, kind: str) -> None:
-        self._backend, self._kind, self._nbytes = backend, kind, 0
+        self._backend, self._kind, self.nbytes = backend, kind, 0
         self._block: Block | None = None
 
     def reserve(self, nbytes: int) -> Block:
-        if self._block is None or self._nbytes < nbytes:
+        if self._block is None or self.nbytes < nbytes:
             nbytes = max(1 << (nbytes - 1).bit_length(), 1 << 18)
-            self._block, self._nbytes = self._backend.allocate(self._kind, nbytes), nbytes
+            self._block, self.nbytes = self._backend.allocate(self._kind, nbytes), nbytes
         return self._block
 
     def close(self) -> None:
-        self._block = None
+        self._block, self.nbytes = None, 0
 
 
 def describe(backend: Backend, shape: object, dtype: Any, kind: object) -> tuple[tuple[int, ...], np.dtype[Any], str]:

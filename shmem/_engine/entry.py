@@ -30,7 +30,7 @@ from shmem.errors import ClosedError, Error, UnsupportedError, agreed, is_agreed
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., None])
 
-_FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__code__", "__defaults__", "__kwdefaults__", "__globals__")
+_FUNCTION_ATTRIBUTES = "__code__", "__closure__", "__defaults__", "__kwdefaults__", "__globals__"
 
 Prepare = Callable[[Call], Steps[T]]
 """Checks the arguments and returns the steps of the operation. If it raises, the other ranks are told."""
@@ -63,7 +63,9 @@ def repeating(op: Op, arrays: int = 2) -> Callable[[Method], Method]:
         _, *parameters = inspect.signature(method).parameters.values()
         usual = parameters[arrays].default  # that of the argument, or else the stream's None
         wrapper = _host.repeating(method, op, arrays, usual, len(parameters))
-        return cast(Method, functools.update_wrapper(wrapper, method, _FUNCTION_ATTRIBUTES))
+        wrapper.__reduce_ex__ = lambda _: method.__qualname__  # a function is pickled by its name
+        copied = (*functools.WRAPPER_ASSIGNMENTS, *_FUNCTION_ATTRIBUTES)
+        return cast(Method, functools.update_wrapper(wrapper, method, copied))
 
     return decorate
 

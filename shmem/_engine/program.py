@@ -74,6 +74,8 @@ class Program:
         state = self.state
         if captured or self._scratch_bytes > _SCRATCH_BYTES:
             self.call_bytes, self._scratch_bytes = self._scratch_bytes, 0
+        if 0 < state.scratch.nbytes < self._scratch_bytes:
+            state.drop_scratch()
         for array, room, nbytes in (
             (STAGING, state.staging, self._staging_bytes),
             (SCRATCH, state.scratch, self._scratch_bytes),
@@ -87,7 +89,7 @@ class Program:
     # Arrays
 
     def temporary(self, nbytes: int) -> Span:
-        """Memory of the backend."""
+        """Memory of the backend, for a reduction: see `TeamState.drop_scratch`."""
         offset = self._scratch_bytes
         self._scratch_bytes += -(-nbytes // 256) * 256
         return Span(SCRATCH, offset=offset)

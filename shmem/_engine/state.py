@@ -19,7 +19,7 @@ from shmem._engine.late import LateErrors
 from shmem._heap.segments import Segment
 from shmem._protocol.recovery import Recovery, call_site
 from shmem._protocol.schedule import ANY_MPI_ROUTE
-from shmem._protocol.signature import REQUEST
+from shmem._protocol.signature import REQUEST, Op
 from shmem._protocol.verdict import Verdicts
 from shmem._routes import kernel
 from shmem._routes.base import DirectRoute, Route
@@ -113,6 +113,12 @@ class TeamState(Members):
         weakref.finalize(holder, self.cache.forget, owner).atexit = False
         return owner
 
+    def drop_scratch(self) -> None:
+        """Lets go of the memory for temporaries, and so of the programs that use it."""
+        self.cache.forget(Op.ALLREDUCE)
+        self.cache.forget(Op.REDUCE_SCATTER)
+        self.scratch.close()
+
     def set_neighbours(self, ranks: Sequence[int]) -> None:
         """The other ranks that take part in this rank's exchanges among neighbours, and name it in turn.
 
@@ -128,6 +134,7 @@ class TeamState(Members):
         """Waits for the work on the stream, and raises if an exchange among it has given up."""
         if (idle := self.backend.when_idle(stream)) and not progress.spin(idle, self.crowded):
             yield from progress.until(idle)
+        self._reap()
         if self.near:
             self.near.raise_stall()
 

@@ -478,6 +478,7 @@ class Plan:
 
     def _discard(self) -> None:
         self._implementation = None
+        self._state.cache.forget(self._calls)  # now, since a traceback may keep their owner alive
 
     def close(self) -> None:
         """Release the workspace, as far as no other plan of the team needs it. Collective and idempotent."""

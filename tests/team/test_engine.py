@@ -11,6 +11,7 @@ from support import assert_same, delay, need_ranks, pattern, poisoned, scatter_s
 
 import shmem
 from shmem._collectives import algorithms
+from shmem._device.memory import Room
 from shmem._engine import entry, state
 from shmem._engine.program import Program
 from shmem._protocol import rounds
@@ -309,3 +310,27 @@ def test_a_halos_small_messages_can_lie_in_other_memory(comm):
     for messages, pieces in (window.sends, batch.packs), (window.receives, batch.unpacks):
         assert [message.offset for message in messages] == [far, 256, far + 5376]
         assert [piece.offset for piece in pieces] == [far, far + 100, 256, far + 5376]
+
+
+def test_a_team_keeps_one_block_of_scratch_until_it_is_trimmed(world, monkeypatch):
+    blocks, reserve = [], Room.reserve
+    with world.split(0) as team:
+
+        def noting(room, nbytes):
+            block = reserve(room, nbytes)
+            blocks.extend([weakref.ref(block)] * (room is team._state.scratch))
+            return block
+
+        def kept():
+            team.device.synchronize()
+            gc.collect()
+            return len({id(block()) for block in blocks if block()})
+
+        monkeypatch.setattr(Room, "reserve", noting)
+        for count in 20_000, 200_000, 2_000_000, 20_000:
+            a = team.device.xp.ones((count, 2), "f4")[:, 0]  # strided, so that every route needs a temporary
+            team.allreduce(a, a)
+            assert_same(team, a, np.full(count, team.size, "f4"))
+        assert kept() == 1
+        team.trim()
+        assert kept() == 0

@@ -230,3 +230,15 @@ def test_random_plans(world, monkeypatch, seed):
         check_convolve(plan, seed, batch, in_place=rng.random() < 0.5)
         lines = {axis: source.Line(t, plan.input_dtype, norm) for axis, t in plan._problem.transforms.items()}
         assert_generated(plan, library_axes=[axis for axis, line in lines.items() if not line.is_supported])
+
+
+def test_a_closed_plan_repeats_no_call_while_a_traceback_holds_it(world):
+    with generated_plan(world, (20, 18, 35), "c8") as plan:
+        u, out = plan.input.zeros("c8"), plan.output.zeros("c8")
+        plan.forward(u, out)
+        with pytest.raises(TypeError) as held:
+            plan.forward(u.astype("c16"), out)
+        world.barrier()
+    with pytest.raises(shmem.ClosedError):
+        plan.forward(u, out)
+    assert held.tb

@@ -59,8 +59,9 @@ def test_collectives(world, count, step):
         dst[...] = -1
         assert functions_entered(call) == [name] * (name == "alltoallv")
         assert_same(world, result, expected)
-    world.sync()
-    assert functions_entered(lambda: world.sync()) == ["sync"]
+    stream = world.device.high  # without one, it must ask PyTorch for its own
+    world.sync(stream)
+    assert [name for name in functions_entered(lambda: world.sync(stream)) if "stream" not in name] == ["sync"]
 
 
 @pytest.mark.parametrize("n", [8, 96])

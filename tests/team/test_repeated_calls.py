@@ -1,6 +1,9 @@
 """Compiled calls are cached. Two calls that differ in one respect must never be taken for each other."""
 
+import copy
 import inspect
+import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -128,4 +131,6 @@ def test_defaults_positions_and_keywords_name_the_same_calls(world):
         with pytest.raises(TypeError, match="positional argument"):
             method(*arguments)
     assert inspect.isfunction(shmem.Team.allreduce)
+    assert pickle.loads(pickle.dumps(shmem.Team.allreduce)) is copy.deepcopy(shmem.Team.allreduce)
+    assert weakref.WeakMethod(world.allreduce)() == world.allreduce
     assert list(inspect.signature(world.allreduce).parameters) == ["dst", "src", "op", "stream"]

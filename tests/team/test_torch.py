@@ -354,7 +354,8 @@ def test_torch_a_gradient_pairs_only_with_that_of_the_same_call(world, case, sli
     first, second = losses = [function(leaf).real.sum() for leaf in leaves]
     (right,) = torch.autograd.grad(first, leaves[0], retain_graph=True)  # which also makes a reverse transpose
     (gradient,) = torch.autograd.grad(second.square(), leaves[1], create_graph=True)
-    with pytest.raises(shmem.MismatchError, match="backpropagate through the same calls"):
+    hears_rank_0 = world.rank in (0, 1, world.size - 1)  # in a halo call, the others only hear of an error
+    with pytest.raises(shmem.MismatchError, match="backpropagate through the same calls" if hears_rank_0 else None):
         if slip == "skipped":
             function(x) if world.rank else first.backward(retain_graph=True)
         elif slip == "another result":
