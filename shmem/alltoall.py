@@ -18,6 +18,7 @@ from shmem._engine.call import Call, Counts
 from shmem._engine.program import Program, describe, spans
 from shmem._protocol.schedule import Box, Schedule
 from shmem._protocol.signature import Op, Signature, dtype_code
+from shmem._protocol.verdict import EAGER_BYTES
 from shmem._waiting.progress import Steps
 
 
@@ -36,7 +37,7 @@ def alltoall(call: Call, dst: object, src: object, _: object = None) -> Steps[No
     def build() -> Program:
         program, block = Program(state, Signature(Op.ALLTOALL, dtype_code(to.dtype), to.size)), to.nbytes // size
         result, given = spans(to, source)
-        if with_verdict.suits(state, block, per_rank=True):
+        if with_verdict.suits_blocks(state, block, EAGER_BYTES):  # less, since each round copies every block anew
             with_verdict.alltoall(program, result, result if in_place else given, block)
             return program
         peers = [peer for peer in range(size) if peer != state.rank or not in_place]

@@ -81,7 +81,7 @@ def allgather(call: Call, dst: object, src: object, _: object) -> Steps[None]:
             to.nbytes // size,
         )
         whole, part = spans(to, source)
-        method = with_verdict if with_verdict.suits(state, block, per_rank=True) else algorithms
+        method = with_verdict if with_verdict.suits_blocks(state, block) else algorithms
         method.allgather(program, whole, whole.after(state.rank * block) if in_place else part, block)
         return program
 
@@ -102,7 +102,7 @@ def reduce_scatter(call: Call, dst: object, src: object, op: object) -> Steps[No
     check_same_dtype(to, source)
     if source.size != size * to.size:
         raise ValueError(f"src has {source.size} elements, but {size} ranks with {to.size} each need {size * to.size}")
-    method = with_verdict.reduce_scatter if with_verdict.suits(call.state, to.nbytes, per_rank=True) else None
+    method = with_verdict.reduce_scatter if with_verdict.suits_blocks(call.state, to.nbytes) else None
     return _reduce(call, name, to, source, _is_own_block(to, source, call), method, algorithms.reduce_scatter)
 
 

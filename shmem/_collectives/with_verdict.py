@@ -18,15 +18,17 @@ from shmem._protocol.verdict import CAPACITY
 from shmem._routes.base import Span
 
 
-def suits(state: TeamState, nbytes: int, *, per_rank: bool = False) -> bool:
-    """Whether data of that size fits the messages. The same on all ranks."""
-    if state.verdicts is None or not nbytes:
+def suits(state: TeamState, nbytes: int) -> bool:
+    """Whether an array of that size fits the messages. The same on all ranks."""
+    return state.verdicts is not None and 0 < nbytes <= CAPACITY
+
+
+def suits_blocks(state: TeamState, block: int, on_host: int = CAPACITY // 2) -> bool:
+    """The same for a block from each rank. Beyond messages of `on_host` bytes, the host's copies cost too much."""
+    most = CAPACITY if state.backend.cupy else on_host
+    if state.verdicts is None or not 0 < block * state.size <= most * RADIX:  # first, since counting may take long
         return False
-    if not per_rank:
-        return nbytes <= CAPACITY
-    most = CAPACITY if state.backend.cupy else CAPACITY // 2  # the host sends larger blocks faster from where they lie
-    may_fit = nbytes * state.size <= most * RADIX  # first, since counting the blocks of a large team takes long
-    return may_fit and nbytes * state.verdicts.rounds.heaviest <= most
+    return block * state.verdicts.rounds.heaviest <= most
 
 
 def _rounds(program: Program) -> Rounds:

@@ -16,7 +16,8 @@ def check(fault, *options, ranks=2, standin=None, **variables):
     if standin:
         command, ranks = [ROOT / "tests" / "standin", standin, launcher(), "-n", ranks, sys.executable, *command], None
     status, output = run_job(ranks, *command, limit=280, **variables)
-    reports = [json.loads(line[line.index('{"') :]) for line in output.splitlines() if '{"versions"' in line]
+    lines = [line for line in output.splitlines() if '{"versions"' in line]  # stderr may intrude at either end
+    reports = [json.JSONDecoder().raw_decode(line, line.index('{"'))[0] for line in lines]
     assert len(reports) == 1, output
     assert (status == 0) == reports[0]["passed"], output
     return reports[0]
