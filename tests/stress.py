@@ -719,7 +719,7 @@ def main():
     options = parser.parse_args()
     if options.radix:
         rounds.RADIX = rounds.NODE_RADIX = options.radix
-    program.NEIGHBOUR_CAPACITY = RIDING_BYTES
+    program.CAPACITY = RIDING_BYTES
     with shmem.init(timeout=options.timeout) as world:
         stress = Stress(world, options.seed)
         start = time.monotonic()

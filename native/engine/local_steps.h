@@ -201,7 +201,6 @@ struct Together : Step {
     for (size_t i = 0; i < steps_.size(); ++i)
       if (outcomes_[i] == Outcome::kWaitsForPeers) steps_[i]->missing(e, ranks);
   }
-  bool is_verdict() const override { return !steps_.empty() && steps_[0]->is_verdict(); }
   bool is_settled() override {
     return std::all_of(steps_.begin(), steps_.end(), [](const auto& step) { return step->is_settled(); });
   }

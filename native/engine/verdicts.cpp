@@ -111,17 +111,15 @@ void Verdicts::withdraw(Tally tally) {
     for (int peer : rounds_[sent_].second) sends_.send(comm_, &last_word_, sizeof last_word_, peer, kTallyTag);
 }
 
-void Verdicts::set_neighbours(std::vector<int> ranks, int capacity) {
+void Verdicts::set_neighbours(std::vector<int> ranks) {
   if (ranks == neighbours_) return;
   neighbours_ = std::move(ranks);
-  neighbour_capacity_ = capacity;
   greetings_sent_.resize(neighbours_.size());
-  neighbour_inboxes_.reset(new char[neighbours_.size() * (kHeaderBytes + capacity)]);
+  neighbour_inboxes_.reset(new char[neighbours_.size() * (kHeaderBytes + capacity_)]);
 }
 
 const Greeting& Verdicts::greeting_of(size_t n) const {
-  return reinterpret_cast<const Greeting*>(&neighbour_inboxes_[n * (kHeaderBytes + neighbour_capacity_)] +
-                                           kHeaderBytes)[-1];
+  return reinterpret_cast<const Greeting*>(&neighbour_inboxes_[n * (kHeaderBytes + capacity_)] + kHeaderBytes)[-1];
 }
 
 bool Verdicts::neighbour_agrees(size_t n) const { return !std::memcmp(&greeting_of(n), &greeting_, sizeof greeting_); }
@@ -138,8 +136,8 @@ void Verdicts::greet(const Signature& signature, const std::vector<Payload>& pay
     greetings_sent_[n].send(comm_, message, sizeof greeting_ + (rides ? payload++->bytes : 0), peer, envelope_tag());
   }
   for (size_t n = 0; n < neighbours_.size(); ++n)
-    answers_.receive(comm_, const_cast<Greeting*>(&greeting_of(n)), sizeof greeting_ + neighbour_capacity_,
-                     neighbours_[n], envelope_tag());
+    answers_.receive(comm_, const_cast<Greeting*>(&greeting_of(n)), sizeof greeting_ + capacity_, neighbours_[n],
+                     envelope_tag());
 }
 
 // A neighbour that disagrees may not take our message until the team is restored.

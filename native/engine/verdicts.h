@@ -69,7 +69,7 @@ class Verdicts {
   bool is_concluded() const { return heard_ == rounds_.size() || tally_.is_final(); }
   const Tally& tally() const { return tally_; }
 
-  void set_neighbours(std::vector<int> ranks, int capacity);
+  void set_neighbours(std::vector<int> ranks);
   // Sends each neighbour an envelope, and its payload if it has one.
   void greet(const Signature& signature, const std::vector<Payload>& payloads);
   // Whether all have answered, and those that agree have taken what was sent to them.
@@ -109,7 +109,6 @@ class Verdicts {
   const Communicator comm_;
   const std::vector<Round> rounds_;
   const int capacity_;
-  int neighbour_capacity_ = 0;
   std::unique_ptr<char[]> inboxes_, neighbour_inboxes_;
   std::vector<Hearing> hearings_;  // by round
   Requests sends_, tails_, answers_;

@@ -18,7 +18,7 @@ from shmem._engine.state import TeamState
 from shmem._protocol.report import Account
 from shmem._protocol.schedule import Box, Reduction, Schedule
 from shmem._protocol.signature import Signature, dtype_code
-from shmem._protocol.verdict import EAGER_BYTES, NEIGHBOUR_CAPACITY
+from shmem._protocol.verdict import CAPACITY, EAGER_BYTES
 from shmem._routes.base import Compiled, Context, Handler, Span
 from shmem._waiting.progress import Steps
 
@@ -47,7 +47,8 @@ def describe(*buffers: Buffer) -> object:
 
 
 class Program:
-    """The first step that involves other ranks brings the verdict. Steps before it must write no destination.
+    """The first step that involves other ranks brings the verdict. Steps before it must write no destination,
+    except for a halo's copies within one rank.
 
     With `continues`, an earlier program of the call has brought it. On a team with `kernel`, the copies, folds and
     launches run even if the verdict fails: only exchanges are skipped. Building is local.
@@ -277,10 +278,8 @@ class Program:
     def _greet(self, schedule: Schedule, dst: Span, src: Span) -> Schedule:
         """The verdict among neighbours. Returns the boxes that are left to send."""
         state = self.state
-        sent, received = (riders(state, boxes, NEIGHBOUR_CAPACITY) for boxes in (schedule.sends, schedule.receives))
-        rest, beside = without(schedule, sent, received), None
-        if not state.near and all(box.peer == state.rank for box in (*rest.sends, *rest.receives)):
-            rest, beside = Schedule(), compile_schedule(state, rest, dst, src)  # a copy, while the messages travel
+        sent, received = (riders(state, boxes, CAPACITY) for boxes in (schedule.sends, schedule.receives))
+        rest = without(schedule, sent, received)
 
         def settle_dispute(context: Context) -> Steps[None]:
             """Pairs that agree exchange their data whatever the others do, since each knows only its own neighbours."""
@@ -301,8 +300,7 @@ class Program:
             (peer, [(box.shape, box.start, box.nbytes, at) for box, at in _in_a_row(boxes)])
             for peer, boxes in received.items()
         ]
-        greeting = _host.steps.greet(payloads, dst, arrivals)
-        self.add(_host.steps.together([greeting, beside.step]) if beside else greeting, settle_dispute)
+        self.add(_host.steps.greet(payloads, dst, arrivals), settle_dispute)
         return rest
 
 

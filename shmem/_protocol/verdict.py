@@ -26,13 +26,10 @@ _COUNT_TAG = 3  # native/engine/verdicts.h has the other tags
 _ENVELOPE = struct.Struct("QQqqQ")  # a signature, and flags
 
 CAPACITY = 32 << 10
-"""The bytes of data that a message of the team's verdict can carry."""
+"""The bytes of data that a message of a verdict can carry."""
 
 EAGER_BYTES = 2 * 3968
 """Up to here they need no answer from the receiver: see `kEagerBytes` in native/engine/verdicts.h."""
-
-NEIGHBOUR_CAPACITY = 256 << 10
-"""The same behind an envelope to a neighbour. It is larger, since a halo's boxes must be packed in any case."""
 
 
 class _Culprit(NamedTuple):
@@ -60,7 +57,7 @@ class Verdicts:
 
     def set_neighbours(self, ranks: Sequence[int]) -> None:
         self._neighbours = ranks
-        self.native.set_neighbours(ranks, NEIGHBOUR_CAPACITY)
+        self.native.set_neighbours(ranks)
 
     def balance(self, schedule: Schedule) -> int:
         """This rank's share of a sum that is zero if every pair agrees on its bytes."""

@@ -79,23 +79,27 @@ def _message(peer: int, pieces: Sequence[Piece], must_buffer: bool) -> Message:
     return Message(peer, pieces[-1].offset + pieces[-1].nbytes, buffered, first.shape.origin + first.start)
 
 
-def make_batches(schedule: Schedule, rank: int, size: int, chunk: int, *, staged: bool) -> list[Batch]:
+def make_batches(
+    schedule: Schedule, rank: int, size: int, chunk: int, *, staged: bool, apart: bool = False
+) -> list[Batch]:
     """Messages of `chunk` bytes at most, in the order (chunk, step).
 
     At step s rank r pairs with s - r, which spreads the load. Both ends of a message reach it at the same place
     in their order, so the earliest unfinished one is always posted on both sides, and in place a message leaves
-    before its counterpart lands.
+    before its counterpart lands. With `apart`, two boxes for one peer are not packed together, which could only add a
+    copy. Both ends must then have the same boxes.
     """
     sends, receives = by_peer(schedule.sends), by_peer(schedule.receives)
     peers = sorted(sends.keys() | receives.keys(), key=lambda peer: (peer + rank) % size)
-    if schedule.strided:
-        traffic = [(peer, _Traffic(sends.get(peer, ())), _Traffic(receives.get(peer, ()))) for peer in peers]
-    else:  # then both ends have the same boxes, and packing them together would only add a copy
-        traffic = [
-            (peer, _Traffic([out] if out else []), _Traffic([back] if back else []))
-            for peer in peers
-            for out, back in itertools.zip_longest(sends.get(peer, ()), receives.get(peer, ()))
-        ]
+
+    def runs(boxes: Sequence[Box]) -> list[Sequence[Box]]:
+        return [[box] for box in boxes] if apart and len(boxes) <= 2 else [boxes]
+
+    traffic = [
+        (peer, _Traffic(out), _Traffic(back))
+        for peer in peers
+        for out, back in itertools.zip_longest(runs(sends.get(peer, ())), runs(receives.get(peer, ())), fillvalue=())
+    ]
     batches, entries = [Batch()], 0
     for at in itertools.count(0, chunk):
         traffic = [(peer, out, back) for peer, out, back in traffic if max(out.nbytes, back.nbytes) > at]

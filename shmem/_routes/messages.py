@@ -44,7 +44,8 @@ class MessageRoute:
             return self._for_small.compile(schedule, dst, src)
         team = self._team
         chunk = chunk_bytes(team.backend.name, self._name, schedule.strided)
-        batches = make_batches(schedule, team.rank, team.size, chunk, staged=self._staged)
+        apart = not schedule.strided or (schedule.among_neighbours and not team.backend.cupy)
+        batches = make_batches(schedule, team.rank, team.size, chunk, staged=self._staged, apart=apart)
         slot = max(batch.used for batch in batches)
         buffer = self._room.reserve(2 * slot * min(len(batches), SLOTS)) if slot else None
         address, mirror = buffer.address if buffer else 0, None

@@ -45,6 +45,30 @@ class Mirrors:
     def padded_shape(self, rank: int) -> tuple[int, ...]:
         return tuple(len(r) + 2 * w for r, w in zip(self._blocks.block_of(rank), self._width, strict=True))
 
+    def after_wrapping(self, rank: int) -> tuple[list[Mirror], list[Mirror], list[Mirror]]:
+        """An update in two steps: the rank's own copies along the periodic axes that are not cut, and then the rest.
+
+        Those are `of_cells` and `of_ghosts` anew. They take in the ghosts of such axes, and so are fewer and longer.
+        """
+        grid = self._blocks.grid if isinstance(self._blocks, GridDecomposition) else ()
+        whole = {axis for axis, parts in enumerate(grid) if parts == 1 and self._periodic[axis]}
+        padded = self.padded_shape(rank)
+
+        def shifted(mirror: Mirror) -> set[int]:
+            return {axis for axis in range(len(padded)) if mirror.cells[axis] != mirror.ghosts[axis]}
+
+        def widened(mirror: Mirror) -> Mirror:
+            axes = enumerate(zip(mirror.extents, mirror.cells, mirror.ghosts, strict=True))
+            return Mirror(
+                mirror.peer, *zip(*((padded[i], 0, 0) if i in whole else axis for i, axis in axes), strict=True)
+            )
+
+        wraps = [mirror for mirror in self.of_cells if mirror.peer == rank and shifted(mirror) <= whole]
+        of_cells, of_ghosts = (
+            [widened(m) for m in side if not shifted(m) & whole] for side in (self.of_cells, self.of_ghosts)
+        )
+        return wraps, of_cells, of_ghosts
+
     def _nearby(self, own: Block) -> Iterable[int]:
         """In order, the ranks within the width of a block. Empty blocks count, since they have ghosts too."""
         blocks = self._blocks

@@ -64,13 +64,18 @@ class Ghosts:
 
     def _add_update(self, program: Program, batch: tuple[int, ...], strides: tuple[int, ...]) -> None:
         mirrors, itemsize = self._mirrors, self._dtype.itemsize
+        of_cells, of_ghosts = mirrors.of_cells, mirrors.of_ghosts
+        if self._state.distant and not self._state.backend.cupy:  # MPI can then send a face from where it lies
+            wraps, of_cells, of_ghosts = mirrors.after_wrapping(self._state.rank)
+            boxes = zip(self._ghost_boxes(wraps, batch, strides), self._cell_boxes(wraps, batch, strides), strict=True)
+            program.copy_all([(Span(DST, to.shape), Span(DST, box.shape), box.nbytes) for to, box in boxes])
         sends = []
-        for peer, extents, cells, ghosts in _batched(mirrors.of_cells, batch):
+        for peer, extents, cells, ghosts in _batched(of_cells, batch):
             remote = ghosts, c_strides(batch + mirrors.padded_shape(peer), itemsize)
             sends.append(Box.within(peer, extents, itemsize, cells, strides, remote))
         shape = batch + self._shape
         exposed = all(a == b for a, b, n in zip(strides, c_strides(shape, itemsize), shape, strict=True) if n > 1)
-        receives = self._ghost_boxes(batch, strides)
+        receives = self._ghost_boxes(of_ghosts, batch, strides)
         program.exchange(
             Schedule(sends, receives, strided=True, exposed=exposed, among_neighbours=True), _ARRAY, _ARRAY
         )
@@ -86,15 +91,14 @@ class Ghosts:
             Box.within(mirror.peer, [math.prod(mirror.extents)], dtype.itemsize, [start], [dtype.itemsize])
             for mirror, start in zip(mirrors, starts, strict=False)
         ]
-        sends, room = self._ghost_boxes(batch, strides), program.fixed(received)
+        sends, room = self._ghost_boxes(self._mirrors.of_ghosts, batch, strides), program.fixed(received)
         program.exchange(Schedule(sends, receives, strided=True, exposed=False, among_neighbours=True), room, _ARRAY)
 
         native_sum = Reduction(dtype, "sum").native
         if not received.size:
             return
         if native_sum and not backend.cupy:
-            cells = [Box.within(m.peer, m.extents, dtype.itemsize, m.cells, strides) for m in mirrors]
-            pairs = zip(cells, receives, strict=True)
+            pairs = zip(self._cell_boxes(self._mirrors.of_cells, batch, strides), receives, strict=True)
             sums = [(Span(DST, to.shape), room.after(box.shape.origin), box.nbytes) for to, box in pairs]
             program.add(_host.steps.add_boxes(native_sum, sums))
         elif native_sum and dtype.kind != "b":
@@ -102,9 +106,13 @@ class Ghosts:
         else:
             _add_by_ufunc(program, mirrors, starts, received, batch + self._shape, strides)
 
-    def _ghost_boxes(self, batch: tuple[int, ...], strides: tuple[int, ...]) -> list[Box]:
-        mirrors = _batched(self._mirrors.of_ghosts, batch)
-        return [Box.within(m.peer, m.extents, self._dtype.itemsize, m.ghosts, strides) for m in mirrors]
+    def _ghost_boxes(self, mirrors: Sequence[Mirror], batch: tuple[int, ...], strides: tuple[int, ...]) -> list[Box]:
+        return [
+            Box.within(m.peer, m.extents, self._dtype.itemsize, m.ghosts, strides) for m in _batched(mirrors, batch)
+        ]
+
+    def _cell_boxes(self, mirrors: Sequence[Mirror], batch: tuple[int, ...], strides: tuple[int, ...]) -> list[Box]:
+        return [Box.within(m.peer, m.extents, self._dtype.itemsize, m.cells, strides) for m in _batched(mirrors, batch)]
 
 
 def _batched(mirrors: Sequence[Mirror], batch: tuple[int, ...]) -> list[Mirror]:

@@ -56,7 +56,7 @@ def install(monkeypatch):
     monkeypatch.setattr(rounds, "RADIX", 2)
     monkeypatch.setattr(verdict, "Rounds", functools.cache(rounds.Rounds))
     monkeypatch.setattr(verdict, "CAPACITY", 32 << 10)
-    for limit in "EAGER_BYTES", "NEIGHBOUR_CAPACITY":
+    for limit in "EAGER_BYTES", "CAPACITY":
         monkeypatch.setattr(f"shmem._engine.program.{limit}", 8 * RIDING_WORDS)
 
 

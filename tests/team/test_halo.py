@@ -365,3 +365,11 @@ def test_a_graph_replays_update_and_accumulate(world):
             graph.launch(stream)
             for array, (_, after) in zip((a, b), cases, strict=True):
                 assert_same(world, array, after)
+
+
+@pytest.mark.parametrize("periodic", [True, (True, True, False), (False, True, True)])
+@pytest.mark.parametrize("grid", [(0, 1, 1), (1, 0, 1), (0, 0, 1)])
+def test_faces_too_large_to_ride_with_the_envelope(world, grid, periodic):
+    with shmem.Halo(shmem.Layout(world, (70, 66, 72), grid), (1, 2, 1), "f8", periodic=periodic) as halo:
+        for seed in range(2):
+            check(world, halo, seed=seed)
