@@ -141,7 +141,7 @@ def riding_sizes(world, teams):
     """Elements per peer at which data stops riding with a verdict over MPI, or takes a second message."""
     own = [team._state.verdicts.rounds.heaviest for team in teams if team._state.verdicts]
     blocks = {1, 2}.union(*world.comm.allgather(own))  # in one message
-    return sorted({n // 4 // k for n in (EAGER_BYTES, 2 * EAGER_BYTES, CAPACITY // 2, CAPACITY) for k in blocks})
+    return sorted({n // 4 // k for n in (EAGER_BYTES, 2 * EAGER_BYTES, CAPACITY // 4, CAPACITY) for k in blocks})
 
 
 class Stress:

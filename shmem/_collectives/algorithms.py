@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from shmem._engine.program import Program
 from shmem._engine.state import TeamState
@@ -50,12 +51,32 @@ def _spread(program: Program, ranks: Sequence[int], array: Span, bounds: Bounds,
     program.exchange(Schedule(sends, receives), array, array)
 
 
-# Rings, in the circulant pattern: any number of ranks, the fewest rounds, and no byte sent twice.
+# Rings: any number of ranks, the fewest rounds, and no byte sent twice.
 
 
-def _halvings(size: int) -> Iterator[tuple[int, int]]:
-    while size > 1:
-        yield size, (size := -(-size // 2))
+class _Halving(NamedTuple):
+    """A round of a reduce-scatter, and in reverse one of an allgather. Ranks and slices count around the ring."""
+
+    receiver: int
+    sender: int
+    first_sent: int
+    first_kept: int
+    slices: int
+    """How many are sent, and how many received."""
+    idle: int
+    """1 if the slice after the received ones is kept too."""
+
+
+def _halvings(index: int, size: int) -> Iterator[_Halving]:
+    """The circulant pattern, or for a power of two pairs of ranks, whose slices never wrap around."""
+    held = size
+    while held > 1:
+        skip = -(-held // 2)
+        if size.bit_count() == 1:
+            yield _Halving(index ^ skip, index ^ skip, (index ^ skip) & -skip, index & -skip, skip, 0)
+        else:
+            yield _Halving((index + skip) % size, (index - skip) % size, index + skip, index, held - skip, held % 2)
+        held = skip
 
 
 def _run_of(bounds: Bounds, first: int, count: int) -> list[tuple[int, int]]:
@@ -70,10 +91,11 @@ def _ring_allgather(
     program: Program, ranks: Sequence[int], array: Span, bounds: Bounds, has_all: int | None = None
 ) -> None:
     rank, index = program.state.rank, ranks.index(program.state.rank)
-    for held, skip in reversed(list(_halvings(len(ranks)))):
-        receiver, sender = ranks[index - skip], ranks[(index + skip) % len(ranks)]
-        sends = [_box(receiver, array, *run) for run in _run_of(bounds, index, held - skip) if receiver != has_all]
-        receives = [_box(sender, array, *run) for run in _run_of(bounds, index + skip, held - skip) if rank != has_all]
+    for step in reversed(list(_halvings(index, len(ranks)))):
+        receiver, sender = ranks[step.sender], ranks[step.receiver]
+        given, taken = (_run_of(bounds, first, step.slices) for first in (step.first_kept, step.first_sent))
+        sends = [_box(receiver, array, *run) for run in given if receiver != has_all]
+        receives = [_box(sender, array, *run) for run in taken if rank != has_all]
         program.exchange(Schedule(sends, receives, via=ANY_MPI_ROUTE), array, array)
 
 
@@ -81,18 +103,18 @@ def _ring_reduce(
     program: Program, reduction: Reduction, ranks: Sequence[int], out: Span, source: Span, bounds: Bounds
 ) -> None:
     """Leaves the i-th rank with slice i of the result in `out`, whose other slices are scratch."""
-    index, size = ranks.index(program.state.rank), len(ranks)
-    incoming = program.temporary(sum(stop - start for start, stop in _run_of(bounds, index, size // 2)))
-    for held, skip in _halvings(size):
-        sends = [_box(ranks[(index + skip) % size], source, *run) for run in _run_of(bounds, index + skip, held - skip)]
-        runs = _run_of(bounds, index, held - skip)
+    steps = list(_halvings(ranks.index(program.state.rank), len(ranks)))
+    kept = [_run_of(bounds, step.first_kept, step.slices) for step in steps]
+    incoming = program.temporary(max((sum(stop - start for start, stop in runs) for runs in kept), default=0))
+    for step, runs in zip(steps, kept, strict=True):
+        sends = [_box(ranks[step.receiver], source, *run) for run in _run_of(bounds, step.first_sent, step.slices)]
         rooms = [incoming.after(at) for at in accumulate((stop - start for start, stop in runs[:-1]), initial=0)]
         folds = [(room, start, stop - start) for room, (start, stop) in zip(rooms, runs, strict=False)]
-        receives = [_box(ranks[index - skip], room, 0, nbytes) for room, _, nbytes in folds]
+        receives = [_box(ranks[step.sender], room, 0, nbytes) for room, _, nbytes in folds]
         program.exchange(Schedule(sends, receives, via=ANY_MPI_ROUTE), incoming, source)
         for room, start, nbytes in folds:
             program.fold(reduction, out.after(start), [source.after(start), room], nbytes)
-        for start, stop in _run_of(bounds, index + held - skip, 2 * skip - held):
+        for start, stop in _run_of(bounds, step.first_kept + step.slices, step.idle):
             program.copy(out.after(start), source.after(start), stop - start)
         source = out
 

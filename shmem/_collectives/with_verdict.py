@@ -23,7 +23,7 @@ def suits(state: TeamState, nbytes: int) -> bool:
     return state.verdicts is not None and 0 < nbytes <= CAPACITY
 
 
-def suits_blocks(state: TeamState, block: int, on_host: int = CAPACITY // 2) -> bool:
+def suits_blocks(state: TeamState, block: int, on_host: int = CAPACITY // 4) -> bool:
     """The same for a block from each rank. Beyond messages of `on_host` bytes, the host's copies cost too much."""
     most = CAPACITY if state.backend.cupy else on_host
     if state.verdicts is None or not 0 < block * state.size <= most * RADIX:  # first, since counting may take long
