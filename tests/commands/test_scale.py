@@ -41,7 +41,7 @@ def test_only_an_all_to_all_talks_to_every_rank(cases):
 
     assert messages("barrier") == [2 * (3 + 4), 2 * (3 + 10)]
     assert messages(FFT, 2) == [2 * (7 + 7), 2 * (31 + 31)]  # a row and a column
-    assert 0 < messages(EXIT, 8)[1] <= 2 * 10  # twice the logarithm
+    assert 0 < messages(EXIT, 1)[1] <= 2 * 10  # twice the logarithm
     recovery = 6 * 26  # with each neighbour of the halo
     assert messages(MISMATCH, 2) == [2 * (n - 1) + recovery for n in (SMALL, LARGE)]
     for case in cases.keys() - {FFT, EXIT, MISMATCH}:

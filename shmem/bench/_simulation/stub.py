@@ -12,6 +12,7 @@ import pickle
 import subprocess
 import tempfile
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,7 +57,7 @@ class Job:
         self.native_messages = ctypes.c_int64.in_dll(self.native, "messages")
         self.imbalance = ctypes.c_int64.in_dll(self.native, "imbalance")
         """Unless 0, verdicts find that what the ranks send is not what they expect."""
-        self.comms: list[Comm] = []
+        self.comms = weakref.WeakValueDictionary[int, Comm]()
         """By handle."""
         self.late_polls = 0
         """How often a barrier is tested before the others arrive."""
@@ -120,8 +121,8 @@ class Comm:
         self._script: _Script | None = None
         self._sent: dict[tuple[int, int], Any] = {}
         self._posted: dict[tuple[int, int], Any] = {}
-        self.handle = len(self._job.comms)
-        self._job.comms.append(self)
+        self.handle = id(self)
+        self._job.comms[self.handle] = self
 
     Free = free = Set_errhandler = _ignore
 
