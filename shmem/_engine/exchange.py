@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 
 from shmem import _host
 from shmem._engine.state import TeamState
-from shmem._protocol.schedule import Box, Schedule, by_peer
+from shmem._protocol.schedule import Box, Schedule, by_peer, bytes_by_peer
 from shmem._routes.base import Compiled, Route, Span
 
 BY_HOST, BY_KERNEL, BY_ENGINES = range(3)
@@ -46,9 +46,10 @@ def riders(state: TeamState, boxes: Sequence[Box], most: int) -> dict[int, list[
 
     None do on a GPU, where the verdict is over before a kernel could have packed them.
     """
-    distant = [box for box in boxes if box.peer not in state.direct]
-    groups = {} if state.backend.cupy else by_peer(distant)
-    return {peer: groups[peer] for peer in sorted(groups) if sum(box.nbytes for box in groups[peer]) <= most}
+    if state.backend.cupy:
+        return {}
+    groups, sizes = by_peer(boxes), bytes_by_peer(boxes)
+    return {peer: groups[peer] for peer in sorted(groups) if sizes[peer] <= most and peer not in state.direct}
 
 
 def without(schedule: Schedule, receivers: Container[int], senders: Container[int]) -> Schedule:
