@@ -151,11 +151,13 @@ class Deadlines:
         left = self._heard.get(News.LEFT)
         return self.heard(News.LEFT) if left and left.count == len(self.members) - 1 else []
 
-    def until(self, operation: str, ready: Callable[[], object], missing: Missing | None = None) -> Steps[None]:
-        """Wait for other ranks until `ready()`, or raise `WaitTimeoutError`."""
+    def until(
+        self, operation: str, ready: Callable[[], object], missing: Missing | None = None, since: float | None = None
+    ) -> Steps[None]:
+        """Wait for other ranks until `ready()`, or raise `WaitTimeoutError`. By default the time counts from now."""
         if ready():
             return
-        start = clock.now()
+        start = clock.now() if since is None else since
         waited = 0.0
         while True:
             if self.closed or self.broken is not None:

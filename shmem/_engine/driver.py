@@ -9,7 +9,7 @@ from shmem._engine.state import TeamState
 from shmem._protocol.schedule import Schedule
 from shmem._protocol.verdict import Verdicts
 from shmem._routes.base import Context
-from shmem._waiting import progress
+from shmem._waiting import clock, progress
 from shmem._waiting.progress import Steps, Task
 from shmem.errors import is_agreed
 
@@ -23,6 +23,7 @@ DONE, WAITS_FOR_DEVICE, WAITS_FOR_PEERS, WAITS_FOR_VERDICT = range(4)
 def finish(program: Program, context: Context, outcome: int, *, patient: bool) -> Steps[None]:
     """Runs the executor's program to its end, from what its latest `advance` has returned."""
     state, executor = program.state, program.state.executor
+    voting_since: float | None = None  # the rounds of a verdict are one wait, with one time limit
 
     def has_moved() -> bool:
         nonlocal outcome
@@ -37,13 +38,18 @@ def finish(program: Program, context: Context, outcome: int, *, patient: bool) -
                 handler = program.steps[position].handler
                 assert handler is not None
                 wait = handler(context)
-                executor.go_to(0 if wait and (yield from wait) else position + 1)
+                if wait and (yield from wait):
+                    executor.go_to(0)
+                    voting_since = None
+                else:
+                    executor.go_to(position + 1)
                 outcome = executor.advance(patient)
                 continue
             if outcome == WAITS_FOR_PEERS:
                 yield from state.deadlines.until(context.operation, has_moved, executor.missing)
             elif outcome == WAITS_FOR_VERDICT and state.verdicts:
-                yield from state.verdicts.wait(context.operation, context.account, has_moved)
+                voting_since = clock.now() if voting_since is None else voting_since
+                yield from state.verdicts.wait(context.operation, context.account, has_moved, voting_since)
             else:
                 yield from progress.until(has_moved)
                 if state.near:

@@ -67,14 +67,14 @@ class Verdicts:
         sent = sum(_host.weight(rank, peer, n) for peer, n in bytes_by_peer(schedule.sends).items())
         return (sent - sum(_host.weight(peer, rank, n) for peer, n in bytes_by_peer(schedule.receives).items())) % 2**64
 
-    def wait(self, operation: str, account: Account, has_moved: Callable[[], bool]) -> Steps[None]:
+    def wait(self, operation: str, account: Account, has_moved: Callable[[], bool], since: float) -> Steps[None]:
         """Waits in a verdict of the team. A neighbour that is in a halo call can only revoke, so that ends it."""
 
         def is_disputed() -> bool:
             self._heard |= self._receive_envelope()
             return len(self._heard) > len(self._gone)
 
-        yield from self._group.deadlines.until(operation, lambda: is_disputed() or has_moved())
+        yield from self._group.deadlines.until(operation, lambda: is_disputed() or has_moved(), since=since)
         if len(self._heard) > len(self._gone):
             self.revoke(account.signature.op, 0)
             raise self._explain(operation, account, self._heard)

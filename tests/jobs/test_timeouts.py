@@ -11,6 +11,7 @@ SCENARIOS = [
 ]
 JOBS = [Job(3, "timeouts.py", route, *names, slow=route != "two-nodes") for route in ROUTES for names in SCENARIOS]
 JOBS += [Job(3, "timeouts.py", "direct", *SCENARIOS[0], wrapper=ON_STANDIN, slow=True)]  # where kernels do the waiting
+JOBS += [Job(3, "timeouts.py", "two-nodes", "straggler")]  # where a verdict has two rounds
 
 
 @pytest.fixture(scope="module")

@@ -105,6 +105,23 @@ def close():
     close_in_turn(world)
 
 
+def straggler():
+    """Rank 1's late arrival ends a round of rank 0's verdict, and must not give rank 0 its time anew."""
+    world, _, _ = start()
+    values = world.zeros(8, "f2")  # Python folds these, between the rounds
+    world.allreduce(values, values)
+    with late_rank_asleep():
+        if RANK == 0:
+            times_out(world, lambda: world.allreduce(values, values), "allreduce", [LATE])
+        if RANK == 1:
+            time.sleep(0.8 * LIMIT)
+            begin = time.monotonic()
+            with raises(shmem.WaitTimeoutError, "rank 0 ran out of time"):
+                world.allreduce(values, values)
+            assert time.monotonic() - begin < LIMIT
+    close_in_turn(world)
+
+
 def wait_until():
     world, _, _ = start()
     flag = world.zeros(1, "i8", kind="pinned")
