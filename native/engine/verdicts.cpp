@@ -97,6 +97,14 @@ bool Verdicts::poll() {
   return true;
 }
 
+std::vector<int> Verdicts::missing() {
+  std::vector<int> peers;
+  if (heard_ < sent_) hearings_[heard_].requests.missing(peers);
+  sends_.missing(peers);
+  tails_.missing(peers);
+  return peers;
+}
+
 void Verdicts::withdraw(Tally tally) {
   if (sent_ < rounds_.size()) {
     tally.add(tally_);

@@ -13,8 +13,8 @@ from shmem._waiting import clock
 from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError, WaitTimeoutError, name_ranks, summary
 
-Missing = Callable[[], Sequence[int]]
-"""Gives the ranks that a wait still depends on."""
+Missing = Callable[[], Sequence[int] | None]
+"""Gives the ranks that a wait still depends on, or None if that may be any."""
 
 LEAVER_GRACE = 2.0
 """Seconds for a rank that leaves over an exception to print it, before a peer's error ends the job."""
@@ -39,6 +39,10 @@ unfinished: list[tuple[Pending, object]] = []
 
 awaited: dict[object, tuple[Sequence[Pending], object]] = {}
 """The same for the requests in `until_done`. A wait that ends in any exception leaves its entry here."""
+
+
+def _ask(missing: Missing | None) -> Sequence[int] | None:
+    return missing() if missing else None
 
 
 class Deadlines:
@@ -123,6 +127,14 @@ class Deadlines:
         """The other ranks that have sent this news."""
         return list(self._board.senders(news).tolist()) if news in self._heard else []
 
+    def count_verdicts(self, world: str, count: Callable[[], int]) -> None:
+        """From now on, this rank's news says how many verdicts it has finished. `world` is that one's token."""
+        self._board.key, self._board.verdicts = int(world[:16], 16) ^ self.team, count
+
+    def is_overtaken(self) -> bool:
+        """Whether another rank is known to have finished the verdict that this one is in."""
+        return self._board.is_overtaken()
+
     def hear_news(self) -> None:
         self._notices.poll()
 
@@ -144,7 +156,8 @@ class Deadlines:
         left, before = heard.get(News.LEFT), clock.now() - (0.0 if self.closing else LEAVER_GRACE)
         if left is None or left.first > before:
             return False
-        return missing is None or any(left.times[rank] <= before for rank in missing())
+        ranks = _ask(missing)
+        return ranks is None or any(left.times[rank] <= before for rank in ranks)
 
     def signallers(self) -> list[int]:
         """The ranks that a wait for a signal misses. They are unknown, unless all the others have left."""
@@ -187,7 +200,7 @@ class Deadlines:
         """The time limit for an MPI call that has no request, or blocks before it returns one."""
 
         def explain() -> str:
-            whom = name_ranks(missing()) if missing else "the other ranks"
+            whom = name_ranks(ranks) if (ranks := _ask(missing)) else "the other ranks"
             return (
                 f"is stuck in MPI: {self.title(operation)} waited over {self.timeout:g} s for {whom}, in a call "
                 "that cannot be interrupted. Check that every rank keeps entering shmem or MPI; if one is merely "
@@ -220,7 +233,8 @@ class Deadlines:
                 raise error
 
         def in_world() -> Sequence[int]:
-            return [members[rank] for rank in missing()] if missing else members
+            ranks = _ask(missing)
+            return members if ranks is None else [members[rank] for rank in ranks]
 
         standoffs.report(self.title(operation), self._notices.comm, in_world, board)
 
@@ -230,14 +244,16 @@ class Deadlines:
         return blocked.cause if blocked and News.CLOSING in self._board.told else None
 
     def give_up(self, operation: str, missing: Missing | None, late: bool) -> Steps[None]:
-        """Break the team and raise. Without `missing`, the absent ranks are those that do not report a timeout too."""
-        absent = missing() if missing else self.heard(News.LEFT)
-        if not missing and not absent and (late or not self.closing):
+        """Break the team and raise. Unless `missing` knows, the absent ranks are those that report no timeout."""
+        known = _ask(missing)
+        absent = self.heard(News.LEFT) if known is None else known
+        if known is None and not absent and (late or not self.closing):
             self.tell(News.STALLED)
             end, others = clock.now() + ROLL_CALL, len(self.members) - 1
             while clock.now() < end and getattr(self._heard.get(News.STALLED), "count", 0) < others:
                 yield None
-            absent = np.delete(np.arange(others + 1), [self.rank, *self.heard(News.STALLED)]).tolist()
+            silent = np.delete(np.arange(others + 1), [self.rank, *self.heard(News.STALLED)]).tolist()
+            absent = _ask(missing) or silent
         raise self.timeout_error(operation, absent, late)
 
     def timeout_error(self, operation: str, absent: Sequence[int], late: bool) -> WaitTimeoutError:

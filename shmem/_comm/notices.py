@@ -13,7 +13,7 @@ import math
 import struct
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,8 @@ from shmem._waiting import clock, progress
 SMALL_TEAM = 32
 """Up to this size, a rank's neighbours are all the others."""
 
-_HEADER = struct.Struct("5q")  # team, news, team size, the cause's rank and its length; then the cause and a bitmap
+# Team, news, team size, the cause's rank and its length. Then the cause, a bitmap and counts of verdicts.
+_HEADER = struct.Struct("5q")
 _CAUSE_BYTES = 400
 
 
@@ -61,6 +62,8 @@ class Senders:
         self.first = clock.now()
         self.cause: tuple[int, str] | None = None
         """The lowest rank that gave a cause, and that cause."""
+        self.verdicts: dict[int, int] = {}
+        """The most verdicts that any of them has finished, by the `key` of a team's board."""
 
 
 class Board:
@@ -70,6 +73,10 @@ class Board:
         self.team, self.rank = team, -1
         self.members: Sequence[int] = ()
         """The world's number for each rank. Empty while news has come for a team that this rank is still making."""
+        self.key = 0
+        """Names the team among those of all worlds, if it has verdicts over MPI."""
+        self.verdicts: Callable[[], int] = lambda: 0
+        """How many of those this rank has finished."""
         self.heard: dict[News, Senders] = {}
         self.told: dict[News, str] = {}
         """This rank's own news, each with its cause."""
@@ -83,13 +90,21 @@ class Board:
         found = self.heard.get(news)
         return np.flatnonzero(found.times <= clock.now() - age if found else [])
 
-    def merge(self, news: News, ranks: NDArray[np.bool_], cause: tuple[int, str] | None) -> None:
+    def is_overtaken(self) -> bool:
+        """Whether any news shows that another rank has finished more of the team's verdicts than this one."""
+        heard = (found for board in all_boards() for found in list(board.heard.values()))
+        return max((found.verdicts.get(self.key, 0) for found in heard), default=0) > self.verdicts()
+
+    def merge(
+        self, news: News, ranks: NDArray[np.bool_], cause: tuple[int, str] | None, verdicts: dict[int, int]
+    ) -> None:
         """Add the contents of a message."""
         if self.members:
             ranks[self.rank] = False  # our own news, passed back by a neighbour
         if not ranks.any():
             return
         found = self.heard.get(news) or Senders(len(ranks))
+        found.verdicts = _most(found.verdicts, verdicts)
         found.times[ranks & np.isinf(found.times)] = clock.now()
         found.count = int(np.isfinite(found.times).sum())
         if cause and cause[0] != self.rank:
@@ -108,14 +123,21 @@ class Board:
         return when + min(max((when - found.first) / 8, 0.02), 1.0)
 
     def message(self, news: News) -> bytes:
-        """Encode the ranks that are known to have sent this news, and the lowest one's cause."""
+        """Encode the ranks that are known to have sent this news, the lowest one's cause, and their verdicts."""
         found, size = self.heard.get(news), len(self.members)
         ranks = np.isfinite(found.times) if found else np.zeros(size, bool)
         ranks[self.rank] = news in self.told
         own = (self.rank, self.told[news]) if self.told.get(news) else None
         author, cause = min(filter(None, [own, found.cause if found else None]), default=(-1, ""))
         words = cause.encode(errors="replace")[:_CAUSE_BYTES]
-        return _HEADER.pack(self.team, news, size, author, len(words)) + words + zlib.compress(np.packbits(ranks).data)
+        teams = all_boards() if news is News.CLOSING else [self]  # a standoff is between two teams
+        verdicts = _most(found.verdicts if found else {}, {team.key: team.verdicts() for team in teams if team.key})
+        tables = np.packbits(ranks).tobytes() + np.array(list(verdicts.items()), np.int64).tobytes()
+        return _HEADER.pack(self.team, news, size, author, len(words)) + words + zlib.compress(tables)
+
+
+def _most(counts: dict[int, int], others: dict[int, int]) -> dict[int, int]:
+    return counts | {key: count for key, count in others.items() if count > counts.get(key, 0)}
 
 
 class _Message:
@@ -207,10 +229,11 @@ class Notices:
 
     def _read(self, data: bytes | bytearray) -> None:
         team, number, size, author, length = _HEADER.unpack_from(data)
-        words, bitmap = data[_HEADER.size :][:length], data[_HEADER.size + length :]
-        ranks = np.unpackbits(np.frombuffer(zlib.decompress(bitmap), np.uint8), count=size).view(bool)
+        words, tables = data[_HEADER.size :][:length], zlib.decompress(data[_HEADER.size + length :])
+        ranks = np.unpackbits(np.frombuffer(tables, np.uint8), count=size).view(bool)
+        verdicts = dict(struct.iter_unpack("2q", tables[-(-size // 8) :]))
         board, news = self.boards.setdefault(team, Board(team)), News(number)
-        board.merge(news, ranks, (author, words.decode(errors="replace")) if length else None)
+        board.merge(news, ranks, (author, words.decode(errors="replace")) if length else None, verdicts)
         self._due.add((board, news))
 
     def _send(self) -> None:
@@ -238,3 +261,7 @@ class Notices:
 
 channels: list[Notices] = []
 """The `Notices` of every open world."""
+
+
+def all_boards() -> Iterator[Board]:
+    return (board for channel in list(channels) for board in list(channel.boards.values()))

@@ -52,6 +52,8 @@ class TeamState(Members):
         if self.distant:
             places = world.topology.places
             self.verdicts = Verdicts(self, self.native_comm, [places[member].node for member in deadlines.members])
+            native = self.verdicts.native
+            deadlines.count_verdicts(world.token, lambda: native.count)
         self._direct_route: DirectRoute | None = None
         self._message_routes = {name: MessageRoute(self, name) for name in ("mpi", "staged")}
         self.staging, self.scratch = Room(self.backend, "pinned"), Room(self.backend, "device")

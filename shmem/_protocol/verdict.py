@@ -69,12 +69,17 @@ class Verdicts:
 
     def wait(self, operation: str, account: Account, has_moved: Callable[[], bool], since: float) -> Steps[None]:
         """Waits in a verdict of the team. A neighbour that is in a halo call can only revoke, so that ends it."""
+        deadlines = self._group.deadlines
 
         def is_disputed() -> bool:
             self._heard |= self._receive_envelope()
             return len(self._heard) > len(self._gone)
 
-        yield from self._group.deadlines.until(operation, lambda: is_disputed() or has_moved(), since=since)
+        def missing() -> list[int] | None:
+            """Any rank may be absent, until one has finished. The others may then leave, or close, and harm nobody."""
+            return sorted(set(self.native.missing())) if deadlines.is_overtaken() else None
+
+        yield from deadlines.until(operation, lambda: is_disputed() or has_moved(), missing, since)
         if len(self._heard) > len(self._gone):
             self.revoke(account.signature.op, 0)
             raise self._explain(operation, account, self._heard)

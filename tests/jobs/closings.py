@@ -1,4 +1,4 @@
-"""Two ranks that close in different ways. Arguments: the route, then the scenarios."""
+"""Ranks that close in different ways, two unless a scenario needs more. Arguments: the route, then the scenarios."""
 
 import contextlib
 import os
@@ -174,6 +174,40 @@ def news_is_passed_on():
             raise KeyError("no input")
         with raises(shmem.WaitTimeoutError, "Rank 0 had KeyError: 'no input'"):
             world.barrier()
+
+
+def sum_with_a_rank_slow_between_rounds(world):
+    """On 2 nodes of 2, without threads. Ranks 0 and 2 finish at once, while rank 1 waits for rank 3's second round."""
+    total = np.zeros(1)
+    request = world.iallreduce(total, np.ones(1)) if RANK == 3 else None
+    meet()
+    if RANK == 3:
+        time.sleep(deadlines.LEAVER_GRACE + 1)
+    (request or world.iallreduce(total, np.ones(1))).wait()
+    assert total == 4
+
+
+def finished_ranks_may_leave():
+    with promptly(), contextlib.suppress(KeyError), shmem.init(backend="host") as world:
+        sum_with_a_rank_slow_between_rounds(world)
+        raise KeyError
+
+
+def finished_ranks_may_close_another_team():
+    with shmem.init(backend="host") as world:
+        team = world.split(0)
+        sum_with_a_rank_slow_between_rounds(world)
+        team.close()
+
+
+def standoff_behind_other_ranks():
+    """On 2 nodes of 2, rank 3 hears from rank 0 only through rank 1, which is not in the team that closes."""
+    with promptly(), shmem.init(backend="host") as world:
+        team = world.split(RANK in (0, 3))
+        if RANK == 0:
+            with raises(shmem.MismatchError, "waits for rank 1", "in sync"):  # the team's rank 1
+                team.close()
+        world.barrier()
 
 
 def suspended_job():

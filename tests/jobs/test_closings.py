@@ -16,12 +16,14 @@ SCENARIOS = [
     "exit_zero_reports_a_request",
     "new_exception_at_an_old_address",
 ]
+IN_TWO_ROUNDS = ["finished_ranks_may_leave", "finished_ranks_may_close_another_team", "standoff_behind_other_ranks"]
 JOBS = [
     Job(2, "closings.py", "auto", *SCENARIOS, "suspended_job", limit=90),
     Job(2, "closings.py", "two-nodes", *SCENARIOS, limit=90),
     Job(
         2, "closings.py", "direct", *SCENARIOS, limit=90, wrapper=ON_STANDIN, slow=True
     ),  # where kernels do the waiting
+    Job(4, "closings.py", "two-nodes", *IN_TWO_ROUNDS, limit=90, wrapper=["env", "MPI4PY_RC_THREAD_LEVEL=single"]),
 ]
 # After these MPI may hold unfinished work. An interrupted close also fails the exit: some ranks still have the world.
 DAMAGING = [
@@ -42,7 +44,7 @@ def test_closing(outcome_of, job, name):
     outcome_of(job).assert_passed(name)
 
 
-@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.arguments[0])
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: f"{job.arguments[0]}-{job.ranks}")
 def test_the_job_then_exits_cleanly(outcome_of, job):
     outcome_of(job).assert_clean_exit()
 

@@ -71,6 +71,23 @@ def test_news_and_its_cause_get_past_ranks_that_never_poll(job):
     assert "Rank 7 had KeyError: 'no input'" in str(ranks[100].timeout_error("sync", [7], late=False))
 
 
+@pytest.mark.parametrize("news", [News.LEFT, News.CLOSING])
+def test_news_says_how_far_its_sender_has_come(job, monkeypatch, news):
+    ranks, counts = job.make(203, range(203)), {7: 5, 100: 5}
+    for rank, deadlines in ranks.items():
+        deadlines.count_verdicts("7" * 32, lambda rank=rank: counts.get(rank, 4))
+    channels = notices.channels[:]
+    ranks[7].tell(news)
+    for _ in range(40):
+        for channel in channels:  # each as if in a process of its own
+            monkeypatch.setattr(notices, "channels", [channel])
+            channel.poll()
+        job.poll(0.02)
+    for (rank, deadlines), channel in zip(ranks.items(), channels, strict=True):
+        monkeypatch.setattr(notices, "channels", [channel])
+        assert deadlines.is_overtaken() == (rank not in counts)
+
+
 def test_a_timeout_names_the_absent_without_a_message_per_pair(job):
     size, absent = 256, [0, 100, 101]
     ranks = job.make(size, [rank for rank in range(size) if rank not in absent])
