@@ -13,6 +13,7 @@ import math
 import struct
 import threading
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -62,7 +63,7 @@ class Senders:
         self.first = clock.now()
         self.cause: tuple[int, str] | None = None
         """The lowest rank that gave a cause, and that cause."""
-        self.verdicts: dict[int, int] = {}
+        self.verdicts: Counter[int] = Counter()
         """The most verdicts that any of them has finished, by the `key` of a team's board."""
 
 
@@ -93,10 +94,10 @@ class Board:
     def is_overtaken(self) -> bool:
         """Whether any news shows that another rank has finished more of the team's verdicts than this one."""
         heard = (found for board in all_boards() for found in list(board.heard.values()))
-        return max((found.verdicts.get(self.key, 0) for found in heard), default=0) > self.verdicts()
+        return max((found.verdicts[self.key] for found in heard), default=0) > self.verdicts()
 
     def merge(
-        self, news: News, ranks: NDArray[np.bool_], cause: tuple[int, str] | None, verdicts: dict[int, int]
+        self, news: News, ranks: NDArray[np.bool_], cause: tuple[int, str] | None, verdicts: Counter[int]
     ) -> None:
         """Add the contents of a message."""
         if self.members:
@@ -104,7 +105,7 @@ class Board:
         if not ranks.any():
             return
         found = self.heard.get(news) or Senders(len(ranks))
-        found.verdicts = _most(found.verdicts, verdicts)
+        found.verdicts |= verdicts
         found.times[ranks & np.isinf(found.times)] = clock.now()
         found.count = int(np.isfinite(found.times).sum())
         if cause and cause[0] != self.rank:
@@ -131,13 +132,9 @@ class Board:
         author, cause = min(filter(None, [own, found.cause if found else None]), default=(-1, ""))
         words = cause.encode(errors="replace")[:_CAUSE_BYTES]
         teams = all_boards() if news is News.CLOSING else [self]  # a standoff is between two teams
-        verdicts = _most(found.verdicts if found else {}, {team.key: team.verdicts() for team in teams if team.key})
+        verdicts = Counter({team.key: team.verdicts() for team in teams}) | (found.verdicts if found else Counter())
         tables = np.packbits(ranks).tobytes() + np.array(list(verdicts.items()), np.int64).tobytes()
         return _HEADER.pack(self.team, news, size, author, len(words)) + words + zlib.compress(tables)
-
-
-def _most(counts: dict[int, int], others: dict[int, int]) -> dict[int, int]:
-    return counts | {key: count for key, count in others.items() if count > counts.get(key, 0)}
 
 
 class _Message:
@@ -231,7 +228,7 @@ class Notices:
         team, number, size, author, length = _HEADER.unpack_from(data)
         words, tables = data[_HEADER.size :][:length], zlib.decompress(data[_HEADER.size + length :])
         ranks = np.unpackbits(np.frombuffer(tables, np.uint8), count=size).view(bool)
-        verdicts = dict(struct.iter_unpack("2q", tables[-(-size // 8) :]))
+        verdicts = Counter(dict(struct.iter_unpack("2q", tables[-(-size // 8) :])))
         board, news = self.boards.setdefault(team, Board(team)), News(number)
         board.merge(news, ranks, (author, words.decode(errors="replace")) if length else None, verdicts)
         self._due.add((board, news))
