@@ -55,6 +55,8 @@ struct Vote : VerdictStep {
     return verdicts.is_concluded() && !verdicts.tally().agrees() ? Outcome::kNeedsPython : Outcome::kDone;
   }
 
+  void missing(Executor& e, std::vector<int>& ranks) override { e.verdicts->missing(ranks); }
+
  private:
   std::optional<uint64_t> balance_;
 };

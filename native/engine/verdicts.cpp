@@ -97,12 +97,10 @@ bool Verdicts::poll() {
   return true;
 }
 
-std::vector<int> Verdicts::missing() {
-  std::vector<int> peers;
+void Verdicts::missing(std::vector<int>& peers) {
   if (heard_ < sent_) hearings_[heard_].requests.missing(peers);
   sends_.missing(peers);
   tails_.missing(peers);
-  return peers;
 }
 
 void Verdicts::withdraw(Tally tally) {

@@ -68,8 +68,8 @@ class Verdicts {
   bool poll();
   bool is_concluded() const { return heard_ == rounds_.size() || tally_.is_final(); }
   const Tally& tally() const { return tally_; }
-  // The ranks with which a message of this round is unfinished.
-  std::vector<int> missing();
+  // Adds the ranks with which a message of this round is unfinished.
+  void missing(std::vector<int>& peers);
 
   void set_neighbours(std::vector<int> ranks);
   // Sends each neighbour an envelope, and its payload if it has one.

@@ -121,7 +121,6 @@ void bind_verdicts(nb::module_& m) {
            })
       .def("say_goodbye",
            [](Verdicts& verdicts, uint64_t op, uint64_t flags) { verdicts.say_goodbye({{op, 0, 0, 0}, flags}); })
-      .def("missing", &Verdicts::missing)
       .def("set_neighbours", &Verdicts::set_neighbours)
       .def("Test", &Verdicts::is_settled)
       .def_prop_ro("envelope_tag", &Verdicts::envelope_tag)

@@ -49,7 +49,9 @@ def finish(program: Program, context: Context, outcome: int, *, patient: bool) -
                 yield from state.deadlines.until(context.operation, has_moved, executor.missing)
             elif outcome == WAITS_FOR_VERDICT and state.verdicts:
                 voting_since = clock.now() if voting_since is None else voting_since
-                yield from state.verdicts.wait(context.operation, context.account, has_moved, voting_since)
+                yield from state.verdicts.wait(
+                    context.operation, context.account, has_moved, executor.missing, voting_since
+                )
             else:
                 yield from progress.until(has_moved)
                 if state.near:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from shmem import _host
 from shmem._comm import mpi
-from shmem._comm.deadlines import Deadlines, awaited, unfinished
+from shmem._comm.deadlines import Deadlines, Missing, awaited, unfinished
 from shmem._comm.group import Group, InFlight
 from shmem._protocol import report
 from shmem._protocol.report import Account
@@ -67,7 +67,9 @@ class Verdicts:
         sent = sum(_host.weight(rank, peer, n) for peer, n in bytes_by_peer(schedule.sends).items())
         return (sent - sum(_host.weight(peer, rank, n) for peer, n in bytes_by_peer(schedule.receives).items())) % 2**64
 
-    def wait(self, operation: str, account: Account, has_moved: Callable[[], bool], since: float) -> Steps[None]:
+    def wait(
+        self, operation: str, account: Account, has_moved: Callable[[], bool], in_round: Missing, since: float
+    ) -> Steps[None]:
         """Waits in a verdict of the team. A neighbour that is in a halo call can only revoke, so that ends it."""
         deadlines = self._group.deadlines
 
@@ -75,9 +77,9 @@ class Verdicts:
             self._heard |= self._receive_envelope()
             return len(self._heard) > len(self._gone)
 
-        def missing() -> list[int] | None:
+        def missing() -> Sequence[int] | None:
             """Any rank may be absent, until one has finished. The others may then leave, or close, and harm nobody."""
-            return sorted(set(self.native.missing())) if deadlines.is_overtaken() else None
+            return in_round() if deadlines.is_overtaken() else None
 
         yield from deadlines.until(operation, lambda: is_disputed() or has_moved(), missing, since)
         if len(self._heard) > len(self._gone):
