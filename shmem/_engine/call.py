@@ -111,6 +111,8 @@ class Call(Operands):
         program: Program | None = cache.find(owner, name)
         if program is None:
             cache.add(owner, name, program := build().seal(self.captured))
+            if program.places[SCRATCH] != _NOWHERE:
+                self.state.scratch_owners.add(owner)
         return program
 
     def play(self, program: Program, *arrays: Buffer | None, awaited: bool = False, given: object = None) -> Steps[Any]:
@@ -239,7 +241,7 @@ class Call(Operands):
         try:
             for buffer, stand_in in self._loads:
                 super()._load(buffer, stand_in)
-            if waits_on_host and state.gpu:
+            if waits_on_host and state.gpu:  # `migrate` and `save` read their arrays before any program has started
                 self.backend.enter_thread()
                 state.gpu.precede(self.stream.ptr)
             value = yield from steps

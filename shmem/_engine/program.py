@@ -90,7 +90,7 @@ class Program:
     # Arrays
 
     def temporary(self, nbytes: int) -> Span:
-        """Memory of the backend, for a reduction: see `TeamState.drop_scratch`."""
+        """Memory of the backend that lasts for one call."""
         offset = self._scratch_bytes
         self._scratch_bytes += -(-nbytes // 256) * 256
         return Span(SCRATCH, offset=offset)

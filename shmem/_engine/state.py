@@ -19,7 +19,7 @@ from shmem._engine.late import LateErrors
 from shmem._heap.segments import Segment
 from shmem._protocol.recovery import Recovery, call_site
 from shmem._protocol.schedule import ANY_MPI_ROUTE
-from shmem._protocol.signature import REQUEST, Op
+from shmem._protocol.signature import REQUEST
 from shmem._protocol.verdict import Verdicts
 from shmem._routes import kernel
 from shmem._routes.base import DirectRoute, Route
@@ -57,6 +57,8 @@ class TeamState(Members):
         self._direct_route: DirectRoute | None = None
         self._message_routes = {name: MessageRoute(self, name) for name in ("mpi", "staged")}
         self.staging, self.scratch = Room(self.backend, "pinned"), Room(self.backend, "device")
+        self.scratch_owners: set[int] = set()
+        """Those in the cache that have a program with temporaries."""
         self.executor = _host.Executor(
             self.gpu,
             self.verdicts.native if self.verdicts else None,
@@ -117,8 +119,8 @@ class TeamState(Members):
 
     def drop_scratch(self) -> None:
         """Lets go of the memory for temporaries, and so of the programs that use it."""
-        self.cache.forget(Op.ALLREDUCE)
-        self.cache.forget(Op.REDUCE_SCATTER)
+        while self.scratch_owners:
+            self.cache.forget(self.scratch_owners.pop())
         self.scratch.close()
 
     def set_neighbours(self, ranks: Sequence[int]) -> None:
