@@ -215,6 +215,7 @@ class Entry:
 
     open: bool
     caller: int
+    only_thread: int
     def __init__(
         self,
         engine: object,

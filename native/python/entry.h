@@ -121,8 +121,9 @@ class Entry {
 
   bool busy() const { return in_call_; }
 
-  bool open = true;          // false while the team is revoked, and once it or its device is closed or broken
-  unsigned long caller = 0;  // the thread that made the latest call
+  bool open = true;               // false while the team is revoked, and once it or its device is closed or broken
+  unsigned long caller = 0;       // the thread that made the latest call
+  unsigned long only_thread = 0;  // if MPI allows one thread alone: Python refuses the calls of any other
 
  private:
   struct Arguments {

@@ -147,6 +147,7 @@ const ProgramCache::Entry* Entry::look_up(int op, int64_t owner, nb::handle dst,
   const bool is_usual =
       describe(op, owner, dst, src, argument, arguments) && intake_->read_stream(stream, arguments.stream);
   if (!is_usual || !open || PyList_GET_SIZE(requests_.ptr()) || alarm_->rings()) return nullptr;
+  if (only_thread && only_thread != PyThread_get_thread_ident()) return nullptr;
   return cache_->find(owner, arguments.key.view());
 }
 
@@ -231,6 +232,7 @@ void bind_entry(nb::module_& m) {
                     std::shared_ptr<Executor>, std::shared_ptr<Atlas>, std::shared_ptr<Alarm>, nb::object>())
       .def_prop_ro("busy", &Entry::busy)
       .def_rw("caller", &Entry::caller)
+      .def_rw("only_thread", &Entry::only_thread)
       .def_rw("open", &Entry::open)
       .def("guard", &Entry::guard)
       .def("run", &Entry::run, nb::arg(), nb::arg(), any(), any(), any(), any(), nb::arg())

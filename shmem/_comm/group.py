@@ -180,7 +180,7 @@ class Group:
     def _begin(self, operation: str) -> Steps[None]:
         """Wait until this thread may call MPI, and post nothing if a peer is known never to answer."""
         yield from progress.until(lambda: mpi.may_call() or not progress.in_worker())
-        mpi.check_thread(self.deadlines.title(operation))
+        self.deadlines.check_thread(operation)
         self.deadlines.hear_news()
         if self.deadlines.is_hopeless():
             yield from self.deadlines.give_up(operation, None, late=False)

@@ -191,13 +191,10 @@ def may_call() -> bool:
     return has_threads() or bool(start().Is_thread_main())
 
 
-def check_thread(title: str) -> None:
-    """Raise if MPI forbids calls from this thread. At the level `serialized`, the user keeps the threads apart."""
-    if not may_call() and start().Query_thread() < start().THREAD_SERIALIZED:
-        raise UnsupportedError(
-            f"{title} needs MPI, which was started without support for this thread. Call it from the thread that "
-            "started MPI, or leave mpi4py's thread level at `multiple`"
-        )
+@functools.cache
+def is_funneled() -> bool:
+    """Whether only the thread that started MPI may call it. At the level `serialized`, the user keeps threads apart."""
+    return bool(start().Query_thread() < start().THREAD_SERIALIZED)
 
 
 def translate_ranks(ranks: Iterable[int], source: MPI.Comm, target: MPI.Comm) -> list[int]:

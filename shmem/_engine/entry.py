@@ -52,7 +52,7 @@ def entry_of(state: TeamState) -> _host.Entry:
         backend = state.backend
         parts = _intake(backend), state.cache, state.executor, state.world.atlas, backend.alarm, state.counts
         state.entry = _host.Entry(_Engine(state), state.queue.tasks, *parts)
-        state.entry.open = state.takes_cached_calls
+        state.entry.open, state.entry.only_thread = state.takes_cached_calls, state.only_thread
     return state.entry
 
 
@@ -117,6 +117,8 @@ def prepared(state: TeamState, kind: int, stream: object, prepare: Prepare[T], n
             backend.check_open(name)
     except ClosedError as error:
         raise uncounted(error) from None
+    if state.only_thread:
+        state.deadlines.check_thread(name)
     if state.recovery:
         _resume(state, kind, stream, name)
     try:

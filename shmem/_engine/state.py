@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Protocol
@@ -67,7 +68,9 @@ class TeamState(Members):
             self.backend.side.ptr,
             self.crowded,
         )
-        self.queue = world.device_queue or Queue(not self.distant or mpi.has_threads())
+        self.only_thread = threading.get_ident() if self.distant and mpi.is_funneled() else 0
+        """If the team's calls need MPI, and that allows only one thread. Otherwise 0."""
+        self.queue = world.device_queue or Queue(not self.distant or mpi.has_threads(), self.only_thread)
         if self.backend.cupy:
             world.device_queue = self.queue
         self.late = LateErrors(self)
@@ -174,7 +177,7 @@ class TeamState(Members):
 
     def resume(self, operation: str, kind: int) -> Steps[None]:
         """Begins a call on a revoked team. Raises unless the ranks are known to be in step."""
-        mpi.check_thread(self.deadlines.title(operation))
+        self.deadlines.check_thread(operation)
         yield from self._announce().resume(operation, kind, self.counts, call_site(), connected=self.connected)
         if self.verdicts:
             yield from self.verdicts.restore(self.deadlines, operation)

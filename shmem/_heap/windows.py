@@ -78,6 +78,7 @@ class Window:
 
     def refresh(self) -> None:
         """Makes what peers have written visible to loads."""
+        self._deadlines.check_thread("reading a signal")
         self._win.Sync()
 
     def put(
@@ -309,5 +310,6 @@ def _blocking(
     deadlines: Deadlines, operation: str, missing: Missing | None, function: Callable[..., T], *arguments: Any
 ) -> T:
     """Make an MPI call that may block, under the watchdog."""
+    deadlines.check_thread(operation)
     with deadlines.blocking(operation, missing):
         return function(*arguments)

@@ -162,9 +162,9 @@ class Queue:
     It has no lock, which Ctrl-C could leave held: a generator refuses to run twice at once.
     """
 
-    def __init__(self, threaded: bool) -> None:
-        self.threaded = threaded
-        """Whether the worker may advance it."""
+    def __init__(self, threaded: bool, only_thread: int = 0) -> None:
+        self.threaded, self.only_thread = threaded, only_thread
+        """Whether the worker may advance it; and the one thread that may while it waits for something else, or 0."""
         self.tasks: list[Task[Any]] = []
 
     def submit(self, task: Task[T], *, begin_here: bool) -> Task[T]:
@@ -212,7 +212,8 @@ _WORKER = "shmem-progress"
 
 
 def _advance_all(worker: bool) -> bool:
-    return sum(queue.advance() for queue in list(_busy) if queue.threaded or not worker) > 0
+    allowed = () if worker else (0, threading.get_ident())
+    return sum(queue.advance() for queue in list(_busy) if queue.threaded or queue.only_thread in allowed) > 0
 
 
 def _work(wakeups: SimpleQueue[None]) -> None:

@@ -1,6 +1,8 @@
 """shmem beside the user's own MPI and threads. Arguments: the route, then the scenarios."""
 
 import concurrent.futures
+import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -174,6 +176,53 @@ def allocation_in_another_thread():
         else:
             with harness.raises(shmem.UnsupportedError, "without support for this thread"):
                 pool.submit(world.zeros, 10).result()
+
+
+def repeated_calls_in_another_thread():
+    """The same for calls over MPI that the main thread has made before, and for the end of its request."""
+
+    def allreduce(world, a):
+        return lambda: world.allreduce(a, a)
+
+    def halo(world, _):
+        halo = shmem.Halo(shmem.Layout(world, (8, 8), (world.size, 1)), 1, "f8")
+        return functools.partial(halo.update, halo.zeros())
+
+    def request(world, a):
+        return lambda: world.iallreduce(a, a).wait()
+
+    def fetch_add(world, a):
+        return lambda: world.fetch_add(a[:1], 1, (world.rank + 1) % world.size)
+
+    def outcome():
+        if MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
+            return contextlib.nullcontext()
+        return harness.raises(shmem.UnsupportedError, "without support for this thread")
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        for make in allreduce, halo, request, fetch_add:
+            with shmem.init(backend="host", transport="mpi", timeout=30) as world:
+                call = make(world, world.zeros(4, "i8"))
+                call()
+                call()
+                world.barrier()
+                with outcome():
+                    pool.submit(call).result()
+
+        with shmem.init(backend="host", transport="mpi", timeout=30) as world:
+            a = world.full(4, 1)
+            if world.rank:
+                MPI.COMM_WORLD.recv(source=0)  # so that rank 0's request is unfinished
+            started = world.iallreduce(a, a)
+            if not world.rank:
+                with outcome():
+                    pool.submit(started.test).result()
+                MPI.COMM_WORLD.send(None, 1)
+                time.sleep(0.2)  # rank 1's message is there now
+                pool.submit(shmem._waiting.progress.poll).result()  # as any wait of that thread does
+                assert world._state.has_requests or MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+            started.wait()
+            assert a.tolist() == [2] * 4
 
 
 def in_child(function):

@@ -34,7 +34,14 @@ SINGLE = [
     for route in ROUTES
 ]
 LEVELS = [
-    Job(2, "coexistence.py", "auto", "allocation_in_another_thread", wrapper=["env", f"MPI4PY_RC_THREAD_LEVEL={level}"])
+    Job(
+        2,
+        "coexistence.py",
+        "auto",
+        "allocation_in_another_thread",
+        "repeated_calls_in_another_thread",
+        wrapper=["env", f"MPI4PY_RC_THREAD_LEVEL={level}"],
+    )
     for level in ("funneled", "serialized")
 ]
 
