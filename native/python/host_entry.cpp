@@ -11,13 +11,18 @@ namespace {
 // A longer argument is a mistake, which Python refuses without a copy.
 constexpr size_t kLongestKey = 1 << 24;
 
+bool is_numpy_integer(PyObject* value) {
+  return PyArray_IsScalar(value, Integer) && !PyArray_IsScalar(value, Timedelta) && PyArray_CheckAnyScalarExact(value);
+}
+
 // Takes None, integers, strings, and sequences of those. Exact types only, since 1.0 is no root.
 bool read_argument(PyObject* value, Key& key, int depth = 0) {
   if (key.view().size() > kLongestKey) return false;
   if (value == Py_None) return true;
-  if (PyLong_CheckExact(value)) {
+  if (PyLong_CheckExact(value) || is_numpy_integer(value)) {
     int overflow;
     key.add('i');
+    key.add(intptr_t(Py_TYPE(value)));
     key.add(PyLong_AsLongLongAndOverflow(value, &overflow));
     return !overflow;
   }
@@ -29,12 +34,14 @@ bool read_argument(PyObject* value, Key& key, int depth = 0) {
   }
   if (PyArray_CheckExact(value)) {
     auto* array = reinterpret_cast<PyArrayObject*>(value);
-    if (PyArray_NDIM(array) != 1 || !PyArray_ISINTEGER(array) || !PyArray_ISCARRAY_RO(array)) return false;
+    if (PyArray_NDIM(array) != 1 || !PyArray_ISINTEGER(array) || PyArray_ISBYTESWAPPED(array)) return false;
     if (size_t(PyArray_DIM(array, 0) * PyArray_ITEMSIZE(array)) > kLongestKey) return false;
     key.add('a');
     key.add(PyArray_TYPE(array));
     key.add(PyArray_DIM(array, 0));
-    key.append(PyArray_BYTES(array), PyArray_DIM(array, 0) * PyArray_ITEMSIZE(array));
+    const npy_intp run = PyArray_IS_C_CONTIGUOUS(array) ? PyArray_DIM(array, 0) : 1;
+    for (npy_intp i = 0; i < PyArray_DIM(array, 0); i += run)
+      key.append(PyArray_GETPTR1(array, i), run * PyArray_ITEMSIZE(array));
     return true;
   }
   if (depth == 2 || !(PyTuple_CheckExact(value) || PyList_CheckExact(value))) return false;
@@ -54,7 +61,7 @@ class NumpyIntake : public Intake {
   bool read_array(nb::handle handle, bool written, Operand& operand, Key& key) override {
     if (!PyArray_CheckExact(handle.ptr())) return false;
     auto* array = reinterpret_cast<PyArrayObject*>(handle.ptr());
-    if (written && !PyArray_ISWRITEABLE(array)) return false;
+    key.add(written && !PyArray_ISWRITEABLE(array));  // only a broadcast's root gets past Python's checks with that
     const auto axis = [&](int d) { return std::pair(PyArray_DIM(array, d), PyArray_STRIDE(array, d)); };
     return describe(reinterpret_cast<PyObject*>(PyArray_DESCR(array)), PyArray_DATA(array), PyArray_NDIM(array), axis,
                     operand, key);

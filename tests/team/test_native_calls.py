@@ -64,6 +64,39 @@ def test_collectives(world, count, step):
     assert [name for name in functions_entered(lambda: world.sync(stream)) if "stream" not in name] == ["sync"]
 
 
+def test_numpy_s_own_integers_as_roots_and_counts(world):
+    size, rank = world.size, world.rank
+    src, dst = upload(world, np.full(4 * size, rank, "i4")), poisoned(world, (4 * size,), "i4")
+    for forms in lambda column: column, list:
+        for turn in 0, 1, 2, 0:
+            table = (np.add.outer(np.arange(size), np.arange(size)) * turn) % 3 + 1
+            counts = forms(table[:, rank])
+            world.alltoallv(dst, src, counts, counts)
+            dst.fill(-1)
+            assert functions_entered(lambda counts=counts: world.alltoallv(dst, src, counts, counts)) == ["alltoallv"]
+            assert_same(world, dst[: sum(counts)], np.repeat(np.arange(size, dtype="i4"), counts))
+    for root in np.arange(size):
+        world.broadcast(dst, root)
+        dst.fill(rank)
+        assert functions_entered(lambda root=root: world.broadcast(dst, root)) == []
+        assert_same(world, dst, np.full(4 * size, root, "i4"))
+
+
+def test_a_read_only_array_at_a_broadcast_s_root(world):
+    if world.device.xp is not np:
+        pytest.skip("CuPy has no read-only arrays")
+    a = np.full(5, world.rank)
+    a.flags.writeable = world.rank > 0
+    world.broadcast(a, 0)
+    assert functions_entered(lambda: world.broadcast(a, 0)) == []
+    assert a.tolist() == [0] * 5
+    if world.size > 1:
+        a.flags.writeable = False
+        with pytest.raises(ValueError, match="read-only"):
+            world.broadcast(a, 0)
+        world.barrier()
+
+
 @pytest.mark.parametrize("n", [8, 96])
 def test_halos_and_transposes(world, n):
     shape, whole = (n, n, n), pattern((n, n, n), "f8")
