@@ -71,6 +71,13 @@ def is_uncounted(error: BaseException) -> bool:
     return "_uncounted" in error.__dict__
 
 
+def wrong_thread(subject: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{subject} needs MPI, which was started without support for this thread. Call it from the thread that "
+        "started MPI, or leave mpi4py's thread level at `multiple`"
+    )
+
+
 def summary(error: BaseException) -> str:
     """'KeyError: 3 (solver.py:12)'."""
     text = textwrap.shorten("".join(traceback.format_exception_only(error)), 300)

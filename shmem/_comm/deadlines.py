@@ -11,7 +11,7 @@ from shmem._comm import abort, mpi, standoffs
 from shmem._comm.notices import News, Notices
 from shmem._waiting import clock
 from shmem._waiting.progress import Steps
-from shmem.errors import ClosedError, UnsupportedError, WaitTimeoutError, name_ranks, summary
+from shmem.errors import ClosedError, WaitTimeoutError, name_ranks, summary, wrong_thread
 
 Missing = Callable[[], Sequence[int] | None]
 """Gives the ranks that a wait still depends on, or None if that may be any."""
@@ -102,10 +102,7 @@ class Deadlines:
     def check_thread(self, operation: str) -> None:
         """Raise if MPI forbids calls from this thread."""
         if mpi.is_funneled() and not mpi.may_call():
-            raise UnsupportedError(
-                f"{self.title(operation)} needs MPI, which was started without support for this thread. Call it from "
-                "the thread that started MPI, or leave mpi4py's thread level at `multiple`"
-            )
+            raise wrong_thread(self.title(operation))
 
     def mark_closed(self) -> None:
         """Refuse all further calls on this rank."""

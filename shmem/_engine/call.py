@@ -283,7 +283,8 @@ class Call(Operands):
         def settle(task: Task[Any]) -> None:
             failures.settle_request(state, self.name, task, self)
 
-        return state.queue.submit(Task(self.guarded(queued()), state, settle), begin_here=state.kernels_can_wait)
+        task = Task(self.guarded(queued()), state, settle, state.only_thread)
+        return state.queue.submit(task, begin_here=state.kernels_can_wait)
 
     def run(self, steps: Steps[T]) -> T:
         """Runs the operation now, after the team's requests."""

@@ -85,7 +85,7 @@ def beside_exchanges(state: TeamState, function: Callable[[Context], None], cont
     """Calls a function that computes on the host, while the worker thread advances the exchanges that were begun."""
     is_over = False
     polling = progress.until(lambda: is_over or not state.executor.advance_background())
-    task = state.queue.submit(Task(polling, state, lambda _: None), begin_here=False)
+    task = state.queue.submit(Task(polling, state, lambda _: None, state.only_thread), begin_here=False)
     try:
         function(context)
     finally:

@@ -80,7 +80,7 @@ class Request(Generic[T]):
             What `wait` would, once the call is over.
         """
         if not self._task.finished:
-            self._check_thread()
+            self._state.queue.check_thread()
             self._state.queue.advance()
         over = self._task.finished and bool(self._task.error or self._finished is None or self._finished.done())
         if over:
@@ -115,7 +115,6 @@ class Request(Generic[T]):
         if stream is not None:
             state.backend.stream(stream)  # raises if it is none
         if not self._task.finished:
-            self._check_thread()
             progress.run(state.queue.complete(self._task))
         if finished and self._touches_host:
             progress.wait(finished.done)
@@ -124,10 +123,6 @@ class Request(Generic[T]):
         if finished and not ended:
             self._issued.block(finished, stream)
         return self._task.value  # type: ignore[return-value]
-
-    def _check_thread(self) -> None:
-        if self._state.only_thread:
-            self._state.deadlines.check_thread("a request")
 
     def _raise_errors(self, *, ended: bool) -> None:
         try:

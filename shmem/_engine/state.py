@@ -70,7 +70,7 @@ class TeamState(Members):
         )
         self.only_thread = threading.get_ident() if self.distant and mpi.is_funneled() else 0
         """If the team's calls need MPI, and that allows only one thread. Otherwise 0."""
-        self.queue = world.device_queue or Queue(not self.distant or mpi.has_threads(), self.only_thread)
+        self.queue = world.device_queue or Queue(not self.distant or mpi.has_threads())
         if self.backend.cupy:
             world.device_queue = self.queue
         self.late = LateErrors(self)

@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from shmem import _host
 from shmem._waiting import clock
-from shmem.errors import ClosedError, Error, is_agreed
+from shmem.errors import ClosedError, Error, is_agreed, wrong_thread
 
 T = TypeVar("T")
 Steps = Generator[bool | None, None, T]
@@ -118,10 +118,10 @@ def together(*operations: Steps[None]) -> Steps[None]:
 
 
 class Task(Generic[T]):
-    """An operation in a queue. `settle` is told if it fails."""
+    """An operation in a queue. `settle` is told if it fails. With `only_thread`, no other advances it."""
 
-    def __init__(self, steps: Steps[T], owner: object, settle: Callable[[Task[T]], None]) -> None:
-        self.owner = owner
+    def __init__(self, steps: Steps[T], owner: object, settle: Callable[[Task[T]], None], only_thread: int = 0) -> None:
+        self.owner, self.only_thread = owner, only_thread
         self._settle: Callable[[Task[T]], None] | None = settle
         self.value: T | None = None
         self.error: Exception | None = None
@@ -133,6 +133,10 @@ class Task(Generic[T]):
         task: Task[Any] = Task(until(lambda: True), None, lambda _: None)
         task.value, task.finished = value, True
         return task
+
+    @property
+    def suits_thread(self) -> bool:
+        return not self.only_thread or self.only_thread == threading.get_ident()
 
     def _drive(self, steps: Steps[T]) -> Steps[None]:
         try:
@@ -162,9 +166,9 @@ class Queue:
     It has no lock, which Ctrl-C could leave held: a generator refuses to run twice at once.
     """
 
-    def __init__(self, threaded: bool, only_thread: int = 0) -> None:
-        self.threaded, self.only_thread = threaded, only_thread
-        """Whether the worker may advance it; and the one thread that may while it waits for something else, or 0."""
+    def __init__(self, threaded: bool) -> None:
+        self.threaded = threaded
+        """Whether the worker may advance it."""
         self.tasks: list[Task[Any]] = []
 
     def submit(self, task: Task[T], *, begin_here: bool) -> Task[T]:
@@ -180,6 +184,8 @@ class Queue:
         """Do what can be done now, unless another thread is doing so. Returns whether anything was done."""
         moved = False
         while first := self.tasks[:1]:
+            if not first[0].suits_thread:
+                return moved
             try:
                 return bool(next(first[0].driver)) or moved
             except ValueError:  # it is running already
@@ -200,7 +206,13 @@ class Queue:
             moved = self.advance()
             if task.finished if task else not self.tasks:
                 return
+            self.check_thread()
             yield moved
+
+    def check_thread(self) -> None:
+        """Raise if this thread would wait in vain, since it may not advance the first task."""
+        if not all(task.suits_thread for task in self.tasks[:1]):
+            raise wrong_thread("An unfinished request")
 
     def drain(self) -> None:
         if self.tasks:
@@ -212,8 +224,7 @@ _WORKER = "shmem-progress"
 
 
 def _advance_all(worker: bool) -> bool:
-    allowed = () if worker else (0, threading.get_ident())
-    return sum(queue.advance() for queue in list(_busy) if queue.threaded or queue.only_thread in allowed) > 0
+    return sum(queue.advance() for queue in list(_busy) if queue.threaded or not worker) > 0
 
 
 def _work(wakeups: SimpleQueue[None]) -> None:

@@ -225,6 +225,35 @@ def repeated_calls_in_another_thread():
             assert a.tolist() == [2] * 4
 
 
+def a_node_s_request_in_another_thread():
+    """On a GPU all teams share one queue. Any wait of that thread advances this request, but none of the world's."""
+    with shmem.init(transport="auto", timeout=30) as world, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        node = world.split_shared()
+        a, flag, b = node.full(4, 1), node.zeros(1, "i8", kind="pinned"), world.full(4, 1)
+
+        def work():
+            time.sleep(0.2 * node.rank)
+            request = node.iallreduce(a, a)
+            if node.rank == 0:
+                node.wait_any(flag, "==", 1)
+            request.wait()
+            if node.rank == 1:
+                node.put_signal(flag[:0], flag[:0], flag, 1, 0)
+
+        pool.submit(work).result()
+        assert node.device.to_host(a).tolist() == [2] * 4
+        if world.rank:
+            MPI.COMM_WORLD.recv(source=0)  # so that rank 0's request is unfinished
+        started = world.iallreduce(b, b)
+        if not world.rank:
+            with harness.raises(shmem.UnsupportedError, "without support for this thread"):
+                pool.submit(started.wait).result()
+            for peer in range(1, SIZE):
+                MPI.COMM_WORLD.send(None, peer)
+        started.wait()
+        assert world.device.to_host(b).tolist() == [SIZE] * 4
+
+
 def in_child(function):
     """Starts `function(wait)` in a forked child. Returns a function that ends the wait and checks the child."""
     context = multiprocessing.get_context("fork")

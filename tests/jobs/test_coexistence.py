@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs.launch import ROUTES, Job, each_scenario, side_by_side
+from jobs.launch import ON_STANDIN, ROUTES, Job, each_scenario, side_by_side
 from support import job_environment, launcher
 
 TRAFFIC = ["wildcard_receives", "unreceived_messages", "large_send_across_a_call", "pending_collective"]
@@ -44,6 +44,8 @@ LEVELS = [
     )
     for level in ("funneled", "serialized")
 ]
+FUNNELED_GPU = ["env", "MPI4PY_RC_THREAD_LEVEL=funneled", *ON_STANDIN[:2], "--sharing", "time-slices", "cuda"]
+LEVELS += [Job(4, "coexistence.py", "two-nodes", "a_node_s_request_in_another_thread", wrapper=FUNNELED_GPU, slow=True)]
 
 
 @pytest.fixture(scope="module")
