@@ -43,7 +43,7 @@ def all_done(requests):
 def install(monkeypatch):
     """Puts the pretend MPI in the place of the real one, which must not start. Three ranks take two rounds."""
     names = SimpleNamespace(IN_PLACE=None, MAX="max", Status=SimpleNamespace, Request=SimpleNamespace(Testall=all_done))
-    mpi = SimpleNamespace(MPI=names, may_call=lambda: True, check_thread=lambda title: None)
+    mpi = SimpleNamespace(MPI=names, may_call=lambda: True)
     for module in verdict, recovery, state:
         monkeypatch.setattr(module, "mpi", mpi)
     for module in verdict, recovery:
@@ -207,6 +207,9 @@ class Member:
         """The kinds of news that a poll can find. Receipts are always found."""
         self.polled = {}
         """What the current wait asks for: the kind of each test."""
+
+    def check_thread(self, operation):
+        """Any thread may call this MPI."""
 
     def poll(self, kind, is_done):
         if (kind in self.sees or kind is RECEIPTS) and is_done():
