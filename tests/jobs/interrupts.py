@@ -62,7 +62,7 @@ def interrupt_every_line(world, make, parities=(0, 1)):
     check()
     lines = EVERYONE.bcast([line for line in survey.lines if line not in SEEN])
     SEEN.update(lines)
-    lines, broken = [line for line in lines if line[1] % 2 in parities], 0
+    lines, broken, reached = [line for line in lines if line[1] % 2 in parities], 0, 0
     for line in lines:
         team, action, check = fresh()
         tracer = Tracer(line if RANK == 0 else None)
@@ -75,6 +75,7 @@ def interrupt_every_line(world, make, parities=(0, 1)):
                 raise
             check()
         del action, check
+        reached += tracer.target in tracer.lines  # the lines of a long wait run only on a busy machine
         bystanders = [np.full(n, 7, "u1") for n in (40, 64, 4800, 96_000) for _ in range(20)]
         try:
             harness.exchange(team, number=5)  # asserts that the data is right
@@ -83,7 +84,7 @@ def interrupt_every_line(world, make, parities=(0, 1)):
             broken += 1
         harness.meet()
         assert all((array == 7).all() for array in bystanders), f"a late write after {line}"
-    assert survey.lines and (broken or len(lines) < 20), (broken, len(lines))
+    assert survey.lines and (broken or reached < 20), (broken, reached)
 
 
 def has_begun(tracer):
