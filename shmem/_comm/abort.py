@@ -22,6 +22,9 @@ PATIENCE = 10
 preparations: list[Callable[[], None]] = []
 """Run before the job is aborted."""
 
+errands: list[Callable[[], None]] = []
+"""The watchdog thread runs them a few times a second, unless it has a blocking call to watch."""
+
 FORKED = (
     "this process was forked from a rank, and a child cannot use shmem's teams or MPI. Make the call in the parent, "
     "and hand the child its results"
@@ -118,6 +121,13 @@ def _watchdog() -> None:
     while True:
         time.sleep(0.8 * clock.LONGEST_GAP)
         _abort_if_overdue(clock.now())  # a function, so that no variable keeps a finished call's team alive
+        _run_errands()
+
+
+def _run_errands() -> None:
+    for errand in errands[:]:
+        if not _blocked:  # such a call may hold a lock of MPI's
+            errand()
 
 
 def _abort_if_overdue(now: float) -> None:

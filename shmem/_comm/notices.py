@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shmem._comm import mpi
+from shmem._comm import abort, mpi
 from shmem._waiting import clock, progress
 
 SMALL_TEAM = 32
@@ -158,6 +158,7 @@ class Notices:
         self._open = True
         channels.append(self)
         progress.pollers.append(self.poll)
+        abort.errands.append(self._keep_sending)
 
     def join(self, team: int, rank: int, members: Sequence[int]) -> Board:
         """The board of a new team, with any news that came early."""
@@ -200,12 +201,22 @@ class Notices:
         finally:
             self._poller.clear()
 
-    def close(self) -> None:
-        """Free the communicator. Every rank must have found `is_delivered` true."""
+    def _keep_sending(self) -> None:
+        """MPI may move a message only while its sender calls it, and a rank that has left may sleep or compute."""
+        if self._due or self._sending:
+            self.poll()
+
+    def stop(self) -> None:
+        """After this no thread polls."""
         self._open = False
         channels.remove(self)
         progress.pollers.remove(self.poll)
+        abort.errands.remove(self._keep_sending)
         progress.wait(lambda: self._poller.setdefault(None, threading.get_ident()) == threading.get_ident())
+
+    def close(self) -> None:
+        """Free the communicator. Every rank must have found `is_delivered` true."""
+        self.stop()
         for message in self._receiving:
             mpi.MPI.Request.Waitall(message.requests)
         self.comm.Free()

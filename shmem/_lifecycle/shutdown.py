@@ -157,8 +157,8 @@ def _finish(exiting: bool) -> None:
         for resources in sorted(world.family(), key=lambda resources: resources.key):
             resources.heap.free_windows()
         channel.close()
-    for channel in notices.channels:  # of an `init` that failed half-way
-        progress.pollers.remove(channel.poll)
+    for channel in notices.channels[:]:  # of an `init` that failed half-way
+        channel.stop()
 
 
 def _leave_unfinished_requests(status: int, exiting: bool) -> None:

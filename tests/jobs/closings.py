@@ -176,6 +176,36 @@ def news_is_passed_on():
             world.barrier()
 
 
+class Lazy(harness.MPI.Intracomm):
+    """Like UCX at a pair's first synchronous send, it holds a message back until the sender has called it again."""
+
+    held = None
+
+    def Issend(self, *arguments):
+        self.held = arguments
+        self.promise = harness.MPI.Grequest.Start(None, None, None)
+        return self.promise
+
+    def Iprobe(self):
+        if self.held:
+            self.Ssend(*self.held)
+            self.held = None
+            self.promise.Complete()
+        return super().Iprobe()
+
+
+def news_leaves_an_idle_rank():
+    with contextlib.suppress(KeyError), shmem.init(timeout=20) as world:
+        channel = world._state.world.notices
+        if RANK == 1:
+            channel.comm = Lazy(channel.comm)
+            raise KeyError("no input")
+        with raises(shmem.WaitTimeoutError, "cannot finish", "no input"):
+            world.barrier()
+    meet()
+    channel.comm = harness.MPI.Intracomm(channel.comm)
+
+
 def sum_with_a_rank_slow_between_rounds(world):
     """On 2 nodes of 2, without threads. Ranks 0 and 2 finish at once, while rank 1 waits for rank 3's second round."""
     total = np.zeros(1)

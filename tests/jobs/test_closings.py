@@ -18,7 +18,7 @@ SCENARIOS = [
 ]
 IN_TWO_ROUNDS = ["finished_ranks_may_leave", "finished_ranks_may_close_another_team", "standoff_behind_other_ranks"]
 JOBS = [
-    Job(2, "closings.py", "auto", *SCENARIOS, "suspended_job", limit=90),
+    Job(2, "closings.py", "auto", *SCENARIOS, "news_leaves_an_idle_rank", "suspended_job", limit=90),
     Job(2, "closings.py", "two-nodes", *SCENARIOS, limit=90),
     Job(
         2, "closings.py", "direct", *SCENARIOS, limit=90, wrapper=ON_STANDIN, slow=True

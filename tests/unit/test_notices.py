@@ -40,6 +40,7 @@ def job(monkeypatch):
     monkeypatch.setattr(clock, "now", lambda: time[0])
     monkeypatch.setattr(progress, "pollers", [])
     monkeypatch.setattr(notices, "channels", [])
+    monkeypatch.setattr(notices, "abort", types.SimpleNamespace(errands=[]))
     inboxes = collections.defaultdict(collections.deque)
 
     def make(size, ranks):
