@@ -19,6 +19,7 @@ class Shape:
     def tobytes(self) -> bytes: ...
 
 class Exchange:
+    flat_blocks: int
     def __init__(
         self,
         place: int,

@@ -15,6 +15,7 @@ struct Exchange {
   uint16_t flags = 0;            // those that the schedule implies
   bool counted = false;          // the signature does not fix the bytes, so the verdict needs the balance
   int box_count = 0;
+  int flat_blocks = 0;  // unless 0, the widest grid for a kernel that only stores contiguous blocks
 
   // Takes the signature and flags of a call.
   void sign(uint16_t op, uint64_t dtype, int64_t count, int64_t argument, uint16_t call_flags) {

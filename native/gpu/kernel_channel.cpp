@@ -107,7 +107,8 @@ void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captu
   if (tiles) tiles += larger(exchange.box_count / 2 - common.team.size, 0);  // each box begins a tile
   if (common.call.envelope.flags & kAsks) tiles = 0;
   const bool gated = tiles > kUngatedTiles * ungated_blocks_;
-  const int blocks = std::clamp<int64_t>(tiles, 1, gated ? max_blocks_ : ungated_blocks_);
+  const int widest = common.path == kLarge && exchange.flat_blocks ? exchange.flat_blocks : max_blocks_;
+  const int blocks = std::clamp<int64_t>(tiles, 1, gated ? widest : ungated_blocks_);
 
   OnDevice on(device_);
   WideLaunches* wide = gated && !captured ? &WideLaunches::on(device_) : nullptr;

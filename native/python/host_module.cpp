@@ -92,6 +92,7 @@ void bind_descriptions(nb::module_& m) {
 
   nb::class_<Exchange>(m, "Exchange")
       .def("__init__", make_exchange)
+      .def_rw("flat_blocks", &Exchange::flat_blocks)
       .def("set_tiles",
            [](Exchange& exchange, uintptr_t tiles, int64_t count) {
              exchange.call.tiles = reinterpret_cast<const Tile*>(tiles);

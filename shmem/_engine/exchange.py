@@ -28,7 +28,8 @@ def compile_schedule(state: TeamState, schedule: Schedule, dst: Span, src: Span)
     sends, receives = shares.pop(near, ((), ()))
     parts = [route.compile(_with_boxes(schedule, *boxes), dst, src) for route, boxes in shares.items() if route]
     if near:
-        parts.append(near.compile(_with_boxes(schedule, sends, receives), dst, src))
+        share = dataclasses.replace(schedule, sends=sends, receives=receives, beside_messages=bool(parts))
+        parts.append(near.compile(share, dst, src))
     elif sends:
         own = [(span_of(dst, to), span_of(src, box), box.nbytes) for to, box in zip(receives, sends, strict=True)]
         parts.append(Compiled(_host.steps.copy(own, BY_ENGINES)))

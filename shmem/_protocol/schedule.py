@@ -104,6 +104,8 @@ class Schedule:
     """An MPI route for all peers, in place of the team's routes. Ranks with no boxes need not run it."""
     streaming: bool = False
     """Part of a transfer that is too large for the host's cache."""
+    beside_messages: bool = False
+    """The direct route's share of an exchange in which this rank also uses MPI."""
 
     def __post_init__(self) -> None:
         self.sends = [box for box in self.sends if box.nbytes]

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 
 _UNGATED_BLOCKS = 16
+_PERCENT_BESIDE_MESSAGES = 80  # of the multiprocessors, with a block each: still far faster than a network
 
 
 def is_possible(team: Members, widest: int) -> bool:
@@ -40,8 +41,8 @@ def is_possible(team: Members, widest: int) -> bool:
     return team.size == 1 or not any(map(team.world.topology.time_slices, team.deadlines.members))
 
 
-def _block_limits(backend: GpuBackend, sharers: int) -> tuple[int, int]:
-    """The widest grid that may wait for peers to arrive, and the widest of all.
+def _block_limits(backend: GpuBackend, sharers: int) -> tuple[int, int, int]:
+    """The widest grid that may wait for peers to arrive, the widest of all, and the widest beside MPI's own copies.
 
     The first leaves multiprocessors wholly free when two exchanges of every rank wait. With the
     second, two exchanges of every rank are resident at once, with room to spare for narrow ones.
@@ -50,7 +51,9 @@ def _block_limits(backend: GpuBackend, sharers: int) -> tuple[int, int]:
     percent = os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") if backend.properties.shareable else None
     physical = visible * 100 / float(percent or 100)  # under such a limit the runtime reports only the share
     share = min(visible, physical / sharers)
-    return max(min(int(share / 2), _UNGATED_BLOCKS), 1), max(int(share * backend.resident_blocks * 0.45), 1)
+    widest = max(int(share * backend.resident_blocks * 0.45), 1)
+    ungated, beside_messages = min(share / 2, _UNGATED_BLOCKS), min(share * _PERCENT_BESIDE_MESSAGES / 100, widest)
+    return max(int(ungated), 1), widest, max(int(beside_messages), 1)
 
 
 def _can_be_asked(entry: _host.Heard) -> bool:
@@ -78,7 +81,7 @@ class KernelRoute:
         )
         self.segments.append(segment)
         sharers = world.topology.on_gpu(world.rank)
-        ungated_blocks, max_blocks = _block_limits(backend, len(sharers))
+        ungated_blocks, max_blocks, self._blocks_beside_messages = _block_limits(backend, len(sharers))
         self.channel = backend.native.Channel(
             backend.index,
             channels.make_roster(team, inline, chunk),
@@ -103,6 +106,7 @@ class KernelRoute:
 
     def compile(self, schedule: Schedule, dst: Span, src: Span) -> Compiled:
         exchange, table = channels.compile_schedule(self.team, schedule, on_device=True)
+        exchange.flat_blocks = self._blocks_beside_messages * schedule.beside_messages
         step = _host.steps.kernel_exchange(self.channel, exchange, dst, src)
         return Compiled(step, functools.partial(self._await_answer, schedule), table)
 
