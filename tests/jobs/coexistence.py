@@ -168,14 +168,18 @@ def two_threads_make_and_free_windows():
         list(pool.map(work, (world.split(0), world.split(0))))
 
 
+def refused_if_funneled():
+    if MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
+        return contextlib.nullcontext()
+    return harness.raises(shmem.UnsupportedError, "without support for this thread")
+
+
 def allocation_in_another_thread():
     """It needs MPI, and so works or is refused, by the thread level."""
     with shmem.init(timeout=30) as world, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        if MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
-            assert pool.submit(world.zeros, 10).result().shape == (10,)
-        else:
-            with harness.raises(shmem.UnsupportedError, "without support for this thread"):
-                pool.submit(world.zeros, 10).result()
+        allocation = pool.submit(world.zeros, 10)
+        with refused_if_funneled():
+            assert allocation.result().shape == (10,)
 
 
 def repeated_calls_in_another_thread():
@@ -194,11 +198,6 @@ def repeated_calls_in_another_thread():
     def fetch_add(world, a):
         return lambda: world.fetch_add(a[:1], 1, (world.rank + 1) % world.size)
 
-    def outcome():
-        if MPI.Query_thread() >= MPI.THREAD_SERIALIZED:
-            return contextlib.nullcontext()
-        return harness.raises(shmem.UnsupportedError, "without support for this thread")
-
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         for make in allreduce, halo, request, fetch_add:
             with shmem.init(backend="host", transport="mpi", timeout=30) as world:
@@ -206,7 +205,7 @@ def repeated_calls_in_another_thread():
                 call()
                 call()
                 world.barrier()
-                with outcome():
+                with refused_if_funneled():
                     pool.submit(call).result()
 
         with shmem.init(backend="host", transport="mpi", timeout=30) as world:
@@ -215,7 +214,7 @@ def repeated_calls_in_another_thread():
                 MPI.COMM_WORLD.recv(source=0)  # so that rank 0's request is unfinished
             started = world.iallreduce(a, a)
             if not world.rank:
-                with outcome():
+                with refused_if_funneled():
                     pool.submit(started.test).result()
                 MPI.COMM_WORLD.send(None, 1)
                 time.sleep(0.2)  # rank 1's message is there now
