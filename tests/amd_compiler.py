@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +25,40 @@ __device__ __forceinline__ void __syncthreads() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 """
+UNARY = "fabs rint floor ceil trunc exp exp2 expm1 sqrt cbrt log log2 log10 log1p sin cos tan sinh cosh tanh"
+UNARY += " asin acos atan asinh acosh atanh"
+BINARY = "atan2 hypot copysign pow fmod nextafter"
+
+
+def _math(real: str, suffix: str, bits: int) -> str:
+    """C's functions of one type, over AMD's library OCML, as HIP's headers have them."""
+    kinds = [(UNARY, f"{real} a", "a"), (BINARY, f"{real} a, {real} b", "a, b"), ("ldexp", f"{real} a, int b", "a, b")]
+    text = ""
+    for names, parameters, arguments in kinds:
+        for name in names.split():
+            text += f'extern "C" __device__ {real} __ocml_{name}_f{bits}({parameters});\n'
+            text += f"__device__ __forceinline__ {real} {name}{suffix}({parameters}) "
+            text += f"{{ return __ocml_{name}_f{bits}({arguments}); }}\n"
+    private = f"__attribute__((address_space(5))) {real}*"
+    return f"""{text}extern "C" __device__ {real} __ocml_sincos_f{bits}({real}, {private});
+__device__ __forceinline__ void sincos{suffix}({real} a, {real}* sine, {real}* cosine) {{
+  {real} second;
+  *sine = __ocml_sincos_f{bits}(a, ({private})&second), *cosine = second;
+}}
+"""
+
+
+def _math_options(architecture: str) -> str:
+    """Links OCML and the files that hold its settings. Skips the test if there is none."""
+    places = [*Path("/usr/lib").glob("*/amdgcn/bitcode"), *Path("/opt").glob("rocm*/amdgcn/bitcode")]
+    if not places:
+        pytest.skip("needs rocm-device-libs")
+    version = architecture.removeprefix("gfx")
+    if not (places[0] / f"oclc_isa_version_{version}.bc").exists():
+        version = "940"  # Debian's libraries are older than gfx942, and this is of the same family
+    settings = "daz_opt_on unsafe_math_off finite_only_off correctly_rounded_sqrt_on wavefrontsize64_on"
+    files = ["ocml", *(f"oclc_{setting}" for setting in settings.split()), f"oclc_isa_version_{version}"]
+    return " ".join(f"-Xclang -mlink-builtin-bitcode -Xclang {places[0] / name}.bc" for name in files)
 
 
 def _clang(options: str, text: str) -> str:
@@ -39,6 +74,9 @@ def _clang(options: str, text: str) -> str:
 def compile_for(architecture: str, text: str) -> str:
     """The listing of a HIP source."""
     options = "-x hip -std=c++17 -O3 -Wall -Werror --cuda-device-only -nogpuinc -nogpulib -S -o -"
+    if "namespace np" in text:  # only the fused kernels' library of numbers calls C's mathematical functions
+        options += f" {_math_options(architecture)}"
+        text = _math("float", "f", 32) + _math("double", "", 64) + text
     return _clang(f"{options} --offload-arch={architecture}", PRELUDE + text)
 
 
