@@ -13,18 +13,20 @@ T = TypeVar("T")
 
 SUITES = (
     *("alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"),
-    *("scale", "spectral", "files", "halo", "migrate"),
+    *("scale", "spectral", "solver", "files", "halo", "migrate"),
 )
 """Each is a module of this package with a function `suite(run)`."""
 OPERATIONS = ("barrier", "alltoall", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoallv")
+CASES = ("first-call", "repeated-call", "navier-stokes", "mhd", "gross-pitaevskii", "vorticity")
 CONTENDERS = {
     "routes": "shmem with the mpi and staged routes forced",
     "tuned": "shmem's FFT with tune=True",
     "library": "shmem's FFT on a GPU without generated kernels",
     "plain": "shmem into an array that is not symmetric",
+    "transforms": "for a solver, its transforms with no work between them",
     "mpi": "MPI on the arrays themselves; for transposes and FFTs, with a pack and an unpack",
     "pinned": "copy out, MPI, copy in, through pinned memory",
-    "limit": "a plain copy of the same bytes; for FFTs, the whole array in one process",
+    "limit": "a plain copy of the same bytes; for FFTs and solvers, the whole array in one process",
     "mpi4py-fft": "on the host, where it is installed",
     "shmem4py": "on the host; needs the launcher of the OpenSHMEM that it was built with",
     "nvshmem": "through nvshmem4py's bindings; may hang where ranks share a GPU",
@@ -111,10 +113,11 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--sizes", type=_list_of(_size), help="bytes per peer, or for allreduce and broadcast in all, such as 8,4K,16M")
     operations = _list_of(_one_of(OPERATIONS))
     add("--operations", type=operations, default=OPERATIONS, help=f"for collectives: some of {', '.join(OPERATIONS)}")
+    add("--cases", type=_list_of(_one_of(CASES)), default=CASES, help=f"for solver: some of {', '.join(CASES)}")
     add(
         "--shapes",
         type=_list_of(_grid),
-        help="for transpose, fft and scaling, such as 512,256:float64:pencils,500x384x270",
+        help="for transpose, fft, scaling and solver, such as 512,256:float64:pencils,500x384x270",
     )
     add("--particles", type=_positive(int), metavar="N", help="for migrate: particles on each rank")
     add("--budget", type=_positive(float), default=1.0, metavar="SECONDS", help="timing per case (%(default)s)")

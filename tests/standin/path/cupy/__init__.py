@@ -13,8 +13,8 @@ __all__ = ["ElementwiseKernel", "RawKernel", "cuda", "from_dlpack", "ndarray"]
 __version__ = "14.0.0"
 
 _QUEUED = """all allclose amax amin any arange argmax argmin argsort array_equal clip concatenate copy copyto
-    count_nonzero cumsum diff dot einsum full full_like indices isclose linspace max mean meshgrid min ones ones_like
-    outer pad prod roll round searchsorted sort stack sum take tile vdot where zeros zeros_like"""
+    count_nonzero cross cumsum diff dot einsum full full_like indices isclose linspace max mean meshgrid min ones
+    ones_like outer pad prod roll round searchsorted sort stack sum take tile vdot where zeros zeros_like"""
 _SYNCHRONOUS = "argwhere bincount flatnonzero nonzero repeat unique"
 _VIEWING = "broadcast_to expand_dims flip imag moveaxis ravel real reshape squeeze swapaxes transpose"
 _PLAIN = """bool_ complex64 complex128 dtype e finfo float16 float32 float64 iinfo inf int8 int16 int32 int64 intp nan
