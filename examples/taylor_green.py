@@ -4,6 +4,7 @@
 
 Rotational form with pressure projection and RK4, in a periodic box of side 2π. The plan keeps n modes per axis of a
 grid of 3n/2 points, so products have no aliases. A vector field has a leading axis of 3, and one call transforms it.
+Each stage of RK4 is one fused call, which updates the state in place.
 """
 
 import argparse
@@ -21,41 +22,49 @@ class Flow:
 
     def __init__(self, plan: shmem.fft.Plan) -> None:
         self.plan, self.xp = plan, plan.team.device.xp
-        xp = self.xp
-        self.k = xp.stack(xp.broadcast_arrays(*plan.wavenumbers("float64")))
-        self.k2 = xp.sum(self.k**2, axis=0)
-        self.k_over_k2 = self.k / xp.maximum(self.k2, 1)
-        self.weights = plan.weights()
+        self.stage, self.squares = plan.fuse(self._stage), plan.fuse(self._squares)
 
         x, y, z = (2 * np.pi / n * i for i, n in zip(plan.input.indices(), plan.input.global_shape, strict=True))
-        u = xp.zeros((3, *plan.input.shape))
-        u[0] = xp.sin(x) * xp.cos(y) * xp.cos(z)
-        u[1] = -xp.cos(x) * xp.sin(y) * xp.cos(z)
-        self.spectrum = plan.forward(u)
+        self.spectrum, self.trial, self.change = self.xp.zeros((3, 3, *plan.output.shape), plan.output_dtype)
+        self.spectrum[0] = plan.forward(np.sin(x) * np.cos(y) * np.cos(z))
+        self.spectrum[1] = plan.forward(-np.cos(x) * np.sin(y) * np.cos(z))
+        self.trial[...] = self.spectrum
 
-    def cross(self, a: Array, b: Array) -> Array:
-        return self.xp.stack([a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]])
+    def wave_vectors(self) -> Array:
+        return np.stack(np.broadcast_arrays(*self.plan.wavenumbers("float64")))
 
-    def curl(self, spectrum: Array) -> Array:
-        return 1j * self.cross(self.k, spectrum)
+    def curl(self, u: Array) -> Array:
+        return 1j * np.cross(self.wave_vectors(), u, axis=0)
 
-    def slope(self, spectrum: Array) -> Array:
-        velocity, vorticity = self.plan.backward(spectrum), self.plan.backward(self.curl(spectrum))
-        force = self.plan.forward(self.cross(velocity, vorticity))
-        pressure_gradient = self.k_over_k2 * self.xp.sum(self.k * force, axis=0)
-        return force - pressure_gradient - VISCOSITY * self.k2 * spectrum
+    def slope(self, u: Array) -> Array:
+        k = self.wave_vectors()
+        k2 = (k * k).sum(axis=0)
+        velocity, vorticity = self.plan.backward(u), self.plan.backward(self.curl(u))
+        force = self.plan.forward(np.cross(velocity, vorticity, axis=0))
+        pressure_gradient = k * (k * force).sum(axis=0) / np.maximum(k2, 1)
+        return force - pressure_gradient - VISCOSITY * k2 * u
+
+    def _stage(self, u: Array, trial: Array, change: Array, weight: float, ahead: float | None) -> None:
+        """Add the slope at `trial` to the step's change. Then move `trial` ahead of `u`, or end the step."""
+        slope = self.slope(trial)
+        change += weight * slope
+        if ahead is None:
+            u += change
+            trial[...], change[...] = u, 0
+        else:
+            trial[...] = u + ahead * slope
 
     def advance(self, dt: float) -> None:
-        a = self.slope(self.spectrum)
-        b = self.slope(self.spectrum + dt / 2 * a)
-        c = self.slope(self.spectrum + dt / 2 * b)
-        d = self.slope(self.spectrum + dt * c)
-        self.spectrum += dt / 6 * (a + 2 * b + 2 * c + d)
+        for weight, ahead in (dt / 6, dt / 2), (dt / 3, dt / 2), (dt / 3, dt), (dt / 6, None):
+            self.stage(self.spectrum, self.trial, self.change, weight, ahead)
+
+    def _squares(self, u: Array) -> tuple[Array, Array]:
+        """This rank's share of the mean squares of the velocity and the vorticity, by Parseval's theorem."""
+        weights = self.plan.weights()
+        return (weights * abs(u) ** 2).sum(), (weights * abs(self.curl(u)) ** 2).sum()
 
     def energy_and_enstrophy(self) -> Array:
-        """By Parseval's theorem."""
-        spectra = self.spectrum, self.curl(self.spectrum)
-        sums = self.xp.stack([self.xp.sum(self.weights * abs(spectrum) ** 2) for spectrum in spectra])
+        sums = self.xp.stack(self.squares(self.spectrum))
         self.plan.team.allreduce(sums, sums)
         return self.plan.team.device.to_host(sums) / 2
 

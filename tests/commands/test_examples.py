@@ -59,6 +59,11 @@ def test_poisson_finds_the_exact_solution(ranks):
 
 
 @pytest.mark.parametrize(("ranks", "nodes"), [(2, 1), (3, 2)])
+def test_gross_pitaevskii_follows_the_exact_soliton(ranks, nodes):
+    assert number_after("t = 1: root mean square error", run("gross_pitaevskii", ranks, nodes=nodes)) < 1e-5
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(2, 1), (3, 2)])
 def test_slab_fft_agrees_with_numpy(ranks, nodes):
     assert number_after("fftn", run("slab_fft", ranks, nodes=nodes)) < 1e-10
 
