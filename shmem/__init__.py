@@ -65,7 +65,7 @@ __all__ = [
     "is_initialized",
     "system",
 ]
-_ranges.classes += [Team, Request, Layout, Transpose, Halo, fft.Plan]
+_ranges.classes += [Team, Request, Layout, Transpose, Halo, fft.Plan, fft.Fused]
 
 
 def get_include() -> str:

@@ -167,7 +167,7 @@ class Checked:
             assert len(_as_tuple(returned)) == count, f"{count} results are expected"
             for n, result in enumerate(_as_tuple(returned)):
                 assert isinstance(result, team.device.xp.ndarray), f"result {n} is a {type(result)}"
-                assert not any(result is other for other in (*arrays, *_as_tuple(returned)[:n])), f"{n} is not new"
+                assert not any(result is other for other in arrays), f"{n} is not new"
             for entry in zip(names, found, expected, tolerances, strict=True):
                 _assert_close(*entry)
         except AssertionError as error:

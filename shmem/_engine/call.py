@@ -29,7 +29,7 @@ Counts = NDArray[np.int64]
 
 _NOWHERE: Place = (0, 0)
 _ANY_OPERATION = REQUEST  # the owner of the bare verdict, which every operation uses
-_TAKE_ANY_ARRAY = (Op.FORWARD, Op.BACKWARD, Op.CONVOLVE)  # in a graph too, since peers store into the workspace
+_TAKE_ANY_ARRAY = (Op.FORWARD, Op.BACKWARD, Op.CONVOLVE, Op.FUSED)  # in a graph too: peers store into the workspace
 
 
 class Call(Operands):
@@ -118,6 +118,10 @@ class Call(Operands):
     def play(self, program: Program, *arrays: Buffer | None, awaited: bool = False, given: object = None) -> Steps[Any]:
         """The steps of a program on its destination, its source and any further arrays."""
         return self._play(program, [(a.address, a.pointer) if a else _NOWHERE for a in arrays], awaited, given)
+
+    def play_at(self, program: Program, places: list[Place], given: object) -> Steps[Any]:
+        """The same for arrays that are given by their places."""
+        return self._play(program, places, False, given)
 
     def repeat(self, program: Program, dst: int, src: int) -> Steps[Any]:
         """The same for a program that the entry has found, and so has checked the arrays at those addresses."""

@@ -84,6 +84,8 @@ def remembering(owner: int, dst: object, src: object, argument: object, prepare:
 
 def alone(state: TeamState, operation: str, stream: object, action: Callable[[Operands], T]) -> T:
     """Runs a call that other ranks take no part in."""
+    if trace := state.trace():
+        raise trace.refusal(operation)
     state.check_open(operation)
     state.backend.check_open(operation)
     state.backend.raise_late_error(spared_from=0)
@@ -111,6 +113,9 @@ def prepared(state: TeamState, kind: int, stream: object, prepare: Prepare[T], n
     """The call and its steps. A call that raises here still takes its place in the team's order."""
     backend, op, raw = state.backend, Op(kind % REQUEST), None
     name = name or op.label
+    if trace := state.trace():
+        _uncount(state, kind)
+        raise uncounted(trace.refusal(name))
     try:
         state.check_open(name)
         if op != Op.CLOSE:

@@ -6,7 +6,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -39,6 +39,16 @@ class Dependent(Protocol):
     """Something made from a team, such as a plan, that closes with it."""
 
     def _discard(self) -> None: ...
+
+
+class Trace(Protocol):
+    """Records what a fused function does, while its Python runs."""
+
+    thread: int
+
+    def refusal(self, operation: str) -> TypeError: ...
+
+    def indices(self, layout: Any) -> tuple[Any, ...]: ...
 
 
 class TeamState(Members):
@@ -87,6 +97,7 @@ class TeamState(Members):
         """Whether every rank is known to reach every other from neighbour to neighbour."""
         self.has_graphs = False
         """Whether any of its calls has been captured."""
+        self._trace: Trace | None = None
         self.dependents: weakref.WeakSet[Dependent] = weakref.WeakSet()
 
     def open(self, operation: str) -> Steps[None]:
@@ -144,6 +155,15 @@ class TeamState(Members):
         self._reap()
         if self.near:
             self.near.raise_stall()
+
+    def trace(self) -> Any:
+        """That of the fused function which this thread is in, or None."""
+        return trace if (trace := self._trace) and trace.thread == threading.get_ident() else None
+
+    def set_trace(self, trace: Trace | None) -> None:
+        """While there is one, all calls go through Python, which refuses them."""
+        self._trace = trace
+        self._update_entry()
 
     def set_tag(self, tag: int) -> None:
         """Later calls agree only with those that have the same tag. 0 is none."""
@@ -221,7 +241,7 @@ class TeamState(Members):
 
     @property
     def takes_cached_calls(self) -> bool:
-        return self.usable and not self.backend.closed and self.recovery is None
+        return self.usable and not self.backend.closed and self.recovery is None and self._trace is None
 
     def close(self) -> None:
         """Local, once no peer maps our memory."""

@@ -47,6 +47,7 @@ class Op(enum.IntEnum):
     FORWARD = enum.auto()
     BACKWARD = enum.auto()
     CONVOLVE = enum.auto()
+    FUSED = enum.auto()
     PROFILE = enum.auto()
     CLOSE_PLAN = enum.auto()
 
@@ -67,6 +68,7 @@ LABELS: dict[int, str] = {op: op.name.lower() for op in Op} | {
     Op.PLAN: "making a plan",
     Op.FORWARD: "forward FFT",
     Op.BACKWARD: "backward FFT",
+    Op.FUSED: "fused function",
     Op.CLOSE_PLAN: "closing a plan",
 }
 

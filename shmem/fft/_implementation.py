@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmem._device import ranges
 from shmem._device.arrays import Array, Buffer
@@ -28,7 +29,7 @@ from shmem.fft._lowering import Given, lower
 from shmem.fft._planning import stages
 from shmem.fft._planning.design import Design, design_of
 from shmem.fft._planning.passes import Library, Local
-from shmem.fft._planning.problem import Form, Problem
+from shmem.fft._planning.problem import Problem
 from shmem.fft._planning.stages import Cut, Stage
 from shmem.fft._planning.steps import PlannedStep, Recipe, Setting, Task, TransposeChunk
 from shmem.fft._workspace import Workspace
@@ -56,14 +57,18 @@ def make_library(state: TeamState, norm: str, recipe: Recipe) -> Library:
     return HostLibrary(norm)
 
 
+def cliques_of(state: TeamState) -> NDArray[np.int64]:
+    """For each rank, the first of those that it is direct with."""
+    cliques = np.empty(state.size, np.int64)
+    for clique in state.cliques():
+        cliques[clique] = clique[0]
+    return cliques
+
+
 def setting_of(state: TeamState, recipe: Recipe) -> Setting:
     uses_mpi = bool(state.distant) or recipe.via is not None
     pushes = not uses_mpi and not state.backend.cupy
-    cliques = None
-    if recipe.kernels and not recipe.via:
-        cliques = np.empty(state.size, np.int64)
-        for clique in state.cliques():
-            cliques[clique] = clique[0]
+    cliques = cliques_of(state) if recipe.kernels and not recipe.via else None
     return Setting(state.rank, state.size, uses_mpi, pushes, state.kernels_can_wait and not uses_mpi, cliques)
 
 
@@ -85,14 +90,14 @@ class Implementation:
         self.path = stages.stages(problem, recipe.grid, output)
         self.input = Layout._of(team, stages.blocks_of(recipe.grid, problem.shape))
         self.output = Layout._of(team, stages.blocks_of(output or self.path[-1].cut, problem.spectrum.shape))
-        physical, spectral = (self.input, problem.dtype), (self.output, problem.spectrum.dtype)
-        self._ends = {Op.FORWARD: (physical, spectral), Op.BACKWARD: (spectral, physical), Op.CONVOLVE: (physical,) * 2}
+        self.ends = (self.input, problem.dtype), (self.output, problem.spectrum.dtype)
+        self._ends = {Op.FORWARD: self.ends, Op.BACKWARD: self.ends[::-1]}
         self.workspace = Workspace.of(team)
         self.workspace_bytes = self._reserved = 0
         """What this rank needs, and what the neediest does."""
         self._designs: _Designs = {}
-        self._programs, self.calls = self._state.new_owner(self), self._state.new_owner(self)
-        """The owners in the team's cache of its programs, and of the calls that repeat them on this workspace."""
+        self._programs, self.calls, self.fused = (self._state.new_owner(self) for _ in range(3))
+        """The owners in the team's cache: of its programs, and of the calls and fused programs on this workspace."""
         self._follow(recipe, Op.PLAN)
 
     def _follow(self, recipe: Recipe, op: Op) -> None:
@@ -121,17 +126,16 @@ class Implementation:
 
     def forget_calls(self) -> None:
         self._state.cache.forget(self.calls)
+        self._state.cache.forget(self.fused)
 
     def stages(self, op: Op) -> Sequence[Stage]:
-        if op == Op.CONVOLVE:
-            return stages.convolution(self.path)
         return self.path if op == Op.FORWARD else stages.backward(self.path)
 
     def describe(self) -> list[str]:
         """A line for each stage of `forward`."""
         lines, fused = [], self._designs[Op.FORWARD, ()][False].fused
         for number, stage in enumerate(self.path):
-            if stage.operations:
+            if stage.transforms:
                 text = f"  {stage.describe()}: {self.library.name(stage)}"
                 lines.append(text + ", with no pass for the transpose" * (number in fused))
         return lines
@@ -165,6 +169,19 @@ class Implementation:
             return _Arrangement(designs, *(yield from self.workspace.survey(call.op.label, _needs(designs))))
 
         return steps()
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether the workspace has so many bytes, which the plan then keeps."""
+        if self.workspace.buffer.nbytes < max(nbytes, self._reserved):
+            return False
+        self.workspace.needs[self] = self._reserved = max(nbytes, self._reserved)
+        self.workspace_bytes = max(nbytes, self.workspace_bytes)
+        return True
+
+    def reserve(self, call: Call, nbytes: int, signature: Signature, detail: str) -> Steps[_Arrangement]:
+        """In place of a call's steps: makes `run` enlarge the workspace, and prepare the call again."""
+        yield from call.agree(signature, detail)
+        return _Arrangement({}, *(yield from self.workspace.survey(call.op.label, nbytes)))
 
     def _adopt(self, op: Op, arrangement: _Arrangement) -> None:
         designs, needed, grow_to, fault = arrangement
@@ -216,9 +233,7 @@ class Implementation:
             result = entry.run(self._state, op, stream, prepare)
         return result
 
-    def prepare(
-        self, call: Call, op: Op, u: object, out: object, factor: object = None, watch: Watcher | None = None
-    ) -> Steps[Array]:
+    def prepare(self, call: Call, op: Op, u: object, out: object, watch: Watcher | None = None) -> Steps[Array]:
         backend = call.backend
         (before, in_dtype), (after, out_dtype) = self._ends[op]
         if out is None:
@@ -237,7 +252,7 @@ class Implementation:
         result = call.take(out, "out", written=True)
         if (found := _operands.leading_axes(result, "out", after, out_dtype)) != batch:
             raise ValueError(f"out has the leading axes {found}, and the input {batch}. They must have the same")
-        if overlaps := _operands.check_in_place(self._state, given, result, same_layout=op == Op.CONVOLVE):
+        if overlaps := _operands.check_in_place(self._state, given, result):
             call.take(u, "the input", written=True)  # in place it is a destination too
 
         loads: list[tuple[Buffer, Buffer]] = []
@@ -247,35 +262,22 @@ class Implementation:
             loads.append((source, call.reach(given)))
         if not _operands.is_usable(call, result):
             target, result = _operands.stand_in(call, result), call.reach(result, written=True)
-        workspace, peers, cast = self.workspace.buffer, self.workspace.peers, None
+        workspace, peers = self.workspace.buffer, self.workspace.peers
         arrays = Given((source, target, workspace))
-        if op == Op.CONVOLVE:
-            spectrum = Form((*batch, *self.output.shape), self.problem.spectrum.dtype)
-            values = _operands.take_factor(call, factor, spectrum)
-            if (backend.cupy and values.on_host) or values.overlaps(target):
-                loads.append((_operands.stand_in(call, values), call.reach(values)))
-                values = loads[-1][0]
-            if self.recipe.kernels and (dtype := _operands.kernel_dtype(values.dtype, spectrum.dtype)) != values.dtype:
-                cast = _operands.stand_in(call, values, dtype), values
-                values = cast[0]
-            arrays.factor = backend.xp.broadcast_to(values.array, spectrum.shape)
         is_direct = source is given and target is result
         design = designs[in_place := overlaps and is_direct]
         program = self._program(call, op, batch, design, in_place=in_place, profiled=watch is not None)
         turns = watch(design.steps) if watch else ranges.each(_range_name(design, *step) for step in design.steps)
         arrays.watch = functools.partial(next, turns, None)
         transform = call.play(program, target, source, workspace, peers, given=arrays)
-        is_repeatable = backend.cupy and op != Op.CONVOLVE and is_direct and not (watch or ranges.are_on())
+        is_repeatable = backend.cupy and is_direct and not (watch or ranges.are_on())
 
         def steps() -> Steps[Array]:
-            call.keep(arrays.areas, arrays.factor, peers)
-            if loads or cast:
+            call.keep(arrays.areas, peers)
+            if loads:
                 call.ordered()  # after earlier calls on other streams, which may write what these read
             for to, original in loads:
                 backend.copy([(to.region(), original.region(), to.nbytes)], call.stream)
-            if cast:
-                with backend.current(), call.stream:
-                    backend.xp.copyto(cast[0].array, cast[1].array)
             with contextlib.closing(turns):
                 yield from transform
             if not backend.cupy:  # on a GPU the steps only launch kernels
@@ -297,4 +299,4 @@ def _range_name(design: Design, number: int, step: PlannedStep) -> str:
 
 
 def _needs(designs: _Designs) -> int:
-    return max(design.workspace_bytes for pair in designs.values() for design in pair)
+    return max((design.workspace_bytes for pair in designs.values() for design in pair), default=0)

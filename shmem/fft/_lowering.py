@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shmem import _host
-from shmem._device.arrays import Array, Buffer
+from shmem._device.arrays import Buffer
 from shmem._engine.program import ANYWHERE, DST, SRC, Program
+from shmem._engine.state import TeamState
 from shmem._protocol.schedule import Box, Schedule
 from shmem._routes.base import Context, Span
 from shmem._routes.host import HostRoute
@@ -29,7 +30,6 @@ class Given:
     """What a call has for its program's callbacks. A repeated call on a GPU needs none of it."""
 
     areas: Sequence[Buffer] = ()
-    factor: Array = None
     watch: Callable[[], object] | None = None
     """For a watched program: is called before the first step, and after each."""
     failure: Exception | None = None
@@ -45,31 +45,24 @@ def lower(
     workspace, peer_table = program.further(), program.further()
     # By area. Until the first exchange, the words of the verdict are those of an earlier call.
     areas = [Span(SRC), Span(DST), workspace, Span(ANYWHERE), peer_table, Span(ANYWHERE)]
-    verdict = Span(ANYWHERE, offset=state.near.verdict_address if isinstance(state.near, KernelRoute) else 0)
-
-    def span(address: Address) -> Span:
-        return areas[address.area]._replace(offset=areas[address.area].offset + address.offset)
-
-    def add_actions(actions: Sequence[Action]) -> None:
-        for action in actions:
-            if on_gpu and isinstance(action, Launch):
-                words = [[span(w) if isinstance(w, Address) else w for w in argument] for argument in action.arguments]
-                program.launch(action.function, action.grid, action.block, words, action.shared_bytes, action.held)
-            else:
-                program.call(functools.partial(_call_back, state.executor, areas[:], action, on_gpu))
+    verdict = verdict_words(state)
 
     def add(step: PlannedStep) -> None:
         if isinstance(step, Local):
-            add_actions(step.work.compile(step.dst, step.src, step.where))
+            add_actions(program, areas, step.work.compile(step.dst, step.src, step.where))
         elif isinstance(step, Finish):
             program.finish(step.left)
         elif isinstance(step, Fence):
             program.exchange(Schedule(fences=True))
             areas[-1] = verdict
         elif step.scale != 1:
-            add_actions(library.push_scaled(_sends(step), step.src, step.scale))
+            add_actions(program, areas, library.push_scaled(_sends(step), step.src, step.scale))
         else:
-            transpose = _schedule(step, via), span(Address(step.dst.area, step.dst.offset)), areas[step.src.area]
+            transpose = (
+                _schedule(step, via),
+                _span(areas, Address(step.dst.area, step.dst.offset)),
+                areas[step.src.area],
+            )
             if step.manner == "push":
                 assert isinstance(state.near, HostRoute)
                 program.steps.append(state.near.compile_push(*transpose))
@@ -93,6 +86,25 @@ def lower(
     return program
 
 
+def verdict_words(state: TeamState) -> Span:
+    """The area `VERDICT`."""
+    return Span(ANYWHERE, offset=state.near.verdict_address if isinstance(state.near, KernelRoute) else 0)
+
+
+def _span(areas: Sequence[Span], address: Address) -> Span:
+    return areas[address.area]._replace(offset=areas[address.area].offset + address.offset)
+
+
+def add_actions(program: Program, areas: Sequence[Span], actions: Sequence[Action]) -> None:
+    on_gpu = program.state.backend.cupy is not None
+    for action in actions:
+        if on_gpu and isinstance(action, Launch):
+            words = [[_span(areas, w) if isinstance(w, Address) else w for w in each] for each in action.arguments]
+            program.launch(action.function, action.grid, action.block, words, action.shared_bytes, action.held)
+        else:
+            program.call(functools.partial(_call_back, program.state.executor, areas[:], action, on_gpu))
+
+
 def _watch(context: Context) -> None:
     context.given.watch()
 
@@ -101,7 +113,7 @@ def _call_back(executor: _host.Executor, areas: Sequence[Span], action: Action, 
     given, addresses = context.given or Given(), executor.addresses()
     try:
         if given.failure is None:
-            action(Memory([addresses[span.array] + span.offset for span in areas], given.areas, given.factor))
+            action(Memory([addresses[span.array] + span.offset for span in areas], given.areas))
     except Exception as error:
         if on_gpu:
             raise

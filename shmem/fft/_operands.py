@@ -12,7 +12,7 @@ from shmem._engine.entry import Call
 from shmem._engine.state import TeamState
 from shmem._heap.allocator import Allocation, Lease
 from shmem._heap.views import declare_carved
-from shmem.fft._planning.problem import Form, real_dtype
+from shmem.fft._planning.problem import Form
 from shmem.layout._blocks import Decomposition, extents
 from shmem.layout._layout import Layout, agree_on_batch
 from shmem.team import _state_of
@@ -74,13 +74,9 @@ def leading_axes(buffer: Buffer, name: str, layout: Layout, dtype: np.dtype[Any]
     return layout._leading_axes(buffer, name)
 
 
-def check_in_place(state: TeamState, given: Buffer, result: Buffer, same_layout: bool) -> bool:
+def check_in_place(state: TeamState, given: Buffer, result: Buffer) -> bool:
     """Whether the call is in place. Raises if writing the result could spoil data that is to stay."""
     overlaps = result.overlaps(given)
-    if same_layout:
-        if overlaps and not given.is_same(result):
-            raise ValueError("out overlaps the input without being it. Pass the same array, or separate ones")
-        return overlaps
     extent = _in_place_extent(state, given, result)
     # Both arrays are contiguous, so their fields line up only if they are equally large. That depends on the number
     # of ranks, so we refuse then too.
@@ -104,38 +100,6 @@ def is_usable(call: Call, buffer: Buffer) -> bool:
     return not call.backend.cupy or not (buffer.on_host or buffer.pointer % 16) or not buffer.nbytes
 
 
-def stand_in(call: Call, buffer: Buffer, dtype: np.dtype[Any] | None = None) -> Buffer:
+def stand_in(call: Call, buffer: Buffer) -> Buffer:
     """An array like it, which lives as long as the call's queued work or its captured graph."""
-    dtype = buffer.dtype if dtype is None else dtype
-    return Buffer(call.temporary(buffer.size * dtype.itemsize).array.view(dtype).reshape(buffer.array.shape))
-
-
-def kernel_dtype(factor: np.dtype[Any], spectrum: np.dtype[Any]) -> np.dtype[Any]:
-    """Generated kernels take a factor in the plan's own precision."""
-    return spectrum if factor.kind == "c" else real_dtype(spectrum)
-
-
-def take_factor(call: Call, factor: object, spectrum: Form) -> Buffer:
-    """Checks the factor of `convolve`, whose product with the spectrum must have the spectrum's shape and dtype."""
-    if type(factor) in (int, float, complex):
-        if isinstance(factor, complex) and spectrum.dtype.kind != "c":
-            raise TypeError(f"factor is complex, but the spectrum has dtype {spectrum.dtype}. Nothing is cast")
-        factor = spectrum.dtype.type(factor)
-    if isinstance(factor, np.generic):
-        with call.backend.current(), call.stream:
-            scalar, factor = factor, call.temporary(factor.nbytes).array.view(factor.dtype).reshape(())
-            factor.fill(scalar)
-    buffer = call.take(factor, "factor")
-    numeric = buffer.dtype.kind in "biufc" and buffer.dtype.isnative
-    if not numeric or np.promote_types(buffer.dtype, spectrum.dtype) != spectrum.dtype:
-        raise TypeError(
-            f"factor has dtype {buffer.dtype}, so its product with the spectrum would not be {spectrum.dtype}. "
-            "Nothing is cast"
-        )
-    shape = buffer.array.shape
-    pairs = zip(reversed(shape), reversed(spectrum.shape), strict=False)
-    if len(shape) > len(spectrum.shape) or any(n not in (1, wanted) for n, wanted in pairs):
-        raise ValueError(
-            f"factor has shape {shape}, which does not broadcast to this rank's spectrum, {spectrum.shape}"
-        )
-    return buffer
+    return Buffer(call.temporary(buffer.nbytes).array.view(buffer.dtype).reshape(buffer.array.shape))

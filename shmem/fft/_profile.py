@@ -46,7 +46,7 @@ def profile(team: Team, implementation: Implementation) -> str:
         rounds = [_time_steps(team, implementation, op, source, target) for _ in range(_ROUNDS + 1)][1:]
         path = implementation.stages(op)
         for number, stage in enumerate(path):
-            rows = [(True, stage.describe(), _block_bytes(team, stage), 0)] * bool(stage.operations)
+            rows = [(True, stage.describe(), _block_bytes(team, stage), 0)] * bool(stage.transforms)
             if number + 1 < len(path) and team.size > 1:
                 text = f"transpose from {stages.name_cut(stage.cut)} to {stages.name_cut(path[number + 1].cut)}"
                 rows.append((False, text, *_traffic(team, stage, path[number + 1], implementation.recipe.via)))
@@ -85,8 +85,8 @@ def _time_steps(
         for number, step in steps:
             yield
             backend.finish(stream)
-            # A stage with no operations at most copies, which counts for the transpose next to it.
-            row = (number, isinstance(step, Local)) if path[number].operations else (min(number, len(path) - 2), False)
+            # A stage with no transforms at most copies, which counts for the transpose next to it.
+            row = (number, isinstance(step, Local)) if path[number].transforms else (min(number, len(path) - 2), False)
             times[row] += time.perf_counter_ns() - latest
             latest = time.perf_counter_ns()
 

@@ -132,7 +132,7 @@ class Tuner:
         others = [n for n in (max(values // 2, 8), min(values * 2, 32)) if n != values]
         best = self._best_of([best._replace(kernels=usual._replace(values=n)) for n in others])
         best = self._best_of([best._replace(kernels=(best.kernels or usual)._replace(two_axes=False))])
-        working = [stage for stage in stages.stages(self._problem, best.grid, self._output) if stage.operations]
+        working = [stage for stage in stages.stages(self._problem, best.grid, self._output) if stage.transforms]
         for stage in working if len(working) > 1 else ():
             kernels = best.kernels or usual
             axes = (*kernels.library_axes, *(t.axis for t in stage.transforms))

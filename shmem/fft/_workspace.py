@@ -43,7 +43,10 @@ class Workspace:
         self._team, self._state = team, _state_of(team)
         self.needs: weakref.WeakKeyDictionary[User, int] = weakref.WeakKeyDictionary()
         """The bytes that each user needs on the rank that needs most."""
+        self.addresses: dict[int, int] = {}
+        """Of each direct rank's workspace."""
         self.peers: Buffer | None = None
+        """The same as a table for kernels."""
         self.buffer = self._nothing = Buffer(np.empty(0, np.uint8))
 
     @classmethod
@@ -73,8 +76,8 @@ class Workspace:
             buffer = Buffer(team.empty(nbytes, np.uint8))
         except OutOfMemoryError as error:
             raise agreed(OutOfMemoryError(f"{op.label} needs {nbytes} bytes of workspace: {error}")) from None
-        addresses = np.array([team.peer_pointer(buffer.array, rank) or 0 for rank in self._state.direct], np.uint64)
-        self.peers, self.buffer = self._state.backend.upload(addresses), buffer
+        self.addresses = {rank: team.peer_pointer(buffer.array, rank) or 0 for rank in self._state.direct}
+        self.peers, self.buffer = self._state.backend.upload(np.array([*self.addresses.values()], np.uint64)), buffer
 
     def _anyone_has_one(self, call: Call) -> Steps[bool]:
         yield from call.agree()

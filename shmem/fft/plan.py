@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,15 @@ from shmem._protocol.verdict import same_everywhere
 from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError
 from shmem.fft import _operands, _profile, _tuning
+from shmem.fft._fused import calls
+from shmem.fft._fused.refusals import refusal
+from shmem.fft._fused.trace import Trace
 from shmem.fft._implementation import Implementation
 from shmem.fft._local.generated.generator import Choices
 from shmem.fft._planning import stages
-from shmem.fft._planning.problem import Problem, as_problem, real_dtype
+from shmem.fft._planning.problem import Problem, Transform, as_problem, real_dtype
 from shmem.fft._planning.stages import Cut
+from shmem.fft.fused import Fused, Parameters, Result
 from shmem.layout._blocks import TableDecomposition
 from shmem.layout._layout import Layout, as_grid
 from shmem.team import Team, _state_of
@@ -178,6 +182,7 @@ class Plan:
         self.norm: str = self._problem.norm
         self.modes: tuple[int, ...] = self._problem.modes
         self.kinds: tuple[str, ...] = self._problem.kinds
+        self._kept_tables: dict[tuple[str, np.dtype[Any]], list[Array]] = {}
         self._state.dependents.add(self)
 
     def __repr__(self) -> str:
@@ -273,8 +278,7 @@ class Plan:
         largest = max(t.modes // 2 if t.is_fourier else t.modes - 1 for t in transforms.values())
         if element.kind not in "ifc" or largest > _largest_value(element):
             raise TypeError(f"dtype {element} cannot hold signed wavenumbers up to {largest}")
-        lines = {axis: transform.wavenumbers(self.output.slices[axis]) for axis, transform in transforms.items()}
-        return tuple(self._along(axis, k.astype(element)) for axis, k in lines.items())
+        return self._tables("wavenumbers", element, lambda transform, indices: transform.wavenumbers(indices))
 
     def weights(self, dtype: Any = None) -> Array:
         """Return how often each mode of this rank's output stands in the full spectrum. Not collective.
@@ -321,17 +325,23 @@ class Plan:
         largest = math.prod(int(t.weights(slice(0, min(t.compact, 2)), self.norm).max()) for t in transforms.values())
         if largest > _largest_value(element):
             raise TypeError(f"dtype {element} cannot hold weights up to {largest}")
-        lines = [
-            self._along(axis, transform.weights(self.output.slices[axis], self.norm).astype(element))
-            for axis, transform in transforms.items()
-        ]
+        lines = self._tables("weights", element, lambda transform, indices: transform.weights(indices, self.norm))
         with self._state.backend.current():
             return functools.reduce(operator.mul, lines)
 
-    def _along(self, axis: int, line: Array) -> Array:
-        backend, shape = self._state.backend, [line.size if a == axis else 1 for a in range(len(self.input.shape))]
-        with backend.current():
-            return backend.xp.asarray(line.reshape(shape))
+    def _tables(
+        self, name: str, dtype: np.dtype[Any], values: Callable[[Transform, slice], Array]
+    ) -> tuple[Array, ...]:
+        """For each of `axes`, a new array along it. A fused function gets stand-ins for arrays that the plan keeps."""
+        backend, trace = self._state.backend, self._state.trace()
+        if trace is None or (name, dtype) not in self._kept_tables:
+            axes = list(self.output._axes())
+            lines = [values(t, axes[a][0]).astype(dtype)[axes[a][1]] for a, t in self._problem.transforms.items()]
+            if trace is None:
+                with backend.current():
+                    return tuple(map(backend.xp.asarray, lines))
+            self._kept_tables[name, dtype] = [backend.upload(line).array for line in lines]
+        return tuple(map(trace.table, self._kept_tables[name, dtype]))
 
     def empty_in_place(self, *, batch: int | Sequence[int] = ()) -> tuple[Array, Array]:
         """Allocate an input and an output that share their memory. Collective.
@@ -430,7 +440,8 @@ class Plan:
         u : array
             This rank's block of `input`, with any leading axes.
         factor : array or number
-            It must broadcast to this rank's output, and its product with that must have the `output_dtype`.
+            It must broadcast to this rank's output, and its product with that must have the `output_dtype`. It may have
+            more leading axes than `u`, and so then has the result.
         out : array, optional
             For the result. It may be `u`.
         stream : stream, optional
@@ -456,19 +467,72 @@ class Plan:
         ...     np.allclose(plan.input.gather(slope), np.cos(x))
         True
         """
-        return self._call(Op.CONVOLVE, stream, u, out, factor)
+        if trace := self._trace("convolve", stream):
+            return trace.convolve(u, factor, out)
+        return self._run(
+            Op.CONVOLVE, stream, lambda call: calls.prepare_convolution(self._open(), call, u, factor, out)
+        )
 
-    def _call(self, op: Op, stream: Any, u: object, out: object, factor: object = None) -> Array:
-        def prepare(call: Call) -> Steps[Array]:
-            return self._open().prepare(call, op, u, out, factor)
+    def fuse(self, function: Callable[Parameters, Result]) -> Fused[Parameters, Result]:
+        """Make a function run as a few kernels, with its pointwise work inside this plan's transforms. Not collective.
 
+        The function runs at every call, on stand-ins for its array arguments. On those it may use this plan's
+        `forward`, `backward` and `convolve`, NumPy's pointwise functions, anything along leading axes, assignment, and
+        `sum`, `min` and `max` over the block as results. New scalars or new values in arrays compile nothing.
+
+        Parameters
+        ----------
+        function : callable
+            Plain array code, with functions spelt `np.`.
+
+        Returns
+        -------
+        Fused
+            Calling it is collective. It returns what `function` would, with new arrays as results, and changes its
+            arguments as `function` would. A `TypeError` names anything that cannot be fused, before any has changed.
+
+        Examples
+        --------
+        A step of the viscous Burgers equation along the first axis:
+
+        >>> with shmem.fft.Plan(world, (12, 12), "float64", modes=(8, 8), norm="forward") as plan:
+        ...     @plan.fuse
+        ...     def step(u, dt):
+        ...         kx, ky = plan.wavenumbers("float64")
+        ...         field = plan.backward(u)
+        ...         u -= dt * (0.5j * kx * plan.forward(field**2) + 0.01 * (kx**2 + ky**2) * u)
+        ...
+        ...     u = plan.forward(world.device.xp.ones(plan.input.shape))
+        ...     step(u, 0.1)
+        ...     float(plan.output.gather(u)[0, 0].real.round(9))
+        1.0
+        """
+        if not callable(function):
+            raise TypeError(f"fuse needs a function, not {type(function).__name__}")
+        return Fused(self, function)
+
+    def _trace(self, method: str, stream: object) -> Trace | None:
+        """That of the fused function which is calling the method, if there is one."""
+        trace: Trace | None = self._state.trace()
+        if trace and trace.plan is not self:
+            raise refusal(f"call the {method} of another plan")
+        if trace and stream is not None:
+            raise refusal(f"pass stream= to {method}. It runs on the current stream")
+        return trace
+
+    def _call(self, op: Op, stream: Any, u: object, out: object) -> Array:
+        if trace := self._trace(op.name.lower(), stream):
+            return trace.transform(u, out, inverse=op == Op.BACKWARD)
+        if out is None and stream is None and self._implementation:
+            out = self._implementation.new_result(op, u)
+            if out is not None and self._repeat(op, self._calls, out, u, None, None):
+                return out
+        return self._run(op, stream, lambda call: self._open().prepare(call, op, u, out))
+
+    def _run(self, op: Op, stream: Any, prepare: entry.Prepare[Any]) -> Any:
         implementation = self._implementation
         if implementation is None:
             return entry.run(self._state, op, stream, prepare)  # which tells the other ranks
-        if out is None and stream is None and op != Op.CONVOLVE:
-            out = implementation.new_result(op, u)
-            if out is not None and self._repeat(op, self._calls, out, u, None, None):
-                return out
         return entry.guarded(self._state, op, lambda: implementation.run(op, stream, prepare))
 
     def _open(self) -> Implementation:
@@ -477,8 +541,9 @@ class Plan:
         return self._implementation
 
     def _discard(self) -> None:
-        self._implementation = None
-        self._state.cache.forget(self._calls)  # now, since a traceback may keep their owner alive
+        implementation, self._implementation = self._implementation, None
+        if implementation is not None:
+            implementation.forget_calls()  # now, since a traceback may keep it alive
 
     def close(self) -> None:
         """Release the workspace, as far as no other plan of the team needs it. Collective and idempotent."""

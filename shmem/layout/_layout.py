@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -232,10 +233,21 @@ class Layout:
         """
         state = _state_of(self.team)
         state.check_open("indices")
+        if trace := state.trace():
+            return trace.indices(self)  # type: ignore[no-any-return]
         with state.backend.current():
-            lines = [state.backend.xp.arange(s.start, s.stop, dtype=np.int64) for s in self.slices]
-        axes = range(len(lines))
-        return tuple(line.reshape([line.size if a == axis else 1 for a in axes]) for axis, line in enumerate(lines))
+            return tuple(state.backend.xp.arange(s.start, s.stop, dtype=np.int64)[along] for s, along in self._axes())
+
+    def _axes(self) -> Iterator[tuple[slice, tuple[slice | None, ...]]]:
+        """Each axis's slice, and the index that turns a line along that axis."""
+        for axis, indices in enumerate(self.slices):
+            yield indices, tuple(slice(None) if other == axis else None for other in range(len(self.slices)))
+
+    @functools.cached_property
+    def _kept_indices(self) -> list[Array]:
+        """For fused functions."""
+        upload = _state_of(self.team).backend.upload
+        return [upload(np.arange(s.start, s.stop, dtype=np.int64)[along]).array for s, along in self._axes()]
 
     def owner(self, cells: Array) -> Array:
         """Return the rank that owns each cell. Not collective.
@@ -348,7 +360,10 @@ class Layout:
         return buffer
 
     def _leading_axes(self, buffer: Buffer, name: str) -> tuple[int, ...]:
-        shape: tuple[int, ...] = buffer.array.shape
+        return self._check_shape(buffer.array.shape, name)
+
+    def _check_shape(self, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
+        """Returns the leading axes."""
         if shape[-len(self.shape) :] != self.shape:
             raise ValueError(
                 f"{name} has shape {shape}, but {self.shape} is expected: this rank's block of {self}, "

@@ -163,7 +163,8 @@ def test_nan_and_infinity(plan):
     u = plan.team.device.to_host(field(plan))
     if plan.team.rank == plan.team.size - 1:
         u.flat[[1, 17, -1]] = np.inf, np.nan, -np.inf
-    Checked(plan, function)(plan.team.device.xp.asarray(u), field(plan, seed=1))
+    with np.errstate(invalid="ignore"):  # the host warns as NumPy does
+        Checked(plan, function)(plan.team.device.xp.asarray(u), field(plan, seed=1))
 
 
 @pytest.mark.any_route

@@ -65,7 +65,7 @@ def line_of(action):
 # The words of which one must name the operation, and the operation on a field x without leading axes.
 OPERATIONS = {
     "bool": ("bool", lambda x: bool(x)),
-    "if": ("bool", lambda x: x if x.max() > 0 else -x),
+    "if": ("max", lambda x: x if x.max() > 0 else -x),
     "float": ("float", lambda x: float(x)),
     "float of a reduction": ("float", lambda x: float(x.sum())),
     "asarray": ("asarray|__array__|conver", lambda x: np.asarray(x)),

@@ -18,11 +18,11 @@ from shmem.fft._local.runtime import Batch, LibraryPlan, Runtime
 from shmem.fft._local.vendor import gather, tables
 from shmem.fft._local.vendor.fourier import Fourier
 from shmem.fft._local.vendor.gather import Gather
-from shmem.fft._planning.passes import Library, Pass, Where
+from shmem.fft._planning.passes import Library, Pass
 from shmem.fft._planning.problem import Transform, complex_dtype, real_dtype
-from shmem.fft._planning.stages import Operation, Stage
+from shmem.fft._planning.stages import Stage
 from shmem.fft._planning.transposes import Parcel
-from shmem.fft._planning.views import Action, Memory, View
+from shmem.fft._planning.views import Action, View
 
 _sound: set[tuple[int, Kernel]] = set()
 """The kernels that have passed their check, with their device."""
@@ -39,22 +39,24 @@ class GpuLibrary(Library):
     slice_bytes = 1 << 40
 
     def __init__(self, runtime: Runtime, norm: str, pruned: bool, generator: Generator | None = None) -> None:
-        self.runtime, self._norm, self._pruned, self._generator = runtime, norm, pruned, generator
+        self.runtime, self._norm, self._pruned, self.generator = runtime, norm, pruned, generator
+        self._vendor_library = "hipFFT" if runtime.vendor == "hip" else "cuFFT"
+        self.label = self._vendor_library + " or generated kernels" * bool(generator)
         self._plans: weakref.WeakValueDictionary[Batch, LibraryPlan] = weakref.WeakValueDictionary()
 
     @property
     def nbytes(self) -> int:
-        return sum(plan.nbytes for plan in self._plans.values()) + (self._generator.nbytes if self._generator else 0)
+        return sum(plan.nbytes for plan in self._plans.values()) + (self.generator.nbytes if self.generator else 0)
 
     def fault(self, stages: Sequence[Stage], turn: int) -> str | None:
-        passes = [work for stage in stages for work in self.passes(stage.operations, stage.before.dtype)]
+        passes = [work for stage in stages for work in self.passes(stage.transforms, stage.before.dtype)]
         generated = {p.kernel: p for p in passes if isinstance(p, GeneratedPass)}
         new = [work for kernel, work in generated.items() if (self.runtime.index, kernel) not in _sound]
-        if not self._generator or not new:
+        if not self.generator or not new:
             return None
         for work in new[turn % len(new) :] + new[: turn % len(new)]:  # so that a node's ranks share the compiling
             try:
-                self._generator.loaded(work.kernel)
+                self.generator.loaded(work.kernel)
             except MemoryError:
                 raise
             except Exception as error:  # CuPy's classes for the compiler's and the driver's errors have no other base
@@ -67,8 +69,8 @@ class GpuLibrary(Library):
         return None
 
     def name(self, stage: Stage) -> str:
-        library = "hipFFT" if self.runtime.vendor == "hip" else "cuFFT"
-        passes = self.passes(stage.operations, stage.before.dtype)
+        library = self._vendor_library
+        passes = self.passes(stage.transforms, stage.before.dtype)
         names = [
             library if isinstance(p, Fourier) else "generated" for p in passes if isinstance(p, Fourier | GeneratedPass)
         ]
@@ -86,49 +88,38 @@ class GpuLibrary(Library):
     def push_scaled(self, parts: Sequence[Parcel], src: View, scale: float) -> list[Action]:
         return gather.push_scaled(self.runtime, parts, src, scale)
 
-    def passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:
-        """The library takes what lies between the generator's operations."""
+    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
+        """The library takes what lies between the generator's transforms."""
         now = dtype
-        for number, operation in enumerate(operations):
-            if self._generator and (taken := self._generator.take(operations[number:], now)):
-                work, count = taken
-                rest = self.passes(operations[number + count :], work.kernel.lines[-1].result_dtype)
-                return [*self._library_passes(operations[:number], dtype), work, *rest]
-            now = operation.result_dtype(now) if isinstance(operation, Transform) else now
-        return self._library_passes(operations, dtype)
+        for number, transform in enumerate(transforms):
+            if self.generator and (work := self.generator.take(transforms[number:], now)):
+                rest = self.passes(transforms[number + len(work.kernel.lines) :], work.kernel.lines[-1].result_dtype)
+                return [*self._library_passes(transforms[:number], dtype), work, *rest]
+            now = transform.result_dtype(now)
+        return self._library_passes(transforms, dtype)
 
-    def _library_passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:
+    def _library_passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
         passes: list[Pass] = []
-        for group in self._groups(operations):
-            first = group[0]
-            if not isinstance(first, Transform):
-                passes.append(_Product(self.runtime))
-            elif first.is_fourier:
-                transforms = [operation for operation in group if isinstance(operation, Transform)]
-                resizes = [self._resize(transform) for transform in transforms if transform.truncates]
-                passes += (
-                    [*resizes, *self._fourier(transforms)] if first.inverse else self._fourier(transforms) + resizes
-                )
-                if any(transform.kind == "rfft" for transform in transforms):
+        for group in self._groups(transforms):
+            if (first := group[0]).is_fourier:
+                resizes = [self._resize(transform) for transform in group if transform.truncates]
+                passes += [*resizes, *self._fourier(group)] if first.inverse else self._fourier(group) + resizes
+                if any(transform.kind == "rfft" for transform in group):
                     dtype = real_dtype(dtype) if first.inverse else complex_dtype(dtype)
             else:
                 passes += self._detour(first, dtype)
         return passes
 
-    def _groups(self, operations: Sequence[Operation]) -> list[list[Operation]]:
-        """Joins the transforms of the last two or three axes, which come in order of their axes or in reverse."""
-        groups: list[list[Operation]] = [[operation] for operation in operations]
-        for number in range(len(groups)):
-            innermost = operations[number]
-            if not isinstance(innermost, Transform) or innermost.axis != -1:
-                continue
-            inner, step = innermost, -1 if innermost.inverse else 1
-            for other in range(number + step, number + 3 * step, step):
-                outer = operations[other] if 0 <= other < len(operations) else None
-                if not isinstance(outer, Transform) or not self._can_join(outer, inner):
+    def _groups(self, transforms: Sequence[Transform]) -> list[list[Transform]]:
+        """Joins those of the last two or three axes, which come in order of their axes or in reverse."""
+        groups = [[transform] for transform in transforms]
+        for number, inner in enumerate(transforms):
+            step = -1 if inner.inverse else 1
+            for other in range(number + step, number + 3 * step, step) if inner.axis == -1 else ():
+                if not (0 <= other < len(transforms) and self._can_join(transforms[other], transforms[other - step])):
                     break
                 groups[number] += groups[other]
-                groups[other], inner = [], outer
+                groups[other] = []
         return [group for group in groups if group]
 
     def _can_join(self, outer: Transform, inner: Transform) -> bool:
@@ -164,22 +155,3 @@ class GpuLibrary(Library):
             *self._fourier([fourier]),
             Gather(self.runtime, after, transform.axis, len(after.to), dtype),
         ]
-
-
-class _Product(Pass):
-    in_place = True
-    order = ()
-
-    def __init__(self, runtime: Runtime, scale: float = 1.0) -> None:
-        self._runtime, self._scale = runtime, scale
-
-    def scaled(self, factor: float) -> Pass:
-        return _Product(self._runtime, self._scale * factor)
-
-    def compile(self, dst: View, src: View, where: Where) -> list[Action]:
-        runtime = self._runtime
-
-        def run(memory: Memory) -> None:
-            runtime.multiply(runtime.array(dst, memory), runtime.array(src, memory), memory.factor[where], self._scale)
-
-        return [run]

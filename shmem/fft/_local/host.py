@@ -16,7 +16,6 @@ from shmem._device.arrays import Array
 from shmem._device.backends.host import host_array
 from shmem.fft._planning.passes import Library, Pass, Where
 from shmem.fft._planning.problem import Form, Transform, complex_dtype, real_dtype, transformed
-from shmem.fft._planning.stages import Operation
 from shmem.fft._planning.views import Action, Memory, View
 
 _TILE_BYTES = 1 << 20
@@ -31,6 +30,7 @@ Part = tuple[Where, Where]
 class HostLibrary(Library):
     """Each transform applies its own share of the norm."""
 
+    label = "SciPy"
     small_bytes = 32 << 10
     slice_bytes = 4 << 20
 
@@ -49,16 +49,16 @@ class HostLibrary(Library):
     def copy(self) -> Pass:
         return _Copy()
 
-    def passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:
-        """One pass for as many operations as fit the cache together."""
-        halves = any(isinstance(operation, Transform) and operation.kind == "rfft" for operation in operations)
+    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
+        """One pass for as many transforms as fit the cache together."""
+        halves = any(transform.kind == "rfft" for transform in transforms)
         itemsize = (complex_dtype(dtype) if halves else dtype).itemsize
-        groups: list[list[Operation]] = []
-        for operation in operations:
-            lengths = {t.axis: t.wide for t in (*(groups or [[]])[-1], operation) if isinstance(t, Transform)}
+        groups: list[list[Transform]] = []
+        for transform in transforms:
+            lengths = {t.axis: t.wide for t in (*(groups or [[]])[-1], transform)}
             if not groups or (len(lengths) > 1 and math.prod(lengths.values()) * itemsize > _WHOLE_BYTES):
                 groups.append([])
-            groups[-1].append(operation)
+            groups[-1].append(transform)
         return [_Tiled(self, group) for group in groups]
 
 
@@ -68,14 +68,13 @@ class _Copy(Pass):
 
 
 class _Tiled(Pass):
-    """Loads a tile, applies the operations in place, and stores it.
+    """Loads a tile, applies the transforms in place, and stores it.
 
-    The tile holds the wide spectrum. Each operation visits only the parts of it that are kept at that point.
+    The tile holds the wide spectrum. Each transform visits only the parts of it that are kept at that point.
     """
 
-    def __init__(self, library: HostLibrary, operations: Sequence[Operation]) -> None:
-        self._library, self._operations = library, operations
-        self._transforms = [operation for operation in operations if isinstance(operation, Transform)]
+    def __init__(self, library: HostLibrary, transforms: Sequence[Transform]) -> None:
+        self._library, self._transforms = library, transforms
         self._halved = next((t for t in self._transforms if t.kind == "rfft"), None)
         self.axes = tuple({t.axis for t in self._transforms})
         self.in_place = not self._halved and not any(t.truncates for t in self._transforms)
@@ -90,23 +89,18 @@ class _Tiled(Pass):
         if self._halved:  # real rows must be contiguous in the tile
             axes.sort(key=self._halved.axis.__eq__)
         dst, src = (_transposed(view, axes) for view in (dst, src))
-        operations = [
-            t._replace(axis=axes.index(t.axis) - ndim) if isinstance(t, Transform) else t for t in self._operations
-        ]
-        lengths = {t.axis % ndim: t.wide for t in operations if isinstance(t, Transform)}
+        transforms = [t._replace(axis=axes.index(t.axis) - ndim) for t in self._transforms]
+        lengths = {t.axis % ndim: t.wide for t in transforms}
         shape = tuple(lengths.get(axis, length) for axis, length in enumerate(src.shape))
         wide = Form(shape, complex_dtype(src.dtype) if self._halved else src.dtype)
-        transform = _TileTransform(operations, ndim, src.dtype, library.norm)
-
-        def factor_of(memory: Memory) -> Array:
-            return memory.factor[where].transpose(axes) if len(self._transforms) < len(operations) else None
+        transform = _TileTransform(transforms, ndim, src.dtype, library.norm)
 
         fits = wide.nbytes <= _WHOLE_BYTES and dst.form == wide and dst.strides[-1] == wide.dtype.itemsize
         if fits and not any(t.truncates for t in self._transforms):
 
             def run_in_result(memory: Memory) -> None:
                 result = dst.on_host(memory)
-                transform(result, result if dst == src else src.on_host(memory), result, factor_of(memory), False)
+                transform(result, result if dst == src else src.on_host(memory), result, False)
 
             return [run_in_result]
 
@@ -119,51 +113,42 @@ class _Tiled(Pass):
         tiles = list(_tiles(shape, steps, list(lengths)))
 
         def run_in_tiles(memory: Memory) -> None:
-            result, source, factor = dst.on_host(memory), src.on_host(memory), factor_of(memory)
+            result, source = dst.on_host(memory), src.on_host(memory)
             room = np.ndarray(padded, wide.dtype, library.tile)
             for tile, used in tiles:
-                transform(result[tile], source[tile], room[used], None if factor is None else factor[tile], streaming)
+                transform(result[tile], source[tile], room[used], streaming)
 
         return [run_in_tiles]
 
 
 class _TileTransform:
-    """The operations on one tile. The halved axis, if any, is the last."""
+    """The transforms of one tile. The halved axis, if any, is the last."""
 
-    def __init__(self, operations: Sequence[Operation], ndim: int, dtype: np.dtype[Any], norm: str) -> None:
+    def __init__(self, transforms: Sequence[Transform], ndim: int, dtype: np.dtype[Any], norm: str) -> None:
         self._norm, self._real = norm, real_dtype(dtype)
-        transforms = [operation for operation in operations if isinstance(operation, Transform)]
         self._halved = next((t for t in transforms if t.kind == "rfft"), None)
         self._starts_packed = self._halved is not None and dtype.kind == "f"
-        firsts = {t.axis: t for t in reversed(transforms)}
-        compact = {axis: t for axis, t in firsts.items() if t.inverse and t.truncates}
+        compact = {t.axis: t for t in transforms if t.inverse and t.truncates}
         self._loads = _parts(compact, ndim)
-        self._steps: list[tuple[Operation, list[Part]]] = []
-        for operation in operations:
-            if isinstance(operation, Transform) and operation.inverse:
-                compact.pop(operation.axis, None)
-            self._steps.append((operation, _parts(compact, ndim)))
-            if isinstance(operation, Transform) and operation.truncates and not operation.inverse:
-                compact[operation.axis] = operation
+        self._steps: list[tuple[Transform, list[Part]]] = []
+        for transform in transforms:
+            compact.pop(transform.axis, None)
+            self._steps.append((transform, _parts(compact, ndim)))
+            if transform.truncates and not transform.inverse:
+                compact[transform.axis] = transform
         self._stores = _parts(compact, ndim)
 
-    def __call__(self, dst: Array, src: Array, work: Array, factor: Array, streaming: bool) -> None:
+    def __call__(self, dst: Array, src: Array, work: Array, streaming: bool) -> None:
         """`work` has the wide spectrum's shape, and may be `dst`, and `src` too."""
         data = self._packed(work) if self._starts_packed else work
         if data is not src:
             for compact, wide in self._loads:
                 data[wide] = src[compact]
-        for operation, parts in self._steps:
-            if not isinstance(operation, Transform):
-                for compact, wide in parts:
-                    np.multiply(data[wide], factor[compact], out=data[wide])
-            elif operation.kind == "rfft":
-                for _, wide in parts:
-                    self._transform(operation, work[wide])
-                data = self._packed(work) if operation.inverse else work
-            else:
-                for _, wide in parts:
-                    self._transform(operation, data[wide])
+        for transform, parts in self._steps:
+            for _, wide in parts:
+                self._transform(transform, (work if transform.kind == "rfft" else data)[wide])
+            if transform.kind == "rfft":
+                data = self._packed(work) if transform.inverse else work
         if work is not dst:
             for compact, wide in self._stores:
                 if streaming:

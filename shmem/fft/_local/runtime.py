@@ -14,8 +14,7 @@ from shmem._device import kernels
 from shmem._device.arrays import Array, Buffer
 from shmem._device.backends import Backend
 from shmem.errors import DeviceError, OutOfMemoryError
-from shmem.fft._planning.problem import complex_dtype, real_dtype
-from shmem.fft._planning.views import Memory, View
+from shmem.fft._planning.problem import complex_dtype
 
 _AMD_SHARED_BYTES = 64 << 10
 _TYPES = {"FF": "C2C", "fF": "R2C", "Ff": "C2R", "DD": "Z2Z", "dD": "D2Z", "Dd": "Z2D"}
@@ -129,14 +128,6 @@ class Runtime:
         with self._backend.side:
             return buffer.array.get()
 
-    def array(self, view: View, memory: Memory) -> Array:
-        area = memory.areas[view.area]
-        return self._backend.view("device", area.address + view.offset, view.shape, view.dtype, view.strides, area)
-
-    def multiply(self, dst: Array, src: Array, factor: Array, scale: float) -> None:
-        real = real_dtype(src.dtype)
-        _product(self._cupy, real.name)(src, factor, real.type(scale), dst)
-
 
 def shared_bytes(backend: Backend) -> int:
     """The most shared memory that a block can have."""
@@ -150,8 +141,3 @@ def source_text(real: np.dtype[Any], source_parts: int, result_parts: int) -> st
     return kernels.source(
         "fft/_local/vendor/gather.hip", REAL=name, SOURCE_PARTS=source_parts, RESULT_PARTS=result_parts
     )
-
-
-@functools.cache
-def _product(cupy: Any, real: str) -> Any:
-    return cupy.ElementwiseKernel(f"T x, F factor, {real} scale", "T y", "y = x * scale * T(factor)", "shmem_convolve")

@@ -1,6 +1,6 @@
 """The interface of the local transforms, and the memory for the results in between.
 
-A library turns the operations of a stage into passes.
+A library turns the transforms of a stage into passes.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 
 from shmem.fft._planning.problem import Form, Transform
 from shmem.fft._planning.routing import Routing
-from shmem.fft._planning.stages import Operation, Stage
+from shmem.fft._planning.stages import Stage
 from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import INPUT, Action, Order, View, aligned, axis_to_cut, dense, equal_parts
 
@@ -63,6 +63,8 @@ class Pass(abc.ABC):
 class Library(abc.ABC):
     """The local transforms of one backend. Their passes must be the same on every rank."""
 
+    label: str
+    """For reports."""
     small_bytes: int
     """Memory that is not worth further steps to save."""
     slice_bytes: int
@@ -74,8 +76,8 @@ class Library(abc.ABC):
         """The memory that it holds itself."""
 
     @abc.abstractmethod
-    def passes(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> list[Pass]:
-        """The passes, possibly none, that apply the operations to an array of that dtype."""
+    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
+        """The passes, possibly none, that apply the transforms to an array of that dtype."""
 
     @abc.abstractmethod
     def copy(self) -> Pass: ...
@@ -86,7 +88,7 @@ class Library(abc.ABC):
 
     def name(self, stage: Stage) -> str:
         """The name, for the report, of the code that computes the stage."""
-        return "SciPy"
+        return self.label
 
     def missing_scale(self, transforms: Sequence[Transform]) -> float:
         """The part of the norm that the passes of these transforms leave out."""

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,25 +18,14 @@ Cut = Grid | TableDecomposition
 """How an array is divided among the ranks."""
 
 
-class Multiply(NamedTuple):
-    """The product with the factor of `convolve`."""
-
-
-Operation = Transform | Multiply
-
-
 @dataclass(frozen=True)
 class Stage:
-    """Local operations on one cut. A transpose leads to the next stage. Only the first and the last may have none."""
+    """Local transforms on one cut. A transpose leads to the next stage. Only the first and the last may have none."""
 
     cut: Cut
-    operations: tuple[Operation, ...]
+    transforms: tuple[Transform, ...]
     before: Form
     after: Form
-
-    @property
-    def transforms(self) -> list[Transform]:
-        return [operation for operation in self.operations if isinstance(operation, Transform)]
 
     def reversed(self) -> Stage:
         return Stage(self.cut, tuple(t.reversed() for t in reversed(self.transforms)), self.after, self.before)
@@ -171,7 +159,7 @@ def stages(problem: Problem, cut: Cut, output: Cut | None = None) -> list[Stage]
             break
         cut = output if output is not None and _whole_axes(output) >= set(left) else _next_grid(problem, cut, left)
     if ranks_of(cut) == 1:
-        return _halves(path[0]) if _needs_room(path[0]) else path
+        return halves(path[0]) if _needs_room(path[0]) else path
     if output is None and not untouched <= _whole_axes(cut):  # a single transformed axis has lent its ranks
         output = path[0].cut if isinstance(path[0].cut, tuple) else grids(problem, ranks_of(cut))[0]
     if output is not None and name_cut(_fitted(cut, form)) != name_cut(output):
@@ -197,10 +185,10 @@ def _in_order(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
 def _needs_room(stage: Stage) -> bool:
     """Whether it needs temporaries, and has no untransformed axis along which to keep them small."""
     plain = all(t.kind is FFT and not t.truncates for t in stage.transforms)
-    return len(stage.operations) == len(stage.before.shape) and not plain
+    return len(stage.transforms) == len(stage.before.shape) and not plain
 
 
-def _halves(stage: Stage) -> list[Stage]:
+def halves(stage: Stage) -> list[Stage]:
     """A stage along all axes as two. Each has an axis left to be sliced along, so its temporaries are small."""
     *first, last = stage.transforms
     middle = transformed(stage.before, first)
@@ -231,10 +219,3 @@ def _next_grid(problem: Problem, cut: Cut, left: Sequence[int]) -> Grid:
 
 def backward(path: Sequence[Stage]) -> list[Stage]:
     return [stage.reversed() for stage in reversed(path)]
-
-
-def convolution(path: Sequence[Stage]) -> list[Stage]:
-    """Forward, the product and backward. The spectrum exists only within the middle stage."""
-    last, (first, *rest) = path[-1], backward(path)
-    middle = Stage(last.cut, (*last.operations, Multiply(), *first.operations), last.before, first.after)
-    return [*path[:-1], middle, *rest]

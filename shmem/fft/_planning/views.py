@@ -32,8 +32,6 @@ class Memory:
     """Of the areas, which are contiguous."""
     areas: Sequence[Buffer] = ()
     """A repeated call on a GPU has only their addresses."""
-    factor: Array = None
-    """That of `convolve`, broadcast to this rank's spectrum."""
 
 
 Action = Callable[[Memory], None]

@@ -13,7 +13,6 @@ from shmem.fft._local.runtime import Runtime
 from shmem.fft._planning import routing
 from shmem.fft._planning.passes import Library, Pass, chain
 from shmem.fft._planning.problem import Form
-from shmem.fft._planning.stages import Multiply, Operation
 from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import INPUT, OUTPUT, WORKSPACE, Memory, dense
 
@@ -26,7 +25,6 @@ _TOLERANCE = 64  # in units of the precision's epsilon, where rounding gives abo
 def difference(runtime: Runtime, work: GeneratedPass, library: Library) -> str | None:
     """What is wrong, if anything. `library` has no generator."""
     kernel, first = work.kernel, work.kernel.lines[0]
-    operations: list[Operation] = [line.transform for line in kernel.lines]
     shape = [1] * -min(work.axes)
     for line in reversed(kernel.lines):
         transform = line.transform
@@ -35,15 +33,13 @@ def difference(runtime: Runtime, work: GeneratedPass, library: Library) -> str |
         work, shape = work.with_lag(_LAG), [_PLANES, *shape]
     else:
         shape = [*shape[:-1], _LINES] if first.across else [_LINES, *shape]
-    if kernel.kind == "convolution":
-        operations.insert(1, Multiply())
     form, rng = Form(tuple(shape), first.dtype), np.random.default_rng(0)
-    values, factor = _noise(rng, form), _noise(rng, first.transform.result(form))
+    values = _noise(rng, form)
 
     def result_of(passes: Sequence[Pass]) -> Any:
-        return _run(runtime, library, passes, values, work.result(form), factor)
+        return _run(runtime, library, passes, values, work.result(form))
 
-    expected = result_of(library.passes(operations, first.dtype))
+    expected = result_of(library.passes([line.transform for line in kernel.lines], first.dtype))
     variants: list[Pass] = [work]
     if work.store_axis is not None:
         whole = dense(OUTPUT, 0, work.result(form))
@@ -62,14 +58,13 @@ def _noise(rng: np.random.Generator, form: Form) -> Any:
     return numbers.view(form.dtype).reshape(form.shape)
 
 
-def _run(runtime: Runtime, library: Library, passes: Sequence[Pass], values: Any, form: Form, factor: Any) -> Any:
+def _run(runtime: Runtime, library: Library, passes: Sequence[Pass], values: Any, form: Form) -> Any:
     src, dst = dense(INPUT, 0, Form(values.shape, values.dtype)), dense(OUTPUT, 0, form)
     where = (slice(None),) * values.ndim
     steps = chain(library, passes, dst, src, (), where, (WORKSPACE, 0), 1 << 40)
     room = max((step.dst.end for step in steps if step.dst.area == WORKSPACE), default=0)
     areas = runtime.upload(values), runtime.upload(np.full(form.shape, np.nan, form.dtype)), runtime.allocate(room)
     memory = Memory([*(area.address for area in areas), 0, 0, 0], areas)
-    memory.factor = runtime.upload(factor).array.view(factor.dtype).reshape(factor.shape)
     actions = [action for step in steps for action in step.work.compile(step.dst, step.src, step.where)]
     with runtime.aside():
         for action in actions:

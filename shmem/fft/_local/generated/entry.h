@@ -3,7 +3,7 @@
 // The tables are parameters, so that compilers know that no store changes them.
 DEVICE void run(const Launch& launch, const Complex* __restrict__ constants, const Route* __restrict__ routes,
                 const Index* __restrict__ peers) {
-  BODY({launch.result, launch.source, launch.factors, constants, {routes, peers}}, launch);
+  BODY({launch.result, launch.source, constants, {routes, peers}}, launch);
 }
 
 extern "C" __global__ void __launch_bounds__(BOUNDS) ENTRY(const Launch launch) {

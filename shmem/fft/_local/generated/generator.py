@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +12,9 @@ import numpy as np
 from shmem._device.arrays import Buffer
 from shmem.fft._local.generated import source
 from shmem.fft._local.generated.launches import GeneratedPass
-from shmem.fft._local.generated.source import Kernel, Kind, Line, Target
+from shmem.fft._local.generated.source import Kernel, Line, Target
 from shmem.fft._local.runtime import Runtime
 from shmem.fft._planning.problem import Transform
-from shmem.fft._planning.stages import Multiply, Operation
 
 _LEAST_LAG = 3  # planes
 _RING_BYTES = 17 << 20  # beyond which the misses of an H100's cache cost more than a longer lag saves
@@ -44,7 +44,7 @@ class Generator:
 
     def __init__(self, runtime: Runtime, norm: str, choices: Choices, direct: Sequence[int]) -> None:
         self._runtime, self._norm, self._choices = runtime, norm, choices
-        self._target = Target(runtime.vendor, choices.shared_bytes, choices.values)
+        self.target = Target(runtime.vendor, choices.shared_bytes, choices.values)
         self.place, self.upload = list(direct).index, runtime.upload
         self._loaded: dict[Kernel, tuple[Any, Buffer]] = {}
         self._ring: Buffer | None = None
@@ -53,25 +53,14 @@ class Generator:
     def nbytes(self) -> int:
         return self._ring.nbytes if self._ring else 0
 
-    def take(self, operations: Sequence[Operation], dtype: np.dtype[Any]) -> tuple[GeneratedPass, int] | None:
-        """A pass for the first of these operations, and how many it takes."""
-        lines: list[Line | None] = []
-        for operation in operations[:3]:
-            is_ours = isinstance(operation, Transform) and operation.axis not in self._choices.library_axes
-            lines.append(Line(operation, dtype, self._norm) if isinstance(operation, Transform) and is_ours else None)
-            dtype = operation.result_dtype(dtype) if isinstance(operation, Transform) else dtype
-        first, second, third = [*lines, None, None][:3]
-        if first is None:
-            return None
-        candidates: list[tuple[Kind, tuple[Line, ...], int]] = []
-        if third and isinstance(operations[1], Multiply):
-            candidates.append(("convolution", (first, third), 3))
-        if second and not any(isinstance(o, Multiply) for o in operations[2:3]) and self._is_plane(first, second):
-            candidates.append(("two_axes", (first, second), 2))
-        for kind, chosen, count in [*candidates, ("one_axis", (first,), 1)]:
-            if kernel := source.design(kind, chosen, self._target):
-                return GeneratedPass(self, kernel), count
-        return None
+    def take(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> GeneratedPass | None:
+        """A pass for the first of these transforms, or the first two."""
+        lines: list[Line] = []
+        for transform in itertools.takewhile(lambda t: t.axis not in self._choices.library_axes, transforms[:2]):
+            lines.append(Line(transform, lines[0].result_dtype if lines else dtype, self._norm))
+        kernel = source.design("two_axes", tuple(lines), self.target) if lines[1:] and self._is_plane(*lines) else None
+        kernel = kernel or (source.design("one_axis", (lines[0],), self.target) if lines else None)
+        return kernel and GeneratedPass(self, kernel)
 
     def _is_plane(self, first: Line, second: Line) -> bool:
         one, two = first.transform, second.transform

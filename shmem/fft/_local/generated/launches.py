@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _LOOPS = 3
 _MAX_THREADS = 1 << 31  # of a launch: HIP counts them in 32 bits, and so do the kernels their lines
-_FACTOR_WORDS = 10  # of `Launch` in kernels.h
 
 
 class _Side(NamedTuple):
@@ -46,9 +45,7 @@ class GeneratedPass(Pass):
         self._stores: Routing | None = None
         self._lag: int | None = None
         self.axes = tuple(dict.fromkeys(line.transform.axis for line in kernel.lines))
-        self.in_place = kernel.kind == "convolution" or not any(
-            line.transform.truncates or line.transform.kind == "rfft" for line in kernel.lines
-        )
+        self.in_place = not any(line.transform.truncates or line.transform.kind == "rfft" for line in kernel.lines)
         self.load_axis = self._routable(0, self._first.dtype)
         self.store_axis = self._routable(-1, self._last.result_dtype)
 
@@ -118,17 +115,8 @@ class GeneratedPass(Pass):
         tables = constants.address, held[-1].address if routing else 0
         arrays = Address(dst.area, 0 if self._stores else dst.offset), Address(src.area, src.offset)
         head = [*arrays, Address(VERDICT), Address(PEER_TABLE) if routing and routing.remote else 0]
-        tail = [*tables, int(np.float64(self._scale).view(np.int64)), *phases, *ring]
-
-        def launch(factor: Sequence[int]) -> Launch:
-            words: list[Any] = [*head, *factor, *tail]
-            return Launch(
-                function, (blocks, 1, 1), (kernel.threads, 1, 1), [words], (constants, held), kernel.shared_bytes
-            )
-
-        if kernel.kind == "convolution":  # each call brings a factor with strides of its own
-            return lambda memory: launch(_factor_words(memory.factor[where], self.axes[0], loops))(memory)
-        return launch([0] * _FACTOR_WORDS)
+        words: list[Any] = [*head, *tables, int(np.float64(self._scale).view(np.int64)), *phases, *ring]
+        return Launch(function, (blocks, 1, 1), (kernel.threads, 1, 1), [words], (constants, held), kernel.shared_bytes)
 
     def _pitch(self, length: int, result: _Side, loops: Sequence[int]) -> int:
         """Where the result's rows begin at cache lines, so do the tiles."""
@@ -154,11 +142,10 @@ class GeneratedPass(Pass):
         planes, slot = math.prod(lengths), plane[0] * row
         lag = min(self._lag or self._generator.lag(kernel, sum(tiles), slot * kernel.dtype.itemsize), planes)
         slots = min(2 * lag, planes)
-        held += (
-            self._generator.upload(np.zeros(1 + planes, np.int64)),
-            self._generator.ring(slots * slot * kernel.dtype.itemsize),
-        )
-        return phases, [planes, lag, slots, slot, *(buffer.address for buffer in held)], (planes + lag) * sum(tiles)
+        tickets = self._generator.upload(np.zeros(1 + planes, np.int64))
+        ring = self._generator.ring(slots * slot * kernel.dtype.itemsize)
+        held += tickets, ring
+        return phases, [planes, lag, slots, tickets.address, slot, ring.address], (planes + lag) * sum(tiles)
 
     def _routes(self, routing: Routing, where: Where) -> Any:
         """`Routes::table`, for the lines from the start of `where` on."""
@@ -200,8 +187,3 @@ def _side(line: Line, view: View, routing: Routing | None) -> _Side:
 
 def _phase(pitch: int, lengths: Sequence[int], axis: int, loops: Sequence[int], *sides: _Side) -> list[int]:
     return [pitch, *lengths, *[1] * (_LOOPS - len(lengths)), *(n for side in sides for n in side.words(axis, loops))]
-
-
-def _factor_words(factor: Any, axis: int, loops: Sequence[int]) -> list[int]:
-    strides = tuple(stride // factor.itemsize for stride in factor.strides)
-    return [factor.data.ptr, *_Side(strides, (0,) * len(strides)).words(axis, loops), factor.dtype.kind == "f"]

@@ -30,6 +30,7 @@ DEVICE Complex read_shared(const Complex* p) { return *p; }
 DEVICE void write_once(Complex* p, Complex v) { *p = v; }
 #endif
 DEVICE Complex read_once(const Real* p) { return {*p, 0}; }
+DEVICE Complex read_shared(const Real* p) { return {*static_cast<const volatile Real*>(p), 0}; }
 DEVICE void write_once(Real* p, Complex v) { *p = v.re; }
 
 // An acquire between the blocks of one GPU.
@@ -52,6 +53,9 @@ DEVICE bool has_reached(const unsigned* counter, unsigned count) {
   return true;
 }
 #endif
+
+// After a failed verdict, or a wait that gave up, the peers' memory is not ours to touch.
+DEVICE bool may_run(const unsigned* verdict) { return !verdict || !(verdict[0] | verdict[1]); }
 
 // The lines of a launch are three nested loops, the innermost first. It is rounded up to `pitch`, so that tiles can
 // begin where rows do. The structs that Python fills hold only 64-bit words.

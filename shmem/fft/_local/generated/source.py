@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -18,9 +19,9 @@ from shmem.fft._local.vendor import tables
 from shmem.fft._planning.problem import Transform, complex_dtype
 
 ENTRY = "shmem_fft"
-_TEMPLATES = ("memory.h", "stockham.h", "transform.h", "kernels.h")
+_TEMPLATES = ("memory.h", "stockham.h", "transform.h", "ring.h")
 
-Kind = Literal["one_axis", "two_axes", "convolution"]
+Kind = Literal["one_axis", "two_axes"]
 """The templates in kernels.h."""
 
 
@@ -107,14 +108,9 @@ def design(kind: Kind, lines: tuple[Line, ...], target: Target) -> Kernel | None
         return None
     itemsize = complex_dtype(lines[0].dtype).itemsize
     values = target.values or usual_values(target.vendor, lines[0].dtype)
-    # A convolution keeps the spectrum beside results that are still to be read.
-    tiles = 2 if kind == "convolution" and lines[0].mappings[1] != "kPlain" else 1
-    if kind == "convolution" and lines[0].is_halved:  # its spectrum is one element longer than the tile
-        return None
 
     def choose(line: Line, threads: int = 0) -> Tiling | None:
-        can_halve = kind != "convolution" and line.mappings[1] == "kPlain"
-        room = target.shared_bytes // tiles
+        can_halve, room = line.mappings[1] == "kPlain", target.shared_bytes
         return tiling.choose(
             line.length, itemsize, values, room, across=line.across, can_halve=can_halve, threads=threads
         )
@@ -123,14 +119,10 @@ def design(kind: Kind, lines: tuple[Line, ...], target: Target) -> Kernel | None
     if (first := choose(leader)) is None:
         return None
     threads = first.threads * first.lines
-    if kind == "convolution":
-        found: list[Tiling | None] = [first, first._replace(radices=first.radices[::-1])]
-    else:
-        found = [first if line is leader else choose(line, threads) for line in lines]
-    tilings = tuple(filter(None, found))
+    tilings = tuple(filter(None, (first if line is leader else choose(line, threads) for line in lines)))
     if len(tilings) < len(lines):
         return None
-    shared_bytes = max(each.shared_bytes(itemsize) for each in tilings) * tiles
+    shared_bytes = max(each.shared_bytes(itemsize) for each in tilings)
     most = max(each.values for each in tilings)
     resident = tiling.resident_blocks(threads, most, itemsize, shared_bytes, target.shared_bytes)
     return Kernel(kind, lines, tilings, threads, shared_bytes, resident * (target.vendor == "cuda"))
@@ -161,10 +153,9 @@ def _terms(table: tables.Table, dtype: np.dtype[Any]) -> NDArray[Any]:
     return rows.ravel()
 
 
-def _describe(kernel: Kernel, number: int, start: int) -> tuple[str, NDArray[Any]]:
+def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, start: int) -> tuple[str, NDArray[Any]]:
     """The struct for one line, and its constants, which begin at `start` among the kernel's."""
-    line, tile, dtype = kernel.lines[number], kernel.tilings[number], kernel.dtype
-    transform, (load, store) = line.transform, line.mappings
+    transform, (load, store), dtype = line.transform, line.mappings, complex_dtype(line.dtype)
     dropped, inverse, terms = transform.dropped, transform.inverse, [0, 0]
     before = after = np.zeros(0, dtype)
     if not transform.is_fourier:
@@ -199,7 +190,7 @@ def _describe(kernel: Kernel, number: int, start: int) -> tuple[str, NDArray[Any
     flags = {
         "kAcross": line.across,
         "kInHalves": tile.in_halves,
-        "kHasIdleThreads": tile.threads * tile.lines < kernel.threads,
+        "kHasIdleThreads": has_idle_threads,
         "kInverseFft": inverse,
         "kZeroNyquist": transform.nyquist is not None,
     }
@@ -223,8 +214,7 @@ def _braces(items: Any) -> str:
     return "{" + ", ".join(map(str, items)) + "}"
 
 
-def _unit_roots(kernel: Kernel) -> str:
-    radices = {radix for tile in kernel.tilings for radix in tile.radices}
+def _unit_roots(radices: set[int]) -> str:
     text = ""
     for n in sorted({n for radix in radices for n in range(3, radix + 1) if radix % n == 0}):
         roots = _braces(f"{{Real({w.real!r}), Real({w.imag!r})}}" for w in _roots(range(n), n).tolist())
@@ -244,16 +234,25 @@ def _device_header() -> str:
     return (Path(__file__).parents[3] / "include" / "shmem_device.h").read_text().replace("#pragma once\n", "")
 
 
+def preamble(dtype: np.dtype[Any], lines: Sequence[tuple[Line, Tiling, bool]]) -> tuple[str, NDArray[Any]]:
+    """The templates and the structs `Line0`, `Line1`..., and the array to pass as `constants`.
+
+    Each line comes with its tiling, and with whether some of the block's threads are idle in it.
+    """
+    real, constants = "float" if dtype.itemsize == 8 else "double", np.zeros(0, dtype)
+    text = _device_header() + f"typedef {real} Real;\n#define Vector {real}2\n" + _template("butterflies.h")
+    text += _unit_roots({radix for _, tile, _ in lines for radix in tile.radices}) + "".join(map(_template, _TEMPLATES))
+    for number, line in enumerate(lines):
+        struct, own = _describe(number, *line, len(constants))
+        text, constants = text + struct, np.concatenate([constants, own])
+    return text, constants
+
+
 def generate(kernel: Kernel) -> tuple[str, NDArray[Any]]:
     """The source, and the array to pass as `constants`."""
-    real = "float" if kernel.dtype.itemsize == 8 else "double"
-    text = _device_header() + f"typedef {real} Real;\n#define Vector {real}2\n"
-    text += _template("butterflies.h") + _unit_roots(kernel) + "".join(map(_template, _TEMPLATES))
-    constants = np.zeros(0, kernel.dtype)
-    for number in range(len(kernel.lines)):
-        struct, own = _describe(kernel, number, len(constants))
-        text, constants = text + struct, np.concatenate([constants, own])
+    idle = [tile.threads * tile.lines < kernel.threads for tile in kernel.tilings]
+    text, constants = preamble(kernel.dtype, list(zip(kernel.lines, kernel.tilings, idle, strict=True)))
     bounds = f"{kernel.threads}, {kernel.resident}" if kernel.resident else kernel.threads
     lines = ", ".join(f"Line{number}" for number in range(len(kernel.lines)))
     text += f"#define ENTRY {ENTRY}\n#define BOUNDS {bounds}\n#define BODY {kernel.kind}<{lines}>\n"
-    return text + _template("entry.h"), constants
+    return text + _template("kernels.h") + _template("entry.h"), constants

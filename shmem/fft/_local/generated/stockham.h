@@ -8,19 +8,25 @@ extern __shared__ Complex tile[];
 // Neighbouring threads take neighbouring addresses: lines that lie side by side, or the elements of one line.
 template <class Line>
 struct Worker {
-  int line, number;
+  int line, number, start = 0;
 
-  DEVICE Worker() {
-    const unsigned thread = threadIdx.x;
+  DEVICE explicit Worker(unsigned thread = threadIdx.x) {
     line = Line::kAcross ? thread % Line::kLines : thread / Line::kThreads;
     number = Line::kAcross ? thread / Line::kLines : thread % Line::kThreads;
     if (Line::kHasIdleThreads && thread >= Line::kLines * Line::kThreads) line = 0, number = 1 << 20;
   }
 
+  // The same thread in a further tile, which lies behind this one in shared memory.
+  DEVICE Worker beyond(int tiles) const {
+    Worker twin = *this;
+    twin.start += tiles * Line::kLines * Line::kSlots;
+    return twin;
+  }
+
   // Where element i of its line lies in shared memory. Gaps keep threads off each other's banks.
   DEVICE int slot(unsigned i) const {
     if constexpr (Line::kGapEvery > 0) i += i / Line::kGapEvery;
-    return Line::kAcross ? i * Line::kLines + line : line * Line::kSlots + i;
+    return start + (Line::kAcross ? i * Line::kLines + line : line * Line::kSlots + i);
   }
 
   // Calls visit(round, index) for its share of so many indices.
@@ -57,41 +63,53 @@ struct Stage {
     });
   }
 
+  template <int kFields>
   DEVICE static void compute(const Worker<Line>& worker, Complex* v, const Complex* twiddles) {
     worker.template share<kButterflies>([&](int round, unsigned butterfly) {
-      Complex* legs = v + round * kRadix;
-      if constexpr (kStage > 0) {
-        const Complex* own = twiddles + butterfly % kSpan;
 #pragma unroll
-        for (int r = 1; r < kRadix; ++r) legs[r] = legs[r] * read_table(own + r * kSpan);
+      for (int field = 0; field < kFields; ++field) {
+        Complex* legs = v + field * Line::kValues + round * kRadix;
+        if constexpr (kStage > 0) {
+          const Complex* own = twiddles + butterfly % kSpan;
+#pragma unroll
+          for (int r = 1; r < kRadix; ++r) legs[r] = legs[r] * read_table(own + r * kSpan);
+        }
+        dft<kRadix>(legs);
       }
-      dft<kRadix>(legs);
     });
   }
 };
 
+// A visitor for a stage that calls move(value, slot in shared memory) for each field.
+template <int kFields, class Line, class Move>
+DEVICE auto in_each_field(const Worker<Line>& worker, Complex* v, Move move) {
+  return [=](int r, unsigned i) {
+#pragma unroll
+    for (int field = 0; field < kFields; ++field) move(v[field * Line::kValues + r], worker.beyond(field).slot(i));
+  };
+}
+
 // Takes the inputs of the first stage to the outputs of the last. `kBusy`: others may still read shared memory.
-template <class Line, bool kBusy, int kStage = 0>
+// Several fields share the twiddles and the barriers. Each has `kValues` of `v`, and a tile of its own.
+template <class Line, bool kBusy, int kFields, int kStage = 0>
 DEVICE void run_stages(const Worker<Line>& worker, Complex* v, const Complex* twiddles) {
   using This = Stage<Line, kStage>;
-  This::compute(worker, v, twiddles);
+  This::template compute<kFields>(worker, v, twiddles);
   if constexpr (kStage + 1 < Line::kStages) {
-    using Next = Stage<Line, kStage + 1>;
+    const auto pass = [&](auto write, auto read) {
+      This::outputs(worker, in_each_field<kFields>(worker, v, write));
+      __syncthreads();
+      Stage<Line, kStage + 1>::inputs(worker, in_each_field<kFields>(worker, v, read));
+    };
     if (kBusy) __syncthreads();
     if constexpr (Line::kInHalves) {  // real parts, then imaginary ones, in half the memory
       Real* halves = reinterpret_cast<Real*>(tile);
-      This::outputs(worker, [&](int r, unsigned i) { halves[worker.slot(i)] = v[r].re; });
+      pass([=](Complex& z, int at) { halves[at] = z.re; }, [=](Complex& z, int at) { z.re = halves[at]; });
       __syncthreads();
-      Next::inputs(worker, [&](int r, unsigned i) { v[r].re = halves[worker.slot(i)]; });
-      __syncthreads();
-      This::outputs(worker, [&](int r, unsigned i) { halves[worker.slot(i)] = v[r].im; });
-      __syncthreads();
-      Next::inputs(worker, [&](int r, unsigned i) { v[r].im = halves[worker.slot(i)]; });
+      pass([=](Complex& z, int at) { halves[at] = z.im; }, [=](Complex& z, int at) { z.im = halves[at]; });
     } else {
-      This::outputs(worker, [&](int r, unsigned i) { tile[worker.slot(i)] = v[r]; });
-      __syncthreads();
-      Next::inputs(worker, [&](int r, unsigned i) { v[r] = tile[worker.slot(i)]; });
+      pass([](Complex& z, int at) { tile[at] = z; }, [](Complex& z, int at) { z = tile[at]; });
     }
-    run_stages<Line, true, kStage + 1>(worker, v, twiddles);
+    run_stages<Line, true, kFields, kStage + 1>(worker, v, twiddles);
   }
 }

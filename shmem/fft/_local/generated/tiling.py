@@ -13,11 +13,11 @@ LINE_BYTES = 128
 """A cache line, which a tile of strided lines should span."""
 
 _PRIMES = (2, 3, 5, 7)
-_MAX_THREADS = 1024
+MAX_THREADS = 1024
 _USUAL_THREADS = 256
 _FEWEST_VALUES = 8  # of a thread
 _SECTOR_THREADS = 16  # that a contiguous line needs to read memory well
-_REGISTERS = 1 << 16  # of an NVIDIA multiprocessor
+REGISTERS = 1 << 16  # of an NVIDIA multiprocessor
 
 
 class Tiling(NamedTuple):
@@ -110,7 +110,7 @@ def _threads_of_line(
     most = max(values, 20 if itemsize == 8 else 12)
     for counts in range(_FEWEST_VALUES, values + 1), range(values + 1, most + 1):
         choices = (_stages(length, count) for count in counts)
-        if fitting := [choice for choice in choices if choice[1] * width <= (threads or _MAX_THREADS)]:
+        if fitting := [choice for choice in choices if choice[1] * width <= (threads or MAX_THREADS)]:
             return min(fitting, key=merit)
     return None
 
@@ -130,4 +130,4 @@ def resident_blocks(threads: int, values: int, itemsize: int, shared_bytes: int,
     """How many blocks an NVIDIA multiprocessor should hold. That caps their registers."""
     registers = min(-(-(values * itemsize * 3 // 8 + 32) // 8) * 8, 255)
     warps = -(-threads // 32) * 32
-    return max(min(_REGISTERS // (warps * registers), available // max(shared_bytes, 1), 1024 * 3 // 2 // warps, 8), 1)
+    return max(min(REGISTERS // (warps * registers), available // max(shared_bytes, 1), 1024 * 3 // 2 // warps, 8), 1)

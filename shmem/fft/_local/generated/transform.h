@@ -68,13 +68,13 @@ DEVICE void load_line(const Worker<Line>& worker, Complex* v, const Complex* con
 }
 
 // The FFT. Results that are yet to be combined with others are left in shared memory.
-template <class Line, bool kBusy>
+template <class Line, bool kBusy, int kFields = 1>
 DEVICE void transform_line(const Worker<Line>& worker, Complex* v, const Complex* constants) {
-  run_stages<Line, kBusy>(worker, v, constants + Line::kTwiddles);
+  run_stages<Line, kBusy, kFields>(worker, v, constants + Line::kTwiddles);
   if constexpr (Line::kStore != kPlain) {
     __syncthreads();
-    using Last = Stage<Line, Line::kStages - 1>;
-    Last::outputs(worker, [&](int r, unsigned k) { tile[worker.slot(k)] = oriented<Line>(v[r]); });
+    const auto write = [](Complex& z, int at) { tile[at] = oriented<Line>(z); };
+    Stage<Line, Line::kStages - 1>::outputs(worker, in_each_field<kFields>(worker, v, write));
     __syncthreads();
   }
 }

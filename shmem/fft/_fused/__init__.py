@@ -1,0 +1,1 @@
+"""Fused functions: from what a function did to stand-ins, by a graph and its turns, to the engine's program."""

@@ -1,0 +1,211 @@
+"""A visit as launches of fused kernels: its slices, the slots between its phases, and whether they form a ring.
+
+Pure arithmetic, so it needs no GPU.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmem.fft._fused import kernel_text, visits
+from shmem.fft._fused.graph import Graph
+from shmem.fft._fused.kernel_text import Access, KernelText, Placed, Route
+from shmem.fft._fused.landings import Piece, padded
+from shmem.fft._fused.phases import Phase, phases_of
+from shmem.fft._fused.slices import ROOM
+from shmem.fft._fused.tape import Shape
+from shmem.fft._fused.visits import Side, Visit
+from shmem.fft._local.generated.source import Target
+from shmem.fft._local.generated.tiling import LINE_BYTES, REGISTERS
+from shmem.fft._planning.problem import Form
+from shmem.fft._planning.views import Address, View, aligned
+
+_EXACT_POINTS = 1 << 20  # of a block, from which a kernel is worth compiling for its sizes
+_SLICE_BYTES = 1 << 20
+_ROW_SLICE_BYTES = 9 << 19  # up to which a slice keeps its rows whole
+_RING_BYTES = 24 << 20  # that stay in the cache
+_LEAST_LAG = 2  # slices
+_LAG_FACTOR = 1.5
+_LAUNCH_POINTS = 1 << 28  # HIP counts a launch's threads in 32 bits, and so do the kernels their lines
+_RESIDENT_THREADS, _RESIDENT_BLOCKS = 1536, 16
+_RING_FIELDS = 2
+
+
+class Kernel(NamedTuple):
+    code: KernelText
+    phases: Sequence[Placed]
+    shared_bytes: int
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    given: dict[str, int]
+    """The words of that name, but for the ring's tickets."""
+    share: float = 1.0
+    """Of its visit's slices."""
+
+
+@dataclass
+class Launcher:
+    """A visit's slots lie in `ROOM` from 0 on."""
+
+    graph: Graph
+    dtype: np.dtype[Any]
+    """The plan's complex one."""
+    norm: str
+    target: Target
+    multiprocessors: int
+    alignment: Callable[[int], int]
+    workspace_of: Callable[[int], int]
+    room_bytes: int
+    """What slots may take if they form no ring."""
+    used_bytes: int = 0
+    partials: dict[View, tuple[int, int]] = field(default_factory=dict)
+    """For each total, the area in which the blocks leave theirs, counted from the last, and how many they are."""
+
+    def launches(self, visit: Visit) -> Iterator[Launch]:
+        phases = phases_of(self.graph, visit, self.norm, self.target)
+        assert phases
+        threads = max(phase.threads for phase in phases)
+        is_light = all(
+            p.form in ("pointwise", "by_field") or max(len(p.turn.incoming), len(p.turn.outgoing)) <= _RING_FIELDS
+            for p in phases
+        )
+        together = phases_of(self.graph, visit, self.norm, self.target, threads) if phases[1:] and is_light else None
+        if (
+            together
+            and [p.form for p in together] == [p.form for p in phases]
+            and (ring := self._ring(visit, together))
+        ):
+            yield ring
+            return
+        placed, slices, slot_bytes = self._place(visit, phases)
+        self._take_partials(placed, slices)
+        fitting = min(_LAUNCH_POINTS // self._points(visit, placed[0].steps), self.room_bytes // max(slot_bytes, 1))
+        count = math.ceil(slices / math.ceil(slices / max(fitting, 1)))
+        self.used_bytes = max(self.used_bytes, count * slot_bytes)
+        kernels = [self._kernel(visit, [each]) for each in placed]
+        for first, kernel in itertools.product(range(0, slices, count), kernels):
+            taken = min(count, slices - first)
+            yield Launch(kernel, taken * kernel.code.tiles[0], {"first": first}, taken / slices)
+
+    def _ring(self, visit: Visit, phases: Sequence[Phase]) -> Launch | None:
+        turns = [phase.turn for phase in phases if phase.turn]
+        written = {view for turn in turns[:-1] for view, _ in turn.stores}
+        if any(view in written for turn in turns[1:] for view in turn.loads.values()):  # plain loads may be stale
+            return None
+        placed, slices, slot_bytes = self._place(visit, phases)
+        tiles = sum(kernel_text.tiles_of(self.graph, each) for each in placed)
+        running = self.multiprocessors * self._resident(phases, self._shared_bytes(phases)) / tiles
+        most = _RING_BYTES // (len(phases) * slot_bytes)
+        lag = min(max(min(round(running * _LAG_FACTOR), most), math.ceil(running), _LEAST_LAG), slices)
+        slots, blocks = min(len(phases) * lag, slices), (slices + (len(phases) - 1) * lag) * tiles
+        is_long = blocks * max(phase.threads for phase in phases) >= 1 << 31
+        if slots * slot_bytes > 1.5 * _RING_BYTES or is_long or slices * slot_bytes <= _RING_BYTES * bool(_LEAST_LAG):
+            return None
+        self._take_partials(placed, slices)
+        self.used_bytes = max(self.used_bytes, slots * slot_bytes)
+        return Launch(self._kernel(visit, placed), blocks, {"slices": slices, "lag": lag, "slots": slots})
+
+    @staticmethod
+    def _points(visit: Visit, steps: Shape) -> int:
+        """Of a slice with all its fields, at most."""
+        fields = [work.before.shape[0] for work in visit.work if isinstance(work, visits.Leg)]
+        whole = [visit.extent[axis] if axis in visit.whole_axes else steps[axis] for axis in range(-len(steps), 0)]
+        return math.prod(whole) * max(fields, default=1)
+
+    def _place(self, visit: Visit, phases: Sequence[Phase]) -> tuple[list[Placed], int, int]:
+        """The phases, the number of slices, and the bytes of a slot."""
+        extent, whole = visit.extent, visit.whole_axes
+        links = [a.outgoing.after if a.outgoing else b.move.before for a, b in itertools.pairwise(phases)]  # type: ignore[union-attr]
+        homes = list(range(len(links)))
+        for number in homes[1:]:  # a block that holds all fields of its lines can leave the new ones in their place
+            if phases[number].form in ("in_registers", "in_shared_memory"):
+                homes[number] = homes[number - 1]
+        forms = {
+            home: max((f for f, h in zip(links, homes, strict=True) if h == home), key=lambda f: f.shape[0])
+            for home in homes
+        }
+
+        nbytes, size = sum(form.nbytes for form in forms.values()), math.prod(extent)
+        points = size * _SLICE_BYTES // nbytes if nbytes else _LAUNCH_POINTS * size // self._points(visit, extent)
+        steps = visits.slice_steps(extent, whole | {-1}, points)
+        if nbytes * math.prod(steps) // size > _ROW_SLICE_BYTES or math.prod(steps) > _LAUNCH_POINTS:
+            steps = visits.slice_steps(extent, whole, points, LINE_BYTES // self.dtype.itemsize)
+
+        def sliced(shape: Shape) -> Shape:
+            return tuple(shape[axis] if axis in whole else steps[axis] for axis in range(-len(steps), 0))
+
+        rooms, slot_bytes = {}, 0
+        for home, form in forms.items():
+            rooms[home] = padded(ROOM, slot_bytes, Form((form.shape[0], *sliced(form.shape)), form.dtype))
+            slot_bytes = aligned(rooms[home].end)
+        accesses = [self._access(visit.source, phases[0]), *(Access(rooms[home], slot_bytes) for home in homes)]
+        accesses.append(self._access(visit.result, phases[-1]))
+        placed = [Placed(p, *accesses[n : n + 2], sliced(p.shape), []) for n, p in enumerate(phases)]  # type: ignore[call-arg]
+        return placed, math.prod(-(-n // step) for n, step in zip(extent, steps, strict=True)), slot_bytes
+
+    def _take_partials(self, phases: Sequence[Placed], slices: int) -> None:
+        for placed in phases:
+            for view, sink in placed.phase.turn.totals if placed.phase.turn else ():
+                area, count = self.partials.get(view, (-1 - len(self.partials), 0))
+                self.partials[view] = area, count + slices * kernel_text.tiles_of(self.graph, placed)
+                placed.partials.append(Address(area, count * self.graph.nodes[sink.node].dtype.itemsize))
+
+    def _access(self, side: Side | None, phase: Phase) -> Access | None:
+        if not isinstance(side, list):
+            return side and Access(side)
+        assert phase.move
+        axis = phase.move.line.transform.axis
+        shape = (side[0].view.shape[0], *map(len, side[0].box))
+        return Access(
+            side[0].view._replace(shape=Form(shape, self.dtype).with_length(axis, side[-1].box[axis].stop).shape),
+            0,
+            self._route(side, axis),
+        )
+
+    def _route(self, pieces: Sequence[Piece], axis: int) -> Route:
+        table = np.zeros((max(piece.box[axis].stop for piece in pieces), 2), np.int64)
+        inner = outer = ()
+        for piece in pieces:
+            field, *strides = (stride // piece.view.dtype.itemsize for stride in piece.view.strides)
+            outside = piece.outside
+            width, indices = strides[outside[-1]] if outside else 0, piece.box[axis]
+            inner = tuple(0 if a in outside else strides[a] for a in range(-len(strides), 0))
+            outer = tuple(strides[a] // width if a in outside else 0 for a in range(-len(strides), 0))
+            start = self.workspace_of(piece.holder) + piece.view.offset
+            table[indices, 0] = start + np.arange(len(indices)) * piece.view.strides[axis]
+            table[indices, 1] = np.array([width, field], np.uint32).view(np.int64)[0]
+        return Route(table, inner, outer)
+
+    def _shared_bytes(self, phases: Sequence[Phase]) -> int:
+        threads = max(phase.threads for phase in phases)
+        totals = [sink for phase in phases if phase.turn for _, sink in phase.turn.totals]
+        folding = [threads * self.graph.nodes[sink.node].dtype.itemsize for sink in totals]
+        return max(16, *folding, *(phase.shared_bytes for phase in phases))
+
+    def _resident(self, phases: Sequence[Phase], shared_bytes: int) -> int:
+        """The blocks that a multiprocessor should hold. On NVIDIA that caps their registers."""
+        threads = -(-max(phase.threads for phase in phases) // 32) * 32
+        registers = min(-(-max(phase.registers for phase in phases) // 8) * 8, 255)
+        limits = (
+            REGISTERS // (threads * registers),
+            self.target.shared_bytes // shared_bytes,
+            _RESIDENT_THREADS // threads,
+        )
+        return max(min(*limits, _RESIDENT_BLOCKS), 1)
+
+    def _kernel(self, visit: Visit, placed: Sequence[Placed]) -> Kernel:
+        phases = [each.phase for each in placed]
+        shared_bytes, has_lines = self._shared_bytes(phases), any(phase.tile for phase in phases)
+        resident = self._resident(phases, shared_bytes) if self.target.vendor == "cuda" and has_lines else 0
+        is_exact = visit.is_generated and math.prod(visit.extent) >= _EXACT_POINTS
+        code = KernelText(self.graph, placed, self.dtype, self.alignment, resident=resident, is_exact=is_exact)
+        return Kernel(code, placed, shared_bytes)

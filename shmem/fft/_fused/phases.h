@@ -1,0 +1,184 @@
+// The forms of a fused kernel's phase. `Phase` is a struct from the generator: one thread's place in the arrays, with
+// the function's pointwise work as `point`. `In` and `Out` are the lines before and after that work.
+
+// A number's place in a transpose: see `Route` in kernel_text.py.
+struct alignas(16) Piece {
+  Index address;
+  unsigned width, field;
+};
+
+// Two points of a real field, which the FFT takes as one complex number.
+template <class T>
+struct alignas(2 * sizeof(T)) Pair {
+  T at[2];
+};
+
+// NVIDIA's cache hints keep the user's arrays from evicting the ring.
+#if defined(__CUDA_ARCH__) && !defined(__HIP_DEVICE_COMPILE__)
+template <class T>
+using Word = typename np::Choice<sizeof(T) == 4, float, typename np::Choice<sizeof(T) == 8, float2, float4>::Type>::Type;
+
+DEVICE Piece read_table(const Piece* p) { return np::reinterpret<Piece>(__ldg(reinterpret_cast<const uint4*>(p))); }
+template <class T>
+DEVICE T load_once(const T* p) {
+  if constexpr (sizeof(T) < 4 || sizeof(T) > 16) return *p;
+  else return np::reinterpret<T>(__ldcs(reinterpret_cast<const Word<T>*>(p)));
+}
+template <class T>
+DEVICE void store_once(T* p, T value) {
+  if constexpr (sizeof(T) < 4 || sizeof(T) > 16) *p = value;
+  else __stcs(reinterpret_cast<Word<T>*>(p), np::reinterpret<Word<T>>(value));
+}
+#else
+template <class T>
+DEVICE T load_once(const T* p) {
+  return *p;
+}
+template <class T>
+DEVICE void store_once(T* p, T value) {
+  *p = value;
+}
+#endif
+
+DEVICE void write_shared(Complex* p, Complex v) { *p = v; }
+DEVICE void write_shared(Real* p, Complex v) { *p = v.re; }
+
+// Thread 0 gets the fold of all threads' values, which always meet in the same order.
+template <int kThreads, class T, class Fold>
+DEVICE T fold_block(T value, Fold fold) {
+  constexpr int kLanes = kThreads < 16 ? kThreads : 16;
+  T* const values = reinterpret_cast<T*>(tile);
+  __syncthreads();
+  values[threadIdx.x] = value;
+  __syncthreads();
+  if (threadIdx.x < kLanes) {
+    for (int other = threadIdx.x + kLanes; other < kThreads; other += kLanes) value = fold(value, values[other]);
+    values[threadIdx.x] = value;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0)
+    for (int other = 1; other < kLanes; ++other) value = fold(value, values[other]);
+  return value;
+}
+
+// No transform. A thread takes several points.
+template <class Phase, class Context>
+DEVICE void pointwise(const Context& context, const Task& task) {
+  typename Phase::Totals totals;
+#pragma unroll
+  for (int round = 0; round < Phase::kRounds; ++round) {
+    const Phase phase(context, task, round * Phase::kThreads + threadIdx.x);
+    if (phase.exists) phase.point(0, nullptr, nullptr, totals);
+  }
+  totals.store(context, task);
+}
+
+// A block transforms one field, which it reads or computes as it loads.
+template <class Phase, class Context>
+DEVICE void by_field(const Context& context, const Task& task) {
+  typedef typename Phase::Out Line;
+  const Worker<Line> worker;
+  const Phase phase(context, task, worker.line);
+  Complex v[Line::kValues];
+  phase.load([&](auto get) { load_line(worker, v, context.constants, get); });
+  transform_line<Line, Phase::kBusy>(worker, v, context.constants);
+  if (phase.exists) store_line(worker, v, context.constants, [&](unsigned k, Complex z) { phase.write(phase.field, k, z); });
+}
+
+template <int kFirst, class Phase, class Line>
+DEVICE void transform_incoming(const Phase& phase, const Worker<Line>& worker, Complex* v, const Complex* constants) {
+  constexpr int kFields = Phase::kIn - kFirst < Phase::kTogether ? Phase::kIn - kFirst : Phase::kTogether;
+  Stage<Line, 0>::inputs(worker, [&](int r, unsigned i) {
+#pragma unroll
+    for (int field = kFirst; field < kFirst + kFields; ++field) {
+      const auto get = [&](unsigned k) { return phase.read(field, k); };
+      v[field * Line::kValues + r] = oriented<Line>(fft_input<Line>(constants, get, i));
+    }
+  });
+  transform_line<Line, Phase::kBusy || kFirst != 0, kFields>(worker, v + kFirst * Line::kValues, constants);
+  if constexpr (kFirst + kFields < Phase::kIn) transform_incoming<kFirst + kFields>(phase, worker, v, constants);
+}
+
+template <int kFirst, class Phase, class Line>
+DEVICE void transform_outgoing(const Phase& phase, const Worker<Line>& worker, Complex* v, const Complex* constants) {
+  constexpr int kFields = Phase::kOut - kFirst < Phase::kTogether ? Phase::kOut - kFirst : Phase::kTogether;
+  transform_line<Line, true, kFields>(worker, v + kFirst * Line::kValues, constants);
+  if (phase.exists) {
+#pragma unroll
+    for (int field = kFirst; field < kFirst + kFields; ++field) {
+      const auto put = [&](unsigned k, Complex z) { phase.write(field, k, z); };
+      store_line(worker.beyond(field - kFirst), v + field * Line::kValues, constants, put);
+    }
+  }
+  if constexpr (kFirst + kFields < Phase::kOut) transform_outgoing<kFirst + kFields>(phase, worker, v, constants);
+}
+
+// A thread holds the same points of all fields. The radices of `Out` are those of `In` reversed, so these are the very
+// points that it needs next.
+template <class Phase, class Context>
+DEVICE void in_registers(const Context& context, const Task& task) {
+  typedef typename Phase::In In;
+  typedef typename Phase::Out Out;
+  constexpr int kIn = Phase::kIn, kOut = Phase::kOut, kFields = kIn > kOut ? kIn : kOut;
+  const Worker<In> worker;
+  const Phase phase(context, task, worker.line);
+  typename Phase::Totals totals;
+  Complex v[kFields * In::kValues];
+  transform_incoming<0>(phase, worker, v, context.constants);
+  Stage<In, In::kStages - 1>::outputs(worker, [&](int r, unsigned k) {
+    const bool is_kept = In::kInverseFft || In::kDropFrom == In::kDropTo || k < In::kDropFrom || k >= In::kDropTo;
+    const bool is_stored = is_kept || (In::kZeroNyquist && k == In::kDropFrom);
+    Complex in[kIn], out[kFields] = {};
+#pragma unroll
+    for (int field = 0; field < kIn; ++field) in[field] = is_kept ? oriented<In>(v[field * In::kValues + r]) : Complex{};
+    // A line that does not exist stands on one that does, which it may read.
+    if (is_stored && (phase.exists || !Phase::kHasSinks))
+      phase.point(In::kInverseFft || k < In::kDropTo ? k : k - In::kShift, in, out, totals);
+#pragma unroll
+    for (int field = 0; field < kOut; ++field) v[field * In::kValues + r] = is_kept ? oriented<Out>(out[field]) : Complex{};
+  });
+  if constexpr (kOut > 0) transform_outgoing<0>(phase, Worker<Out>(), v, context.constants);
+  totals.store(context, task);
+}
+
+// Each field has threads and a tile of its own. All threads then share the points, which they find in those tiles.
+template <class Phase, class Context>
+DEVICE void in_shared_memory(const Context& context, const Task& task) {
+  typedef typename Phase::In In;
+  typedef typename Phase::Out Out;
+  constexpr int kIn = Phase::kIn, kOut = Phase::kOut, kFields = kIn > kOut ? kIn : kOut;
+  constexpr unsigned kGroup = In::kLines * In::kThreads;
+  constexpr int kApart = kIn > 0 && In::kStore != kPlain ? kFields : 0;  // from FFT results that are still to be read
+  const unsigned field = threadIdx.x / kGroup, thread = threadIdx.x % kGroup;
+  const Worker<In> points = Worker<In>(thread).beyond(kApart);
+  const Phase phase(context, task, points.line);
+  typename Phase::Totals totals;
+  Complex v[In::kValues];
+  if constexpr (kIn > 0) {
+    const Worker<In> worker = Worker<In>(field < kIn || !In::kHasIdleThreads ? thread : kGroup).beyond(field);
+    load_line(worker, v, context.constants, [&](unsigned i) { return phase.read(field, i); });
+    transform_line<In, Phase::kBusy>(worker, v, context.constants);
+    if (!kApart) __syncthreads();
+    store_line(worker, v, context.constants, [&](unsigned k, Complex z) { tile[points.beyond(field).slot(k)] = z; });
+  }
+  if (kIn > 0 || Phase::kBusy) __syncthreads();
+  if (phase.exists && field < kFields) {
+#pragma unroll Phase::kRounds
+    for (unsigned k = points.number + field * In::kThreads; k < Phase::kPoints; k += kFields * In::kThreads) {
+      Complex in[kFields], out[kFields];
+#pragma unroll
+      for (int f = 0; f < kIn; ++f) in[f] = tile[points.beyond(f).slot(k)];
+      phase.point(k, in, out, totals);
+#pragma unroll
+      for (int f = 0; f < kOut; ++f) tile[points.beyond(f).slot(k)] = out[f];
+    }
+  }
+  if constexpr (kOut > 0) {
+    const Worker<Out> worker = Worker<Out>(field < kOut || !Out::kHasIdleThreads ? thread : kGroup).beyond(field);
+    __syncthreads();
+    load_line(worker, v, context.constants, [&](unsigned k) { return tile[points.beyond(field).slot(k)]; });
+    transform_line<Out, true>(worker, v, context.constants);
+    if (phase.exists) store_line(worker, v, context.constants, [&](unsigned k, Complex z) { phase.write(field, k, z); });
+  }
+  totals.store(context, task);
+}

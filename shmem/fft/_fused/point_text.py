@@ -1,0 +1,110 @@
+"""A turn's work for one point as C++ statements, with the functions of numbers.h and complex.h."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from shmem.fft._fused.graph import Graph
+from shmem.fft._fused.operations import C_TYPES
+from shmem.fft._fused.turns import Turn
+from shmem.fft._planning.views import View
+
+_EARLY_LOADS = 32  # up to which all come first, so that they are in flight together
+
+
+def c_type(dtype: np.dtype[Any]) -> str:
+    return C_TYPES[dtype.str[1:]]
+
+
+def literal(value: object, dtype: np.dtype[Any]) -> str:
+    """By its bits, which spell NaN and the infinities too."""
+    number = np.array(value, dtype)
+    if dtype.kind == "c":
+        return f"np::pair_({literal(number.real, number.real.dtype)}, {literal(number.imag, number.real.dtype)})"
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    return f"np::reinterpret<{c_type(dtype)}>(({c_type(unsigned)}){int(number.view(unsigned)):#x}ull)"
+
+
+class Site(Protocol):
+    """Where a phase finds what a point needs."""
+
+    is_paired: bool
+    """Two real points pass as one complex number."""
+
+    def scalar(self, number: int, dtype: np.dtype[Any]) -> str: ...
+
+    def element(self, view: View, half: int | None) -> str:
+        """A pointer to the point, or to one of a pair. With no half, to a `Pair`."""
+
+    def lies_in_pairs(self, view: View) -> bool: ...
+
+    def streams(self, view: View) -> bool:
+        """Whether each element is touched once."""
+
+
+class Point:
+    """The statements so far. `field` reads an incoming one as a `Complex`, and `scale` is its factor or None."""
+
+    def __init__(self, graph: Graph, turn: Turn, site: Site, field: Callable[[int], str], scale: str | None) -> None:
+        self._graph, self._turn, self._site, self._field, self._scale = graph, turn, site, field, scale
+        self._halves = range(1 + site.is_paired)
+        self._known: set[int] = set()
+        self.lines: list[str] = []
+
+    def names(self, node: int) -> list[str]:
+        """Its value at each point, which is computed now if that has not been done."""
+        is_given = lambda number: number in self._known or self._turn.is_given(number)  # noqa: E731
+        for number in self._graph.needed([node], is_given):
+            if number not in self._known:
+                self._known.add(number)
+                kind, values = c_type(self._graph.nodes[number].dtype), self._values(number)
+                self.lines += (f"const {kind} v{number}_{half} = {values[half]};" for half in self._halves)
+        return [f"v{node}_{half}" for half in self._halves]
+
+    def load_early(self, roots: Sequence[int]) -> None:
+        given = list(filter(self._turn.is_given, self._graph.needed(roots, self._turn.is_given)))
+        for node in given if len(given) <= _EARLY_LOADS else ():
+            self.names(node)
+
+    def _values(self, number: int) -> list[str]:
+        (operation, dtype, operands, attribute), site = self._graph.nodes[number], self._site
+        if number in self._turn.loads:
+            view = self._turn.loads[number]
+            load = "load_once({})" if site.streams(view) else "*{}"
+            if not site.lies_in_pairs(view):
+                return [load.format(site.element(view, half)) for half in self._halves]
+            self.lines.append(f"const Pair<{c_type(dtype)}> p{number} = {load.format(site.element(view, None))};")
+            return [f"p{number}.at[{half}]" for half in self._halves]
+        if number in self._turn.incoming:
+            value = self._field(self._turn.incoming.index(number))
+            self.lines.append(f"const Complex z{number} = {value}{f' * {self._scale}' if self._scale else ''};")
+            return (
+                [f"np::pair_(z{number}.re, z{number}.im)"] if dtype.kind == "c" else [f"z{number}.re", f"z{number}.im"]
+            )
+        if operation == "scalar":
+            return [site.scalar(attribute, dtype)] * 2
+        if operation == "constant":
+            return [literal(np.frombuffer(attribute, dtype)[0], dtype)] * 2
+        function = f"np::cast<{c_type(dtype)}>" if operation == "cast" else f"np::{operation}_"
+        return [f"{function}({', '.join(f'v{each}_{half}' for each in operands)})" for half in self._halves]
+
+    def as_field(self, node: int) -> str:
+        first, *second = self.names(node)
+        if self._graph.nodes[node].dtype.kind == "c":
+            return f"Complex{{{first}.re, {first}.im}}"
+        return f"Complex{{{first}, {second[0] if second else 0}}}"
+
+    def store(self, view: View, node: int) -> None:
+        site, names = self._site, self.names(node)
+        for old in (number for number, source in self._turn.loads.items() if source == view):
+            self.names(old)
+        store = "store_once({}, {});" if site.streams(view) else "*{} = {};"
+        if site.lies_in_pairs(view):
+            self.lines.append(
+                store.format(site.element(view, None), f"Pair<{c_type(view.dtype)}>{{{{{', '.join(names)}}}}}")
+            )
+        else:
+            self.lines += (store.format(site.element(view, half), name) for half, name in enumerate(names))

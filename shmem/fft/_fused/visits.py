@@ -1,0 +1,191 @@
+"""The way of a function's fields through the stages of a plan, and what each stage does when they visit it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from shmem.fft._fused.landings import Landing, Piece, Reach
+from shmem.fft._fused.tape import Shape
+from shmem.fft._fused.turns import Box, Sweep, Turn
+from shmem.fft._local.generated import source
+from shmem.fft._local.generated.source import Line, Target
+from shmem.fft._local.generated.tiling import LINE_BYTES
+from shmem.fft._planning import routing, stages
+from shmem.fft._planning.problem import RFFT, Form, Transform, transformed
+from shmem.fft._planning.stages import Stage
+from shmem.fft._planning.steps import Recipe
+from shmem.fft._planning.views import View, equal_parts
+from shmem.layout._blocks import extents
+
+_ROUTED_ELEMENTS = 1 << 32  # in a field's block, up to which a kernel's table of pieces can count
+
+Side = View | list[Piece]
+"""Where the fields of a block lie. A view's first axis counts them."""
+
+
+class Leg(NamedTuple):
+    """A stage's transforms in one direction."""
+
+    transforms: Sequence[Transform]
+    before: Form
+    """Of all fields, which its first axis counts."""
+
+    @property
+    def after(self) -> Form:
+        return transformed(self.before, self.transforms)
+
+
+class Visit(NamedTuple):
+    """Work that a rank does slice by slice. It takes fields from `source`, and leaves fields in `result`."""
+
+    work: list[Leg | Turn]
+    source: Side | None = None
+    result: Side | None = None
+    is_generated: bool = False
+    """Whether generated kernels can do all its transforms."""
+
+    @property
+    def whole_axes(self) -> set[int]:
+        return {t.axis for leg in self.work if isinstance(leg, Leg) for t in leg.transforms}
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Of the batch and the block, at each point of the work."""
+        forms = [form for each in self.work if isinstance(each, Leg) for form in (each.before, each.after)]
+        return [each.shape for each in self.work if isinstance(each, Turn)] + [form.shape[1:] for form in forms]
+
+    @property
+    def extent(self) -> Shape:
+        return tuple(map(max, zip(*self.shapes, strict=True)))
+
+
+class Crossing(NamedTuple):
+    """Fields pass from one stage to the next."""
+
+    landing: Landing
+    fields: int
+    inverse: bool
+
+
+class Way(NamedTuple):
+    """The same on all ranks."""
+
+    stages: Sequence[Stage]
+    generated: list[bool]
+    landings: list[Landing]
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.landings[-1].end if self.landings else 0
+
+
+def _lines(stage: Stage, norm: str) -> list[Line]:
+    dtypes = itertools.accumulate(stage.transforms, lambda dtype, t: t.result_dtype(dtype), initial=stage.before.dtype)
+    return [Line(transform, dtype, norm) for transform, dtype in zip(stage.transforms, dtypes, strict=False)]
+
+
+def _without_nyquist(path: Sequence[Stage]) -> Sequence[Stage]:
+    """A halved last axis that no stage splits need not carry its dropped Nyquist mode. Rows then fill their tiles."""
+    first = path[0].transforms[0] if path[0].transforms else None
+    is_whole = all(isinstance(stage.cut, tuple) and stage.cut[-1] == 1 for stage in path)
+    if not (first and (first.kind, first.axis) == (RFFT, -1) and first.nyquist and is_whole and len(path) > 1):
+        return path
+    form, shorter = path[0].before, []
+    for stage in path:
+        transforms = tuple(t._replace(modes=t.modes - 1) if t == first else t for t in stage.transforms)
+        shorter.append(Stage(stage.cut, transforms, form, form := transformed(form, transforms)))
+    return shorter
+
+
+def way_of(
+    path: Sequence[Stage],
+    leading: Shape,
+    recipe: Recipe,
+    norm: str,
+    target: Target | None,
+    cliques: object,
+    on_gpu: bool,
+) -> Way:
+    """`leading` has the most fields of any sweep, and the batch. Without a `target` no kernels are generated."""
+    if len(path) == 1 and len(path[0].transforms) == len(path[0].before.shape):
+        path = stages.halves(path[0])
+    library_axes = recipe.kernels.library_axes if recipe.kernels else ()
+
+    def has_kernel(line: Line) -> bool:
+        return bool(target and line.transform.axis not in library_axes and source.design("one_axis", (line,), target))
+
+    generated = [target is not None and all(map(has_kernel, _lines(stage, norm))) for stage in path]
+    path = _without_nyquist(path) if all(generated) else path
+    way = Way(path, generated, [])
+    for before, after, is_generated in zip(path, path[1:], generated[1:], strict=False) if leading[0] else ():
+        reach: Reach = "direct"
+        turned, line = None, next(iter(_lines(after, norm)), None)
+        if before.cut is after.cut:
+            reach = "own" if all(generated) else "none"
+        elif on_gpu:
+            turned = routing.turned_axes(before.cut, after.cut)
+            elements = (
+                math.prod(leading[1:])
+                * 2
+                * max(math.prod(stages.largest(s.cut, before.after).shape) for s in (before, after))
+            )
+            if (
+                not (target and is_generated and turned and line and line.transform.axis == turned[1])
+                or line.is_halved
+                or elements >= _ROUTED_ELEMENTS
+            ):
+                reach, turned = "none", None
+            elif line.across:  # links are slow for less than a cache line
+                kernel = source.design("one_axis", (line,), target)
+                reach = "direct" if kernel and kernel.tilings[0].lines * line.dtype.itemsize >= LINE_BYTES else "own"
+        reach = "own" if reach == "direct" and recipe.via else reach
+        way.landings.append(Landing(before, after, leading, way.workspace_bytes, reach, turned, cliques))
+    return way
+
+
+def itinerary(
+    way: Way, rank: int, batch: Shape, sweeps: Sequence[Sweep], turns: Sequence[Turn]
+) -> Iterator[Visit | Crossing | None]:
+    """All that this rank does, in order. None is a fence, in place of a sweep with no fields."""
+    visit = Visit(list(turns[:1]))
+    for (inverse, transforms), turn in zip(sweeps, turns[1:], strict=False):
+        numbers = range(len(way.stages))[:: -1 if inverse else 1]
+        for number, following in itertools.zip_longest(numbers, numbers[1:]) if transforms else ():
+            stage = way.stages[number].reversed() if inverse else way.stages[number]
+            block = extents(stages.blocks_of(stage.cut, stage.before.shape).block_of(rank))
+            if stage.transforms:
+                visit.work.append(Leg(stage.transforms, Form((len(transforms), *batch, *block), stage.before.dtype)))
+            visit = visit._replace(is_generated=way.generated[number])
+            if following is not None:
+                landing = way.landings[min(number, following)]
+                sides = landing.view(rank), landing.other_side(rank)
+                yield visit._replace(result=sides[inverse])
+                yield Crossing(landing, len(transforms), inverse)
+                visit = Visit([], sides[not inverse])
+        if not transforms:
+            yield from (visit, None)
+            visit = Visit([])
+        visit.work.append(turn)
+    yield visit
+    yield from (Visit([turn]) for turn in turns[len(sweeps) + 1 :])
+
+
+def slice_steps(shape: Shape, whole_axes: set[int], elements: int, row_multiple: int = 1) -> Shape:
+    """The shape of slices of about so many elements. What the whole axes leave goes to the innermost others."""
+    steps = list(shape)
+    room = max(elements // math.prod(shape[axis] for axis in whole_axes), 1)
+    for axis in range(-1, -len(shape) - 1, -1):
+        if axis not in whole_axes:
+            step = len(equal_parts(shape[axis], max(round(shape[axis] / room), 1))[0])
+            multiple = row_multiple if axis == -1 else 1
+            steps[axis] = min(-(-step // multiple) * multiple, shape[axis])
+            room = max(room // steps[axis], 1)
+    return tuple(steps)
+
+
+def boxes(shape: Shape, steps: Shape) -> Iterator[Box]:
+    cuts = [[range(at, min(at + step, n)) for at in range(0, n, step)] for n, step in zip(shape, steps, strict=True)]
+    return itertools.product(*cuts)

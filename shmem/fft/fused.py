@@ -1,0 +1,103 @@
+"""The public fused function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+
+import numpy as np
+
+from shmem._engine import entry
+from shmem._engine.entry import Call
+from shmem._protocol.signature import Op
+from shmem._waiting.progress import Steps
+from shmem.fft._fused import calls
+from shmem.fft._fused.refusals import refusal
+from shmem.fft._fused.stand_in import StandIn
+from shmem.fft._fused.trace import Trace
+
+if TYPE_CHECKING:
+    from shmem.fft.plan import Plan
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class Fused(Generic[Parameters, Result]):
+    """A function whose transforms and pointwise work run as a few kernels. `Plan.fuse` makes one.
+
+    A call returns what the function would, to rounding, and changes its arguments as the function would. It is
+    collective, and runs on the current stream.
+    """
+
+    def __init__(self, plan: Plan, function: Callable[Parameters, Result]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._plan, self._function = plan, function
+        self._report: object = "not called yet"
+
+    def __repr__(self) -> str:
+        return f"fused {getattr(self._function, '__qualname__', self._function)} on {self._plan}"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """In a class it binds like the function."""
+        return self if instance is None else MethodType(self, instance)
+
+    def report(self) -> str:
+        """Describe the last call on this rank: its kernels, the bytes that they moved, and its memory. Not collective.
+
+        Returns
+        -------
+        str
+        """
+        return f"{self}: {self._report}"
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        plan, state = self._plan, self._plan._state
+        if (outer := state.trace()) is not None:
+            if outer.plan is not plan:
+                raise refusal("call a fused function of another plan")
+            return self._function(*args, **kwargs)
+        try:
+            trace = Trace(state.backend, plan._open().ends, plan)
+            returned = self._record(trace, args, kwargs)
+        except Exception as error:
+            entry.run(state, Op.FUSED, None, functools.partial(_fail, error))  # which tells the other ranks
+            raise
+
+        def prepare(call: Call) -> Steps[Any]:
+            return calls.prepare_function(plan._open(), call, trace, returned)
+
+        result: Result = plan._run(Op.FUSED, None, prepare)
+        self._report = trace.report
+        return result
+
+    def _record(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """Runs the function on stand-ins."""
+
+        def take(name: str, value: Any) -> Any:
+            if type(value) is StandIn:
+                return trace.operand(value)
+            is_array = hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic)
+            return trace.array(value, name) if is_array else value
+
+        positional = [
+            calls.rebuilt(value, functools.partial(take, f"argument {n + 1}")) for n, value in enumerate(args)
+        ]
+        named = {
+            name: calls.rebuilt(value, functools.partial(take, f"argument {name}")) for name, value in kwargs.items()
+        }
+        state = self._plan._state
+        try:
+            state.set_trace(trace)
+            return calls.rebuilt(self._function(*positional, **named), trace.deliver)
+        except ValueError as error:
+            raise trace.locks.explain(error) from error.__cause__
+        finally:
+            state.set_trace(None)
+            trace.close()
+
+
+def _fail(error: Exception, call: Call) -> Steps[None]:
+    raise error
