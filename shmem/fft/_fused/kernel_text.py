@@ -63,10 +63,12 @@ class Access(NamedTuple):
     """The fields that a phase reads or writes."""
 
     view: View
+    row: int
+    """Their length along the last axis. A turn may have a further point there, at which they count as zero."""
     slot_bytes: int = 0
     """If it is not 0, the view is that of one slice in a slot of the temporaries."""
     route: Route | None = None
-    """If there is one, the view gives only the shape and the dtype."""
+    """If there is one, the view gives only the dtype."""
 
 
 class Placed(NamedTuple):
@@ -75,6 +77,8 @@ class Placed(NamedTuple):
     result: Access | None
     steps: Shape
     """The shape of a slice."""
+    counts: Shape
+    """Of the slices along each axis."""
     partials: list[Address]
     """For each of its totals, where the blocks leave theirs."""
 
@@ -242,28 +246,28 @@ class _PhaseText:
 
     def _place(self) -> str:
         """The members that say where a thread is, and the constructor."""
-        phase, placed, lines = self._phase, self.placed, ["unsigned tile = task.tile, slice = task.slice;"]
+        phase, placed, lines = self._phase, self.placed, ["[[maybe_unused]] unsigned rest = task.number, slice = task.slice;"]
         if phase.form == "by_field" and phase.outgoing:
             fields = phase.outgoing.before.shape[0]
             if self._turn:  # the blocks of one tile run together, and find each other's arrays in the cache
-                lines.append(f"field = tile % {fields}, tile /= {fields};")
+                lines.append(f"field = rest % {fields}, rest /= {fields};")
             else:
                 each = self._size("tiles of a field", self.tiles // fields)
-                lines.append(f"field = tile / {each}, tile %= {each};")
-        lines.append(f"unsigned number = tile * {placed.lines(self._rounds)} + line;")
+                lines.append(f"field = rest / {each}, rest %= {each};")
+        lines.append(f"unsigned number = rest * {placed.lines(self._rounds)} + line;")
         for axis in reversed(self._axes):
             length, step, last = phase.shape[axis], placed.steps[axis], axis == len(placed.steps) - 1
             pitch = self._size(("pitch", axis), placed.pitch if last else step)
             lines.append(f"in{axis} = number % {pitch}, number /= {pitch};")
             size, start = self._size(("step", axis), step), "0"
-            if step < length:
-                count = self._size(("slices", axis), -(-length // step))
+            if placed.counts[axis] > 1:
+                count = self._size(("slices", axis), placed.counts[axis])
                 lines.append(f"const unsigned start{axis} = slice % {count} * {size};\nslice /= {count};")
                 start = f"start{axis}"
             lines.append(f"at{axis} = {start} + in{axis};")
             check = f"in{axis} >= {size} || at{axis} >= {self._size(('length', axis), length)}"
-            lines.append(f"if ({check}) exists = false, in{axis} = 0, at{axis} = {start};")
-        lines.append("exists &= number == 0;\n(void)slice;")
+            lines.append(f"if ({check}) exists = false, in{axis} = at{axis} = 0;")
+        lines.append("exists &= number == 0;")
         indices = "".join(f", in{axis}, at{axis}" for axis in self._axes)
         members = f"const Context& c;\nunsigned slot, field = 0{indices};\nbool exists = true;\n"
         head = f"DEVICE Phase{self._number}(const Context& c, const Task& task, unsigned line) : c(c), slot(task.slot)"
@@ -301,9 +305,9 @@ class _PhaseText:
             pointer = f"({kind}*){kernel.address(view.area, view.offset)} + ({offset})"
             pointer += f" + {self._times('f', (key, 'field'), field)} + {self._times('i', (key, 'step'), step)}"
         manner, last = "shared" if access.slot_bytes else "once", len(view.shape) - 2
-        if not access.slot_bytes and last != self._axis and view.shape[-1] < self._phase.shape[-1]:
+        if last != self._axis and access.row < self._phase.shape[-1]:
             lines.append(
-                f"if (at{last} >= {self._size((name, 'kept'), view.shape[-1])}) return{' {}' * (name == 'read')};"
+                f"if (at{last} >= {self._size((name, 'row'), access.row)}) return{' {}' * (name == 'read')};"
             )
         if name == "read":
             return _block(
@@ -337,7 +341,7 @@ class _PhaseText:
 
     def streams(self, view: View) -> bool:
         is_shared = self._phase.form == "by_field" and self._turn is not None and len(self._turn.outgoing) > 1
-        return view.shape == self._phase.shape and not is_shared and self.is_paired == self.lies_in_pairs(view)
+        return self._turn is not None and view.shape == self._turn.shape and not is_shared and self.is_paired == self.lies_in_pairs(view)
 
     # The pointwise work
 
@@ -395,7 +399,7 @@ class _PhaseText:
             lines.append(
                 f"{name} = fold_block<kThreads>({name}, []({kind} a, {kind} b) {{ return np::{sink.fold}_(a, b); }});"
             )
-            place = f"(({kind}*){self._kernel.address(*partials)})[Index(task.slice) * {self.count} + task.tile]"
+            place = f"(({kind}*){self._kernel.address(*partials)})[Index(task.slice) * {self.count} + task.number]"
             lines.append(f"if (threadIdx.x == 0) {place} = {name};")
         return _block(
             "struct Totals", [*members, _block("DEVICE void store(const Context& c, const Task& task)", lines)], ";"

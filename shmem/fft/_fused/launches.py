@@ -141,16 +141,20 @@ class Launcher:
             steps = visits.slice_steps(extent, whole, points, LINE_BYTES // self.dtype.itemsize)
 
         def sliced(shape: Shape) -> Shape:
-            return tuple(shape[axis] if axis in whole else steps[axis] for axis in range(-len(steps), 0))
+            return tuple(shape[a] if steps[a] == extent[a] else steps[a] for a in range(-len(steps), 0))
 
         rooms, slot_bytes = {}, 0
         for home, form in forms.items():
             rooms[home] = padded(ROOM, slot_bytes, Form((form.shape[0], *sliced(form.shape)), form.dtype))
             slot_bytes = aligned(rooms[home].end)
-        accesses = [self._access(visit.source, phases[0]), *(Access(rooms[home], slot_bytes) for home in homes)]
-        accesses.append(self._access(visit.result, phases[-1]))
-        placed = [Placed(p, *accesses[n : n + 2], sliced(p.shape), []) for n, p in enumerate(phases)]  # type: ignore[call-arg]
-        return placed, math.prod(-(-n // step) for n, step in zip(extent, steps, strict=True)), slot_bytes
+        slots = [Access(rooms[home], forms[home].shape[-1], slot_bytes) for home in homes]
+        accesses = [self._access(visit.source, phases[0]), *slots, self._access(visit.result, phases[-1])]
+        counts = tuple(-(-n // step) for n, step in zip(extent, steps, strict=True))
+        placed = [
+            Placed(phase, source, result, sliced(phase.shape), counts, [])
+            for phase, (source, result) in zip(phases, itertools.pairwise(accesses), strict=True)
+        ]
+        return placed, math.prod(counts), slot_bytes
 
     def _take_partials(self, phases: Sequence[Placed], slices: int) -> None:
         for placed in phases:
@@ -161,15 +165,9 @@ class Launcher:
 
     def _access(self, side: Side | None, phase: Phase) -> Access | None:
         if not isinstance(side, list):
-            return side and Access(side)
+            return side and Access(side, side.shape[-1])
         assert phase.move
-        axis = phase.move.line.transform.axis
-        shape = (side[0].view.shape[0], *map(len, side[0].box))
-        return Access(
-            side[0].view._replace(shape=Form(shape, self.dtype).with_length(axis, side[-1].box[axis].stop).shape),
-            0,
-            self._route(side, axis),
-        )
+        return Access(side[0].view, side[-1].box[-1].stop, 0, self._route(side, phase.move.line.transform.axis))
 
     def _route(self, pieces: Sequence[Piece], axis: int) -> Route:
         table = np.zeros((max(piece.box[axis].stop for piece in pieces), 2), np.int64)

@@ -56,6 +56,13 @@ class Operand(NamedTuple):
         return Operand(shape, c_strides(shape, dtype.itemsize), dtype)
 
 
+def view_of(graph: Graph, operands: Sequence[Operand], slot: Slot) -> View:
+    shape, strides, dtype, _ = operands[slot.array]
+    steps = tuple(0 if axis is None or shape[axis] == 1 else strides[axis] for axis in graph.axes_of(shape))
+    offset = sum(index * stride for index, stride in zip(slot.position, strides, strict=False))
+    return View(FIRST_ARRAY + slot.array, offset, graph.domain_of(shape), steps, dtype)
+
+
 class FusedProgram(Program):
     """Its further arrays are the call's, and then the words of the call's scalars in place of addresses."""
 
@@ -84,12 +91,6 @@ class _Builder:
         self.launcher: Launcher | None = None
         self.steps: list[Crossing | Launch | slices.Step | None] = []
 
-    def view_of(self, slot: Slot) -> View:
-        shape, strides, dtype, _ = self._operands[slot.array]
-        steps = tuple(0 if axis is None or shape[axis] == 1 else strides[axis] for axis in self._graph.axes_of(shape))
-        offset = sum(index * stride for index, stride in zip(slot.position, strides, strict=False))
-        return View(FIRST_ARRAY + slot.array, offset, self._graph.domain_of(shape), steps, dtype)
-
     def temporary(self, form: Form) -> View:
         view = dense(KEPT, self._kept_bytes, form)
         self._kept_bytes = aligned(view.end + 1)
@@ -106,7 +107,7 @@ class _Builder:
         scales = {
             inverse: self._library.missing_scale([t._replace(inverse=inverse) for t in forward]) for inverse in shapes
         }
-        turns = turns_of(graph, timetable, shapes, scales, self.view_of, self.temporary)
+        turns = turns_of(graph, timetable, shapes, scales, functools.partial(view_of, graph, self._operands), self.temporary)
         if backend.cupy:
             self.launcher = Launcher(
                 graph,

@@ -75,7 +75,10 @@ class Phase(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the batch and the block."""
-        return self.turn.shape if self.turn else self.outgoing.before.shape[1:]  # type: ignore[union-attr]
+        if self.form == "by_field" and self.outgoing:
+            return self.outgoing.before.shape[1:]
+        assert self.turn
+        return self.turn.shape
 
     def __str__(self) -> str:
         def named(move: Move | None) -> list[str]:

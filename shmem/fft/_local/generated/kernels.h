@@ -73,7 +73,7 @@ DEVICE void two_axes(const Arrays& arrays, const Launch& launch) {
   Complex* const room = launch.slots + task.slot * launch.slot_elements;
   if (task.exists && task.phase == 0) {
     const Worker<First> worker;
-    const Position position = position_of(worker, one, task.slice * tiles[0] + task.tile);
+    const Position position = position_of(worker, one, task.slice * tiles[0] + task.number);
     Complex v[First::kValues], *const line = room + position.index[0] * one.result.stride[0];
     load_from_source(worker, v, arrays, one, position);
     transform_line<First, true>(worker, v, arrays.constants);
@@ -81,7 +81,7 @@ DEVICE void two_axes(const Arrays& arrays, const Launch& launch) {
     if (position.exists) store_line(worker, v, arrays.constants, [&](unsigned k, Complex z) { line[k * step] = z; });
   } else if (task.exists) {
     const Worker<Second> worker;
-    const Position position = position_of(worker, two, task.slice * tiles[1] + task.tile);
+    const Position position = position_of(worker, two, task.slice * tiles[1] + task.number);
     Complex v[Second::kValues], *const line = room + position.index[0] * two.source.stride[0];
     const int step = Second::kAcross ? two.source.step : 1;
     load_line(worker, v, arrays.constants, [&](unsigned i) { return read_shared(line + i * step); });

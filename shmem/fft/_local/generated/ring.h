@@ -8,7 +8,7 @@ struct Ring {
 
 // What a block does: one tile of one phase.
 struct Task {
-  unsigned phase, slice, slot, tile;
+  unsigned phase, slice, slot, number;
   bool exists;
 };
 

@@ -107,6 +107,7 @@ def _threads_of_line(
         excess = max(per_line * width - (threads or _USUAL_THREADS), 0) if width > 1 else 0
         return not reads_sectors, len(radices), excess, -per_line
 
+    values = max(values, _FEWEST_VALUES)
     most = max(values, 20 if itemsize == 8 else 12)
     for counts in range(_FEWEST_VALUES, values + 1), range(values + 1, most + 1):
         choices = (_stages(length, count) for count in counts)

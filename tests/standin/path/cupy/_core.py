@@ -38,6 +38,11 @@ def _dummy(value):
     return np.zeros_like(value.raw) if isinstance(value, ndarray) else value
 
 
+def _is_foreign(value):
+    """CuPy leaves an operation to an operand that overrides NumPy's ufuncs, and that it does not know."""
+    return hasattr(type(value), "__array_ufunc__") and not isinstance(value, ndarray | np.ndarray)
+
+
 def _like(sample):
     """A new array, with the order in memory that NumPy chose."""
     sample = np.asarray(sample)
@@ -58,6 +63,8 @@ def queued(function):
     """The function as a kernel. A trial on zeros tells the shapes and dtypes of its results."""
 
     def launch(*arguments, **options):
+        if any(map(_is_foreign, arguments)):
+            return NotImplemented
         raw_arguments, raw_options = _each((arguments, options), _raw)
         with np.errstate(all="ignore"):
             sample = function(*_each(arguments, _dummy), **_each(options, _dummy))
@@ -165,7 +172,8 @@ class ndarray:
         import cupy
 
         ours = getattr(cupy.fft if "fft" in function.__module__ else cupy, function.__name__, None)
-        return ours(*arguments, **options) if ours else NotImplemented
+        is_known = all(issubclass(kind, ndarray | np.ndarray) for kind in kinds)
+        return ours(*arguments, **options) if ours and is_known else NotImplemented
 
     def __len__(self):
         return len(self.raw)
@@ -183,6 +191,8 @@ class ndarray:
     def __setitem__(self, key, value):
         if isinstance(value, np.ndarray) and value.ndim:
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
+        if _is_foreign(value):
+            raise TypeError(f"Unsupported type {type(value)}")
         key = _index(key)
         masked = any(isinstance(part, ndarray) and part.dtype == bool for part in key)
         if masked and isinstance(value, ndarray):
@@ -216,6 +226,8 @@ def from_dlpack(producer):
 def _add_members():
     def in_place(function):
         def method(self, other):
+            if _is_foreign(other):
+                return function(self.raw, other)
             queued(lambda a, b: function(a, b) is None or None)(self, other)
             return self
 

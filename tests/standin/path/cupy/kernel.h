@@ -111,7 +111,7 @@ void call(void (*kernel)(Parameters...)) {
 }
 
 template <class... Parameters>
-const int* sizes(void (*)(Parameters...)) {
+static const int* sizes(void (*)(Parameters...)) {  // or all kernels with a struct of one name would share `found`
   static const int found[] = {sizeof(Parameters)..., 0};
   return found;
 }
