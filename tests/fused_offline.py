@@ -42,9 +42,9 @@ def kernels_of(function, shape, dtype, modes, arguments, target, *, grid=None, k
     given = [trace.new_array(None, "", (*leading, *ends[at][0].shape), ends[at][1]) for at, leading in arguments]
     trace.deliver(function(plan, *given))
 
-    graph = graph_of(trace.tape, list(trace.results), len(shape))
+    graph = graph_of(trace.entries, list(trace.results), len(shape))
     timetable = timetable_of(graph)
-    forms = [(entry[3], np.dtype(entry[4])) for entry in trace.tape if entry[0] == "array"] + [*trace.results.values()]
+    forms = [(entry[3], np.dtype(entry[4])) for entry in trace.entries if entry[0] == "array"] + [*trace.results.values()]
     operands = [Operand.new(*form) for form in forms]
     shapes = {inverse: (*graph.batch, *ends["input" if inverse else "output"][0].shape) for inverse in (False, True)}
     views = lambda slot: view_of(graph, operands, slot), lambda form: dense(KEPT, 0, form)

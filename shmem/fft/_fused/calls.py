@@ -66,13 +66,13 @@ def _build(
         raise UnsupportedError("graph capture needs one earlier call that did the same, outside the capture")
     state, problem, library = call.state, implementation.problem, implementation.library
     results = list(trace.results)
-    graph = graph_of(trace.tape, results, trace.block_axes)
+    graph = graph_of(trace.entries, results, trace.block_axes)
     timetable = timetable_of(graph)
     counts = [(sweep.inverse, len(sweep.transforms)) for sweep in timetable.sweeps]
     if detail is None:
-        deeds = fingerprint(_deeds(trace.tape, trace.block_axes), results)
+        deeds = fingerprint(_deeds(trace.entries, trace.block_axes), results)
         transforms = sum(count for _, count in counts)
-        detail = f"a function of {len(trace.tape)} operations and {transforms} transforms (variant {deeds:016x})"
+        detail = f"a function of {len(trace.entries)} operations and {transforms} transforms (variant {deeds:016x})"
     detail += f" to {implementation.name}"
     signature = Signature(
         call.op, dtype_code(problem.dtype), math.prod(problem.shape), fingerprint(detail, counts, graph.batch)
@@ -184,13 +184,13 @@ def _prepare(
     layouts = [(None if b.shape.contiguous else b.array.strides, b.array.shape, b.pointer % 16) for b in buffers]
 
     def build() -> FusedProgram:
-        shapes = [entry[3] for entry in trace.tape if entry[0] == "array"] + [
+        shapes = [entry[3] for entry in trace.entries if entry[0] == "array"] + [
             shape for shape, _ in trace.results.values()
         ]
         return _build(implementation, call, trace, list(map(_operand, buffers, shapes)), detail)
 
     try:
-        key = int(call.op), trace.tape, list(new), layouts
+        key = int(call.op), trace.entries, list(new), layouts
         program = call.compiled(key, build, implementation.fused)
     except _LacksWorkspace as lack:
         return implementation.reserve(call, lack.nbytes, lack.signature, lack.detail)

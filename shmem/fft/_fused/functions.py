@@ -202,16 +202,20 @@ def _modf(trace: Trace, x: Any) -> tuple[Any, Any]:
 # Along leading axes
 
 
-def _join(trace: Trace, name: str, arrays: Iterable[object], axis: int | None, out: object, dtype: Any) -> Any:
-    values, is_new = [trace.stand_in(a) for a in arrays], name == "stack"
-    first = values[0].shape
-    axis = _leading_axis(trace, axis, len(first) + is_new, f"np.{name}")
-    shapes = [(*v.shape[:axis], 1, *v.shape[axis:]) if is_new else v.shape for v in values]
+@functools.lru_cache(maxsize=256)
+def _joined(name: str, axis: int, *given: Shape) -> Shape:
+    shapes = [(*shape[:axis], 1, *shape[axis:]) if name == "stack" else shape for shape in given]
     if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
-        raise ValueError(f"np.{name} cannot join arrays of the shapes {[value.shape for value in values]}")
-    shape = *first[:axis], sum(each[axis] for each in shapes), *shapes[0][axis + 1 :]
+        raise ValueError(f"np.{name} cannot join arrays of the shapes {list(given)}")
+    return *shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :]
+
+
+def _join(trace: Trace, name: str, arrays: Iterable[object], axis: int | None, out: object, dtype: Any) -> Any:
+    values = list(map(trace.stand_in, arrays))
+    axis = _leading_axis(trace, axis, len(values[0].shape) + (name == "stack"), name)
+    shape = _joined(name, axis, *[value.shape for value in values])
     dtype = trace.common_dtype(values) if dtype is None else checked(dtype)
-    return _into(trace, out, trace.record(name, axis, tuple(value.number for value in values), shape, dtype))
+    return _into(trace, out, trace.record(name, axis, tuple([value.number for value in values]), shape, dtype))
 
 
 @_numpy("stack")
@@ -326,23 +330,31 @@ def _cross(trace: Trace, a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc
 # Reductions
 
 
+@functools.lru_cache(maxsize=256)
+def _reduced(shape: Shape, axis: Any, keepdims: bool, block_axes: int) -> tuple[Shape, Shape, int, bool]:
+    """The result's shape, the leading axes that are folded, the number of the others, and whether any is empty."""
+    axes = range(len(shape)) if axis is None else sorted({_axis(n, len(shape)) for n in _as_shape(axis)})
+    result = tuple(1 if n in axes else length for n, length in enumerate(shape) if keepdims or n not in axes)
+    leading = tuple(n for n in axes if n < len(shape) - block_axes)
+    return result, leading, len(axes) - len(leading), any(shape[n] == 0 for n in axes)
+
+
 def _reduce(
     trace: Trace, name: str, ufunc: str, a: StandIn, axis: Any, out: Any, keepdims: bool, initial: Any, dtype: Any
 ) -> Any:
-    number, leading = trace.operand(a).number, max(a.ndim - trace.block_axes, 0)
-    axes = tuple(range(a.ndim)) if axis is None else tuple(sorted({_axis(n, a.ndim) for n in _as_shape(axis)}))
-    if initial is None and ufunc in ("maximum", "minimum") and any(a.shape[n] == 0 for n in axes):
+    numbers = [trace.operand(a).number]
+    shape, leading, others, is_empty = _reduced(a.shape, axis, keepdims, trace.block_axes)
+    if initial is not None:
+        numbers.append(trace.number(initial := trace.operand(initial), dtype))
+    elif is_empty and ufunc in ("maximum", "minimum"):
         raise ValueError(f"{name} of an empty array needs initial=, and this rank's has the shape {a.shape}")
-    shape = tuple(1 if n in axes else length for n, length in enumerate(a.shape) if keepdims or n not in axes)
-    attribute = ufunc, tuple(n for n in axes if n < leading)
-    first = () if initial is None else (trace.number(trace.operand(initial), dtype),)
-    if axes == attribute[1] and a.ndim:
-        return _into(trace, out, trace.record("fold", attribute, (number, *first), shape, dtype))
-    if len(axes) - len(attribute[1]) < a.ndim - leading or name == "mean":
+    if a.shape and not others:
+        return _into(trace, out, trace.record("fold", (ufunc, leading), tuple(numbers), shape, dtype))
+    if others < min(a.ndim, trace.block_axes) or name == "mean":
         raise refusal(f"take a {name} along axes of the block, which is distributed. It can return the sum over all")
     if out is not None or type(initial) is StandIn:
         raise refusal(f"pass an array as out= or initial= of a {name} over the block. Return it as a result")
-    return trace.record("total", attribute, (number, *first), shape, dtype, TOTAL)
+    return trace.record("total", (ufunc, leading), tuple(numbers), shape, dtype, TOTAL)
 
 
 def _add_reductions() -> None:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from shmem.fft._fused.graph import Graph, identity
 from shmem.fft._fused.phases import Move, Phase, cost_of
-from shmem.fft._fused.point_text import Point, c_type, literal
+from shmem.fft._fused.point_text import Point, c_type, fetched_early, literal
 from shmem.fft._fused.tape import Shape
 from shmem.fft._local.generated import source
 from shmem.fft._local.generated.source import Line
@@ -28,7 +28,8 @@ TOTAL_THREADS = 1024
 
 _MOST_WORDS = 500  # of the 4 KiB that a kernel's arguments may take
 _SPARE_WORDS = 250  # up to which sizes and strides are arguments
-_POINTS_COST = 400  # the instructions that a thread of a pointwise phase should have to do
+_FETCHED_BYTES = {"pointwise": 192, "by_field": 192, "in_registers": 64, "in_shared_memory": 128}  # in a thread
+_ROUNDS_COST, _MOST_ROUNDS = 1000, 8
 
 
 class Scalar(NamedTuple):
@@ -94,9 +95,12 @@ class Placed(NamedTuple):
         padding = -row % tile.lines if tile and self.axis != len(self.steps) - 1 else 0
         return row + padding if 8 * padding <= row else row
 
-    def lines(self, rounds: int) -> int:
+    def lines(self, graph: Graph) -> int:
         """Of a tile. Each point of a pointwise phase counts as one."""
-        return self.phase.tile.lines if self.phase.tile else self.phase.threads * rounds
+        if self.phase.tile:
+            return self.phase.tile.lines
+        assert self.phase.turn
+        return self.phase.threads * rounds_of(graph, self.phase, self.phase.turn.roots)
 
 
 @functools.cache
@@ -193,10 +197,15 @@ def _block(head: str, lines: Sequence[str], end: str = "") -> str:
     return f"{head} {{\n{body}}}{end}\n"
 
 
-def rounds_of(graph: Graph, phase: Phase) -> int:
-    """The points that a thread should work on at once."""
-    turn = phase.turn
-    return min(max(_POINTS_COST // (cost_of(graph, turn, turn.roots) + 16), 1), 4) if turn else 1
+def rounds_of(graph: Graph, phase: Phase, roots: Sequence[int]) -> int:
+    """The points that a thread fetches for at once."""
+    assert phase.turn
+    early = fetched_early(graph, phase.turn, roots, with_fields=phase.form == "pointwise")
+    nbytes = sum(graph.nodes[node].dtype.itemsize for node in early) * (2 if phase.move and phase.move.line.is_halved else 1)
+    rounds = min(_FETCHED_BYTES[phase.form] // max(nbytes, 1), 32)
+    if phase.form in ("pointwise", "in_shared_memory"):  # which repeat their text for each
+        rounds = min(rounds, _ROUNDS_COST // (cost_of(graph, phase.turn, roots) + 16), _MOST_ROUNDS)
+    return max(rounds, 1)
 
 
 def tiles_of(graph: Graph, placed: Placed) -> int:
@@ -204,7 +213,7 @@ def tiles_of(graph: Graph, placed: Placed) -> int:
     lengths = [n for axis, n in enumerate((*placed.steps[:-1], placed.pitch)) if axis != placed.axis]
     phase = placed.phase
     fields = phase.outgoing.before.shape[0] if phase.form == "by_field" and phase.outgoing else 1
-    return -(-math.prod(lengths) // placed.lines(rounds_of(graph, phase))) * fields
+    return -(-math.prod(lengths) // placed.lines(graph)) * fields
 
 
 class _PhaseText:
@@ -214,7 +223,6 @@ class _PhaseText:
         self._kernel, self._number, self.placed, self._graph = kernel, number, placed, kernel.graph
         self._phase, self._turn, self._axis = placed.phase, placed.phase.turn, placed.axis
         self._axes = [axis for axis in range(len(placed.steps)) if axis != self._axis]
-        self._rounds = rounds_of(kernel.graph, placed.phase)
         self.is_paired = bool(self._turn and placed.phase.move and placed.phase.move.line.is_halved)
         self.tiles = tiles_of(kernel.graph, placed)
         self.count = self._size("tiles", self.tiles)
@@ -225,7 +233,7 @@ class _PhaseText:
     def text(self) -> str:
         phase, turn = self._phase, self._turn
         counts = (len(turn.incoming), len(turn.outgoing)) if turn else (0, 0)
-        numbers = {"kIn": counts[0], "kOut": counts[1], "kThreads": self._kernel.threads, "kRounds": self._rounds}
+        numbers = {"kIn": counts[0], "kOut": counts[1], "kThreads": self._kernel.threads}
         numbers |= {"kTogether": phase.together, "kBusy": self._kernel.is_ring}
         numbers["kHasSinks"] = bool(turn and (turn.stores or turn.totals))
         members = []
@@ -236,7 +244,7 @@ class _PhaseText:
             numbers["kPoints"] = phase.shape[move.line.transform.axis] // (1 + self.is_paired)
         members += (f"static constexpr int {name} = {int(value)};" for name, value in numbers.items())
         members += self._place(), self._access("read", self.placed.source), self._access("write", self.placed.result)
-        members += [self._load()] if phase.form == "by_field" else [self._totals(), self._point()]
+        members += [self._totals(), *self._works()] if turn else []
         return _block(f"struct Phase{self._number}", members, ";")
 
     def _line(self, move: Move, tile: Tiling, fields: int) -> str:
@@ -254,7 +262,7 @@ class _PhaseText:
             else:
                 each = self._size("tiles of a field", self.tiles // fields)
                 lines.append(f"field = rest / {each}, rest %= {each};")
-        lines.append(f"unsigned number = rest * {placed.lines(self._rounds)} + line;")
+        lines.append(f"unsigned number = rest * {placed.lines(self._graph)} + line;")
         for axis in reversed(self._axes):
             length, step, last = phase.shape[axis], placed.steps[axis], axis == len(placed.steps) - 1
             pitch = self._size(("pitch", axis), placed.pitch if last else step)
@@ -304,7 +312,9 @@ class _PhaseText:
             offset += f" + {self._times('slot', (key, 'slot'), access.slot_bytes // itemsize)}"
             pointer = f"({kind}*){kernel.address(view.area, view.offset)} + ({offset})"
             pointer += f" + {self._times('f', (key, 'field'), field)} + {self._times('i', (key, 'step'), step)}"
-        manner, last = "shared" if access.slot_bytes else "once", len(view.shape) - 2
+        manner, last = "cached" if access.slot_bytes else "once", len(view.shape) - 2
+        if access.slot_bytes and kernel.is_ring and name == "read":
+            manner = "shared"
         if last != self._axis and access.row < self._phase.shape[-1]:
             lines.append(
                 f"if (at{last} >= {self._size((name, 'row'), access.row)}) return{' {}' * (name == 'read')};"
@@ -353,41 +363,35 @@ class _PhaseText:
             scale = self._kernel.member((self._number, "scale"), "Real", bits)
         return Point(self._graph, self._turn, self, ("read({}, 0)" if is_alone else "in[{}]").format, scale)
 
-    def _load(self) -> str:
-        lines = ["with([&](unsigned i) { return read(field, i); });"]
-        if self._turn:
-            lines = []
-            for field, node in enumerate(self._turn.outgoing):
-                point = self._new_point()
-                value = point.as_field(node)
-                lines.append(
-                    _block(
-                        f"if (field == {field}) return with([&](unsigned i)", [*point.lines, f"return {value};"], ");"
-                    )
-                )
-            lines[-1] = "return" + lines[-1].partition("return")[2]
-        return _block("template <class With>\nDEVICE void load(With with) const", lines)
+    def _works(self) -> list[str]:
+        """For each `Work`, its struct and the methods `fetch` and `point`."""
+        assert self._turn
+        if self._phase.form != "by_field":
+            return [self._work(0, self._turn.outgoing)]
+        works = [self._work(field, [node]) for field, node in enumerate(self._turn.outgoing)]
+        choices = [f"if (field == {field}) return with(Work{field}());" for field in range(1, len(works))]
+        return [*works, _block("template <class With>\nDEVICE void choose(With with) const", [*choices, "with(Work0());"])]
 
-    def _point(self) -> str:
-        turn, point = self._turn, self._new_point()
+    def _work(self, number: int, outgoing: Sequence[int]) -> str:
+        turn, point, is_alone = self._turn, self._new_point(), self._phase.form == "pointwise"
         assert turn
-        point.load_early(turn.roots)
-        for field, node in enumerate(turn.outgoing):
+        roots = outgoing if self._phase.form == "by_field" else turn.roots
+        members, filling = point.fetch(fetched_early(self._graph, turn, roots, with_fields=is_alone))
+        for field, node in enumerate(outgoing):
             value = point.as_field(node)
-            if self._phase.form != "pointwise":
-                point.lines.append(f"out[{field}] = {value};")
-                continue
-            for old in turn.incoming[field : field + 1]:  # which may lie in the same place
+            for old in turn.incoming[field : field + 1] if is_alone else ():  # which may lie in the same place
                 point.names(old)
-            point.lines.append(f"write({field}, 0, {value});")
+            point.lines.append(f"write({field}, 0, {value});" if is_alone else f"out[{field}] = {value};")
         for view, node in turn.stores:
             point.store(view, node)
-        for number, (_, sink) in enumerate(turn.totals):
+        for total, (_, sink) in enumerate(turn.totals):
             names = point.names(sink.node)
-            point.lines += (f"totals.t{number} = np::{sink.fold}_(totals.t{number}, {name});" for name in names)
-        return _block(
-            "DEVICE void point(unsigned i, const Complex* in, Complex* out, Totals& totals) const", point.lines
-        )
+            point.lines += (f"totals.t{total} = np::{sink.fold}_(totals.t{total}, {name});" for name in names)
+        rounds = f"static constexpr int kRounds = {rounds_of(self._graph, self._phase, roots)};"
+        fetched = f"Work{number}::Fetched& fetched"
+        head = f"DEVICE void point(unsigned i, const {fetched}, const Complex* in, Complex* out, Totals& totals) const"
+        text = _block(f"struct Work{number}", [rounds, _block("struct Fetched", members, ";")], ";")
+        return text + _block(f"DEVICE void fetch(unsigned i, {fetched}) const", filling) + _block(head, point.lines)
 
     def _totals(self) -> str:
         assert self._turn

@@ -40,8 +40,11 @@ DEVICE void store_once(T* p, T value) {
 }
 #endif
 
-DEVICE void write_shared(Complex* p, Complex v) { *p = v; }
-DEVICE void write_shared(Real* p, Complex v) { *p = v.re; }
+// For slots that an earlier launch has written, and that a later one or the ring's next phase reads.
+DEVICE Complex read_cached(const Complex* p) { return *p; }
+DEVICE Complex read_cached(const Real* p) { return {*p, 0}; }
+DEVICE void write_cached(Complex* p, Complex v) { *p = v; }
+DEVICE void write_cached(Real* p, Complex v) { *p = v.re; }
 
 // Thread 0 gets the fold of all threads' values, which always meet in the same order.
 template <int kThreads, class T, class Fold>
@@ -61,28 +64,86 @@ DEVICE T fold_block(T value, Fold fold) {
   return value;
 }
 
-// No transform. A thread takes several points.
+// Pointwise work has branches and stores, past which no compiler moves a load. So a thread first fetches what several
+// points need, and then works on them. at(n, visit) calls visit(index) for the nth of its points, if it has that one.
+template <int kCount, class Work, class At, class Fetch, class Use>
+DEVICE void in_rounds(At at, Fetch fetch, Use use) {
+#pragma unroll
+  for (int first = 0; first < kCount; first += Work::kRounds) {
+    typename Work::Fetched fetched[Work::kRounds] = {};
+#pragma unroll
+    for (int n = 0; n < Work::kRounds; ++n)
+      if (first + n < kCount) at(first + n, [&](unsigned index) { fetch(index, fetched[n]); });
+#pragma unroll
+    for (int n = 0; n < Work::kRounds; ++n)
+      if (first + n < kCount) at(first + n, [&](unsigned index) { use(first + n, index, fetched[n]); });
+  }
+}
+
+// The same for the values of a stage, by their indices before it or after it.
+template <class Line, int kStage, bool kAfter, class Work, class Fetch, class Use>
+DEVICE void in_rounds_of(const Worker<Line>& worker, Fetch fetch, Use use) {
+  typedef Stage<Line, kStage> This;
+  const auto at = [&](int r, auto visit) {
+    worker.template take<This::kButterflies>(r / This::kRadix, [&](unsigned butterfly) {
+      visit(kAfter ? This::output(butterfly, r % This::kRadix) : This::input(butterfly, r % This::kRadix));
+    });
+  };
+  in_rounds<This::kRounds * This::kRadix, Work>(at, fetch, use);
+}
+
+// An index of the FFT, on the grid or among all modes.
+template <class Line, bool kOnGrid>
+struct Point {
+  bool is_kept, is_stored;
+  unsigned place;  // among those that are stored
+
+  DEVICE explicit Point(unsigned k)
+      : is_kept(kOnGrid || Line::kDropFrom == Line::kDropTo || k < Line::kDropFrom || k >= Line::kDropTo),
+        is_stored(is_kept || (Line::kZeroNyquist && k == Line::kDropFrom)),
+        place(kOnGrid || k < Line::kDropTo ? k : k - Line::kShift) {}
+};
+
+// No transform.
 template <class Phase, class Context>
 DEVICE void pointwise(const Context& context, const Task& task) {
+  typedef typename Phase::Work0 Work;
   typename Phase::Totals totals;
-#pragma unroll
-  for (int round = 0; round < Phase::kRounds; ++round) {
-    const Phase phase(context, task, round * Phase::kThreads + threadIdx.x);
-    if (phase.exists) phase.point(0, nullptr, nullptr, totals);
-  }
+  const auto at = [&](int n, auto visit) {
+    if (Phase(context, task, n * Phase::kThreads + threadIdx.x).exists) visit(n * Phase::kThreads + threadIdx.x);
+  };
+  in_rounds<Work::kRounds, Work>(
+      at, [&](unsigned line, auto& fetched) { Phase(context, task, line).fetch(0, fetched); },
+      [&](int, unsigned line, auto& fetched) { Phase(context, task, line).point(0, fetched, nullptr, nullptr, totals); });
   totals.store(context, task);
 }
 
-// A block transforms one field, which it reads or computes as it loads.
+// A block transforms one field, which it reads, or computes as it loads.
 template <class Phase, class Context>
 DEVICE void by_field(const Context& context, const Task& task) {
   typedef typename Phase::Out Line;
+  typedef Point<Line, !Line::kInverseFft> Input;
   const Worker<Line> worker;
   const Phase phase(context, task, worker.line);
   Complex v[Line::kValues];
-  phase.load([&](auto get) { load_line(worker, v, context.constants, get); });
+  if constexpr (Phase::kOut == 0) {
+    load_line(worker, v, context.constants, [&](unsigned i) { return phase.read(phase.field, i); });
+  } else {
+    phase.choose([&](auto work) {
+      const auto fetch = [&](unsigned k, auto& fetched) {
+        if (const Input at(k); at.is_kept) phase.fetch(at.place, fetched);
+      };
+      in_rounds_of<Line, 0, false, decltype(work)>(worker, fetch, [&](int r, unsigned k, auto& fetched) {
+        typename Phase::Totals none;
+        Complex out = {};
+        if (const Input at(k); at.is_kept) phase.point(at.place, fetched, nullptr, &out, none);
+        v[r] = oriented<Line>(out);
+      });
+    });
+  }
   transform_line<Line, Phase::kBusy>(worker, v, context.constants);
-  if (phase.exists) store_line(worker, v, context.constants, [&](unsigned k, Complex z) { phase.write(phase.field, k, z); });
+  const auto put = [&](unsigned k, Complex z) { phase.write(phase.field, k, z); };
+  if (phase.exists) store_line(worker, v, context.constants, put);
 }
 
 template <int kFirst, class Phase, class Line>
@@ -125,17 +186,19 @@ DEVICE void in_registers(const Context& context, const Task& task) {
   typename Phase::Totals totals;
   Complex v[kFields * In::kValues];
   transform_incoming<0>(phase, worker, v, context.constants);
-  Stage<In, In::kStages - 1>::outputs(worker, [&](int r, unsigned k) {
-    const bool is_kept = In::kInverseFft || In::kDropFrom == In::kDropTo || k < In::kDropFrom || k >= In::kDropTo;
-    const bool is_stored = is_kept || (In::kZeroNyquist && k == In::kDropFrom);
+  // A line that does not exist stands on one that does, which it may read.
+  const bool works = phase.exists || !Phase::kHasSinks;
+  const auto fetch = [&](unsigned k, auto& fetched) {
+    if (const Point<In, In::kInverseFft> at(k); at.is_stored) phase.fetch(at.place, fetched);
+  };
+  in_rounds_of<In, In::kStages - 1, true, typename Phase::Work0>(worker, fetch, [&](int r, unsigned k, auto& fetched) {
+    const Point<In, In::kInverseFft> at(k);
     Complex in[kIn], out[kFields] = {};
 #pragma unroll
-    for (int field = 0; field < kIn; ++field) in[field] = is_kept ? oriented<In>(v[field * In::kValues + r]) : Complex{};
-    // A line that does not exist stands on one that does, which it may read.
-    if (is_stored && (phase.exists || !Phase::kHasSinks))
-      phase.point(In::kInverseFft || k < In::kDropTo ? k : k - In::kShift, in, out, totals);
+    for (int f = 0; f < kIn; ++f) in[f] = at.is_kept ? oriented<In>(v[f * In::kValues + r]) : Complex{};
+    if (at.is_stored && works) phase.point(at.place, fetched, in, out, totals);
 #pragma unroll
-    for (int field = 0; field < kOut; ++field) v[field * In::kValues + r] = is_kept ? oriented<Out>(out[field]) : Complex{};
+    for (int f = 0; f < kOut; ++f) v[f * In::kValues + r] = at.is_kept ? oriented<Out>(out[f]) : Complex{};
   });
   if constexpr (kOut > 0) transform_outgoing<0>(phase, Worker<Out>(), v, context.constants);
   totals.store(context, task);
@@ -162,16 +225,23 @@ DEVICE void in_shared_memory(const Context& context, const Task& task) {
     store_line(worker, v, context.constants, [&](unsigned k, Complex z) { tile[points.beyond(field).slot(k)] = z; });
   }
   if (kIn > 0 || Phase::kBusy) __syncthreads();
-  if (phase.exists && field < kFields) {
-#pragma unroll Phase::kRounds
-    for (unsigned k = points.number + field * In::kThreads; k < Phase::kPoints; k += kFields * In::kThreads) {
+  typedef typename Phase::Work0 Work;
+  constexpr unsigned kStep = kFields * In::kThreads;
+  const unsigned start = phase.exists && field < kFields ? points.number + field * In::kThreads : Phase::kPoints;
+#pragma unroll 1
+  for (unsigned first = start; first < Phase::kPoints; first += Work::kRounds * kStep) {
+    const auto at = [&](int n, auto visit) {
+      if (Phase::kPoints % (Work::kRounds * kStep) == 0 || first + n * kStep < Phase::kPoints) visit(first + n * kStep);
+    };
+    const auto fetch = [&](unsigned k, auto& fetched) { phase.fetch(k, fetched); };
+    in_rounds<Work::kRounds, Work>(at, fetch, [&](int, unsigned k, auto& fetched) {
       Complex in[kFields], out[kFields];
 #pragma unroll
       for (int f = 0; f < kIn; ++f) in[f] = tile[points.beyond(f).slot(k)];
-      phase.point(k, in, out, totals);
+      phase.point(k, fetched, in, out, totals);
 #pragma unroll
       for (int f = 0; f < kOut; ++f) tile[points.beyond(f).slot(k)] = out[f];
-    }
+    });
   }
   if constexpr (kOut > 0) {
     const Worker<Out> worker = Worker<Out>(field < kOut || !Out::kHasIdleThreads ? thread : kGroup).beyond(field);

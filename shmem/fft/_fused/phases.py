@@ -28,6 +28,7 @@ _SHARED_VALUES = 0
 _FIELD_VALUES = 0
 _SPARE_REGISTERS = 32
 _TOGETHER = 6
+_FEWEST_CONFLICTS = 1
 
 PhaseForm = Literal["pointwise", "by_field", "in_registers", "in_shared_memory"]
 """The templates in phases.h."""
@@ -68,8 +69,8 @@ class Phase(NamedTuple):
 
     @property
     def outgoing_tile(self) -> Tiling | None:
-        if self.tile and self.form == "in_registers":
-            return _reversed(self.tile)
+        if self.move and self.tile and self.form == "in_registers":
+            return _reversed(self.move, self.tile)
         return self.tile
 
     @property
@@ -90,9 +91,16 @@ class Phase(NamedTuple):
         return ", ".join([*named(self.incoming), *[work[self.form]] * bool(self.turn), *named(self.outgoing)])
 
 
-def _reversed(tile: Tiling) -> Tiling:
+def _reversed(move: Move, tile: Tiling) -> Tiling:
     radices = tile.radices[::-1]
-    return tile._replace(radices=radices, gap_every=radices[0] if tile.gap_every and radices[0] % 2 == 0 else 0)
+    gap = radices[0], int(tile.gaps[0][1] > 0 and radices[0] % 2 == 0)
+    return _laid_out(move, tile._replace(radices=radices, gaps=(gap,) * len(radices)))
+
+
+def _laid_out(move: Move, tile: Tiling) -> Tiling:
+    """Lines that share the banks with others keep the gaps that they have."""
+    is_alone = not move.line.across and tile.threads * move.itemsize >= LINE_BYTES and _FEWEST_CONFLICTS
+    return tiling.with_fewest_conflicts(tile, move.itemsize) if is_alone else tile
 
 
 def cost_of(graph: Graph, turn: Turn, roots: Sequence[int]) -> int:
@@ -114,9 +122,11 @@ class _Designer(NamedTuple):
 
     def _tile(self, move: Move, values: int, shared_bytes: int, threads: int, can_halve: bool) -> Tiling | None:
         line = move.line
-        return tiling.choose(
+        tile = tiling.choose(
             line.length, move.itemsize, values, shared_bytes, across=line.across, can_halve=can_halve, threads=threads
         )
+        better = tile and _laid_out(move, tile)
+        return better if better and better.shared_bytes(move.itemsize) <= shared_bytes else tile
 
     def _is_narrower(self, move: Move, tile: Tiling) -> bool:
         """Than it need be, so that it would move parts of cache lines."""
@@ -156,7 +166,7 @@ class _Designer(NamedTuple):
             return None
         held, threads = tile.values * fields * itemsize, tile.threads * tile.lines
         registers = held // 4 + max(tile.values * itemsize // 8 * (fields == 1), 0) + _SPARE_REGISTERS
-        one = max(each.shared_bytes(itemsize) for each in (tile, _reversed(tile))[: 1 + bool(following)])
+        one = max(each.shared_bytes(itemsize) for each in (tile, _reversed(move, tile))[: 1 + bool(following)])
         blocks = tiling.REGISTERS // (registers * max(threads, self.threads))
         if (
             held > _HELD_BYTES

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -12,7 +13,8 @@ from shmem.fft._fused.operations import C_TYPES
 from shmem.fft._fused.turns import Turn
 from shmem.fft._planning.views import View
 
-_EARLY_LOADS = 32  # up to which all come first, so that they are in flight together
+_MOST_FETCHED = 32  # for one point. More are loaded as they are needed
+_TABLE_SHARE = 16  # an array with a smaller share of the points stays in the cache
 
 
 def c_type(dtype: np.dtype[Any]) -> str:
@@ -45,6 +47,14 @@ class Site(Protocol):
         """Whether each element is touched once."""
 
 
+def fetched_early(graph: Graph, turn: Turn, roots: Sequence[int], *, with_fields: bool) -> list[int]:
+    """The loads that a thread issues for several points before it works on any: all but those of small tables."""
+    given = list(filter(turn.is_given, graph.needed(roots, turn.is_given)))
+    least = math.prod(turn.shape) // _TABLE_SHARE
+    found = [n for n in given if (math.prod(turn.loads[n].shape) >= least if n in turn.loads else with_fields)]
+    return found if len(found) <= _MOST_FETCHED else []
+
+
 class Point:
     """The statements so far. `field` reads an incoming one as a `Complex`, and `scale` is its factor or None."""
 
@@ -53,6 +63,13 @@ class Point:
         self._halves = range(1 + site.is_paired)
         self._known: set[int] = set()
         self.lines: list[str] = []
+
+    def fetch(self, nodes: Sequence[int]) -> tuple[list[str], list[str]]:
+        """The members of a struct `fetched`, and the statements that fill it. The point then takes them from there."""
+        values = [(c_type(self._graph.nodes[node].dtype), name) for node in nodes for name in self.names(node)]
+        filling = [*self.lines, *(f"fetched.{name} = {name};" for _, name in values)]
+        self.lines = [f"const {kind} {name} = fetched.{name};" for kind, name in values]
+        return [f"{kind} {name};" for kind, name in values], filling
 
     def names(self, node: int) -> list[str]:
         """Its value at each point, which is computed now if that has not been done."""
@@ -63,11 +80,6 @@ class Point:
                 kind, values = c_type(self._graph.nodes[number].dtype), self._values(number)
                 self.lines += (f"const {kind} v{number}_{half} = {values[half]};" for half in self._halves)
         return [f"v{node}_{half}" for half in self._halves]
-
-    def load_early(self, roots: Sequence[int]) -> None:
-        given = list(filter(self._turn.is_given, self._graph.needed(roots, self._turn.is_given)))
-        for node in given if len(given) <= _EARLY_LOADS else ():
-            self.names(node)
 
     def _values(self, number: int) -> list[str]:
         (operation, dtype, operands, attribute), site = self._graph.nodes[number], self._site

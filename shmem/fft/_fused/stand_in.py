@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {}
 _METHODS = {"astype", "clip", "conj", "conjugate", "copy", "fill", "round"}
 _METHODS |= {"reshape", "squeeze", "swapaxes", "transpose", "all", "any", "max", "mean", "min", "prod", "sum"}
 _FOLDS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+
+
+@functools.cache
+def _function(function: Any) -> Callable[..., Any]:
+    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    if name not in FUNCTIONS:
+        raise refusal(f"use np.{name}")
+    return FUNCTIONS[name]
 
 
 class StandIn:
@@ -82,8 +91,6 @@ class StandIn:
         self.trace.assign(self, index, value)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _METHODS:
-            return lambda *arguments, **options: FUNCTIONS[name](self.trace, self, *arguments, **options)
         if name == "get" or (not name.startswith("_") and hasattr(np.ndarray, name)):
             raise refusal(f"use an array's .{name}")
         raise AttributeError(f"a stand-in for an array has no attribute {name!r}")
@@ -95,13 +102,10 @@ class StandIn:
             raise refusal(f"use np.{ufunc.__name__}.{method}")
         if ufunc.nout > 1 and ufunc.__name__ in FUNCTIONS and not options:
             return FUNCTIONS[ufunc.__name__](self.trace, *operands)
-        return self.trace.call_ufunc(ufunc, operands, **options)
+        return self.trace.call_ufunc(ufunc, operands, **options) if options else self.trace.apply(ufunc, *operands)
 
     def __array_function__(self, function: Any, _: object, arguments: Any, options: Any) -> Any:
-        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        if name not in FUNCTIONS:
-            raise refusal(f"use np.{name}")
-        return FUNCTIONS[name](self.trace, *arguments, **options)
+        return _function(function)(self.trace, *arguments, **options)
 
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *arguments: Any, **options: Any) -> Any:
         """CuPy's ufuncs come here, and with them the operators of its arrays."""
@@ -123,6 +127,9 @@ def _add_operators() -> None:
     def plain(name: str, ufunc: np.ufunc) -> None:
         add(name, lambda self, *other: self.trace.apply(ufunc, self, *other))
 
+    def forwarded(name: str) -> None:
+        setattr(StandIn, name, lambda self, *others, **options: FUNCTIONS[name](self.trace, self, *others, **options))
+
     def refused(name: str, action: str) -> None:
         def method(*_: object, **__: object) -> None:
             raise refusal(action)
@@ -137,6 +144,8 @@ def _add_operators() -> None:
     others |= {"ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
     for name, ufunc in others.items():
         plain(name, getattr(np, ufunc))
+    for name in _METHODS:
+        forwarded(name)
     add("divmod", lambda self, other: np.divmod(self, other))
     add("rdivmod", lambda self, other: np.divmod(other, self))
     add("copy", lambda self: self.copy())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,12 +31,32 @@ _EXPONENTS = frozenset(range(-8, 17)) - {0}  # which become products
 _BOOL = np.dtype(bool)
 
 
-@functools.lru_cache(maxsize=1024)
-def _loop(ufunc: np.ufunc, *kinds: Any) -> tuple[tuple[np.dtype[Any], ...], str, np.dtype[Any]]:
-    """The dtypes that NumPy 2 computes in, also as characters, and that of the result."""
-    dtypes = (np.dtype(kind) if isinstance(kind, str) else kind for kind in kinds)
-    *inputs, result = ufunc.resolve_dtypes((*dtypes, None))
-    return tuple(inputs), "".join(dtype.char for dtype in inputs), result
+class _Loop(NamedTuple):
+    """What NumPy 2 makes of a ufunc's operands."""
+
+    inputs: tuple[np.dtype[Any], ...]
+    attribute: tuple[str, str]
+    shape: Shape
+    dtype: np.dtype[Any]
+    character: str
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop(ufunc: np.ufunc, *operands: Any) -> _Loop:
+    """Each operand is a weak type, or a shape and a dtype character."""
+    if ufunc.__name__ not in UFUNCS:
+        raise refusal(f"use np.{ufunc.__name__}")
+    *inputs, result = ufunc.resolve_dtypes((*(x if x in WEAK else np.dtype(x[1]) for x in operands), None))
+    shape = np.broadcast_shapes(*(x[0] for x in operands if x not in WEAK))
+    return _Loop(tuple(inputs), (ufunc.__name__, "".join(dtype.char for dtype in inputs)), shape, result, result.char)
+
+
+@functools.lru_cache(maxsize=256)
+def _common_dtype(*kinds: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.result_type(*[kind for kind in kinds if kind not in WEAK] or kinds)
+    for kind in kinds:
+        dtype = _loop(np.multiply, ((), dtype.char), kind).dtype if kind in WEAK else dtype
+    return dtype
 
 
 @functools.lru_cache(maxsize=64)
@@ -47,14 +67,26 @@ def checked(dtype: Any) -> np.dtype[Any]:
     return found
 
 
+class _Over(list[Entry]):
+    """The tape of a call that is over."""
+
+    def append(self, _: Entry) -> None:
+        raise refusal("keep a stand-in beyond its call. Return it as a result instead")
+
+
+_OVER = _Over()
+
+
 class Trace:
     """`ends` are those of the plan's input and output."""
 
     def __init__(self, backend: Backend, ends: tuple[End, End], plan: object = None) -> None:
         self.backend, self.ends, self.plan = backend, ends, plan
         self.block_axes = len(ends[0][0].shape)
-        self.thread, self.is_over = threading.get_ident(), False
+        self.thread = threading.get_ident()
         self.tape: list[Entry] = []
+        self.entries = self.tape
+        """The same list, which stays once the function has returned."""
         self.arrays: list[Any] = []
         self.names: list[str] = []
         """Of the arrays, for messages."""
@@ -77,14 +109,12 @@ class Trace:
         dtype: np.dtype[Any],
         owner: int | str | None = None,
     ) -> StandIn:
-        if self.is_over:
-            raise refusal("keep a stand-in beyond its call. Return it as a result instead")
         self.tape.append((operation, attribute, operands, shape, dtype.char))
         return StandIn(self, len(self.tape) - 1, shape, dtype, owner)
 
     def close(self) -> None:
         """Once the function has returned. No cycle is left, so its arrays go as soon as the call is over."""
-        self.is_over = True
+        self.tape = _OVER
         self._known.clear()
         self.locks.release()
 
@@ -166,18 +196,23 @@ class Trace:
 
     # Pointwise work
 
-    def apply(self, ufunc: np.ufunc, *values: object) -> StandIn:
-        name, operands = ufunc.__name__, [self.operand(value) for value in values]
-        if name not in UFUNCS:
-            raise refusal(f"use np.{name}")
-        inputs, characters, dtype = _loop(ufunc, *[type(x) if type(x) in WEAK else x.dtype.char for x in operands])
+    def apply(self, ufunc: np.ufunc, *values: Any) -> StandIn:
+        operands, forms = [], []
+        for value in values:
+            if type(value) is not StandIn or value.trace is not self or value.owner is TOTAL:
+                value = self.operand(value)
+            operands.append(value)
+            forms.append(type(value) if type(value) in WEAK else (value.shape, value.dtype.char))
+        inputs, attribute, shape, dtype, character = _loop(ufunc, *forms)
         is_product = False
-        if name == "power" and type(exponent := operands[1]) is not StandIn:
+        if ufunc is np.power and type(exponent := operands[1]) is not StandIn:
             if dtype.kind == "i" and exponent < 0:
                 raise ValueError("integers to negative integer powers are not allowed")
             is_product = type(exponent) is int and exponent in _EXPONENTS
-        numbers = tuple([self.number(x, to, constant=is_product) for x, to in zip(operands, inputs, strict=True)])
-        return self.record("apply", (name, characters), numbers, self.shape_of(operands), dtype)
+        for n, value in enumerate(operands):
+            operands[n] = value.number if type(value) is StandIn else self.number(value, inputs[n], constant=is_product)
+        self.tape.append(("apply", attribute, tuple(operands), shape, character))
+        return StandIn(self, len(self.tape) - 1, shape, dtype, None)
 
     def where(self, condition: object, x: object, y: object) -> StandIn:
         operands = [self.operand(value) for value in (condition, x, y)]
@@ -215,16 +250,12 @@ class Trace:
     @staticmethod
     def shape_of(operands: Sequence[Any]) -> Shape:
         shapes = [x.shape for x in operands if type(x) is StandIn]
-        return shapes[0] if len(shapes) == 1 else tape.broadcast_shapes(*shapes)
+        return tape.broadcast_shapes(*shapes)
 
     @staticmethod
     def common_dtype(operands: Sequence[Any]) -> np.dtype[Any]:
         """`np.result_type` of NumPy 2."""
-        strong = [x.dtype for x in operands if type(x) not in WEAK]
-        dtype: np.dtype[Any] = np.result_type(*strong or map(type, operands))
-        for x in operands:
-            dtype = _loop(np.multiply, dtype.char, type(x))[2] if type(x) in WEAK else dtype
-        return dtype
+        return _common_dtype(*[type(x) if type(x) in WEAK else x.dtype.char for x in operands])
 
     # Views and assignment
 
@@ -245,7 +276,7 @@ class Trace:
 
     def of_real(self, value: StandIn, view: Callable[[Any], Any], action: str) -> Any:
         """A view of an argument that is no block, such as a table of coefficients."""
-        operation, number, *_ = self.tape[value.number]
+        operation, number, *_ = self.entries[value.number]
         block = value.shape[-self.block_axes :]
         is_block = len(block) == self.block_axes and any(tape.fits(block, layout.shape) for layout, _ in self.ends)
         if operation != "array" or is_block or number in self.written:
@@ -264,7 +295,8 @@ class Trace:
         shape = operand.shape if type(operand) is StandIn else ()
         while len(shape) > len(selection.shape) and shape[0] == 1:
             shape = shape[1:]
-        self._check_fits(shape, selection.shape)
+        if shape != selection.shape:
+            self._check_fits(shape, selection.shape)
         if target.owner is not None:
             self.written.add(target.owner)
         numbers = target.number, self.number(operand, target.dtype)

@@ -176,7 +176,6 @@ def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, sta
         "kLines": tile.lines,
         "kValues": tile.values,
         "kSlots": tile.slots,
-        "kGapEvery": tile.gap_every,
         "kResults": transform.length if transform.inverse else transform.compact,
         "kDropFrom": dropped.start,
         "kDropTo": dropped.stop,
@@ -195,6 +194,7 @@ def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, sta
         "kZeroNyquist": transform.nyquist is not None,
     }
     spans = list(itertools.accumulate(tile.radices[:-1], operator.mul, initial=1))
+    every, gaps = zip(*tile.gaps, strict=True)
     source, result = (
         "Real" if side.kind == "f" and not line.is_halved else "Complex" for side in (line.dtype, line.result_dtype)
     )
@@ -203,6 +203,7 @@ def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, sta
         f"typedef {result} Result",
         f"static constexpr Mapping kLoad = {load}, kStore = {store}",
         f"static constexpr int kRadices[] = {_braces(tile.radices)}, kSpans[] = {_braces(spans)}",
+        f"static constexpr int kGapEvery[] = {_braces(every)}, kGaps[] = {_braces(gaps)}",
         *(f"static constexpr int {name} = {value}" for name, value in numbers.items()),
         *(f"static constexpr bool {name} = {str(bool(value)).lower()}" for name, value in flags.items()),
     ]

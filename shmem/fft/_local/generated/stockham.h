@@ -23,20 +23,27 @@ struct Worker {
     return twin;
   }
 
-  // Where element i of its line lies in shared memory. Gaps keep threads off each other's banks.
+  // Where element i of its line lies in shared memory after a stage. Gaps keep threads off each other's banks.
+  template <int kStage = Line::kStages - 1>
   DEVICE int slot(unsigned i) const {
-    if constexpr (Line::kGapEvery > 0) i += i / Line::kGapEvery;
+    constexpr unsigned kEvery = Line::kGapEvery[kStage], kGap = Line::kGaps[kStage];
+    if constexpr (kGap > 0) i += i / kEvery * kGap;
     return start + (Line::kAcross ? i * Line::kLines + line : line * Line::kSlots + i);
+  }
+
+  // Calls visit(index) for one of its share of so many indices, if it has that one.
+  template <int kCount, class Visit>
+  DEVICE void take(int round, Visit visit) const {
+    const unsigned index = number + round * Line::kThreads;
+    if ((!Line::kHasIdleThreads && (round + 1) * Line::kThreads <= kCount) || index < kCount) visit(index);
   }
 
   // Calls visit(round, index) for its share of so many indices.
   template <int kCount, class Visit>
   DEVICE void share(Visit visit) const {
 #pragma unroll
-    for (int round = 0; round * Line::kThreads < kCount; ++round) {
-      const unsigned index = number + round * Line::kThreads;
-      if ((!Line::kHasIdleThreads && (round + 1) * Line::kThreads <= kCount) || index < kCount) visit(round, index);
-    }
+    for (int round = 0; round * Line::kThreads < kCount; ++round)
+      take<kCount>(round, [&](unsigned index) { visit(round, index); });
   }
 };
 
@@ -44,22 +51,28 @@ template <class Line, int kStage>
 struct Stage {
   static constexpr int kRadix = Line::kRadices[kStage], kSpan = Line::kSpans[kStage];
   static constexpr int kButterflies = Line::kLength / kRadix;
+  static constexpr int kRounds = (kButterflies + Line::kThreads - 1) / Line::kThreads;
+
+  // The indices in the line of a butterfly's legs.
+  DEVICE static unsigned input(unsigned butterfly, int leg) { return butterfly + leg * kButterflies; }
+  DEVICE static unsigned output(unsigned butterfly, int leg) {
+    return (kSpan == kButterflies ? butterfly : butterfly / kSpan * kSpan * kRadix + butterfly % kSpan) + leg * kSpan;
+  }
 
   // Both call visit(register, index in the line).
   template <class Visit>
   DEVICE static void inputs(const Worker<Line>& worker, Visit visit) {
     worker.template share<kButterflies>([&](int round, unsigned butterfly) {
 #pragma unroll
-      for (int r = 0; r < kRadix; ++r) visit(round * kRadix + r, butterfly + r * kButterflies);
+      for (int r = 0; r < kRadix; ++r) visit(round * kRadix + r, input(butterfly, r));
     });
   }
 
   template <class Visit>
   DEVICE static void outputs(const Worker<Line>& worker, Visit visit) {
     worker.template share<kButterflies>([&](int round, unsigned butterfly) {
-      const unsigned first = kSpan == kButterflies ? butterfly : butterfly / kSpan * kSpan * kRadix + butterfly % kSpan;
 #pragma unroll
-      for (int r = 0; r < kRadix; ++r) visit(round * kRadix + r, first + r * kSpan);
+      for (int r = 0; r < kRadix; ++r) visit(round * kRadix + r, output(butterfly, r));
     });
   }
 
@@ -80,12 +93,13 @@ struct Stage {
   }
 };
 
-// A visitor for a stage that calls move(value, slot in shared memory) for each field.
-template <int kFields, class Line, class Move>
+// A visitor that calls move(value, its slot after that stage) for each field.
+template <int kFields, int kStage, class Line, class Move>
 DEVICE auto in_each_field(const Worker<Line>& worker, Complex* v, Move move) {
   return [=](int r, unsigned i) {
 #pragma unroll
-    for (int field = 0; field < kFields; ++field) move(v[field * Line::kValues + r], worker.beyond(field).slot(i));
+    for (int field = 0; field < kFields; ++field) 
+      move(v[field * Line::kValues + r], worker.beyond(field).template slot<kStage>(i));
   };
 }
 
@@ -97,9 +111,9 @@ DEVICE void run_stages(const Worker<Line>& worker, Complex* v, const Complex* tw
   This::template compute<kFields>(worker, v, twiddles);
   if constexpr (kStage + 1 < Line::kStages) {
     const auto pass = [&](auto write, auto read) {
-      This::outputs(worker, in_each_field<kFields>(worker, v, write));
+      This::outputs(worker, in_each_field<kFields, kStage>(worker, v, write));
       __syncthreads();
-      Stage<Line, kStage + 1>::inputs(worker, in_each_field<kFields>(worker, v, read));
+      Stage<Line, kStage + 1>::inputs(worker, in_each_field<kFields, kStage>(worker, v, read));
     };
     if (kBusy) __syncthreads();
     if constexpr (Line::kInHalves) {  // real parts, then imaginary ones, in half the memory

@@ -8,6 +8,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 MAX_LENGTH = 4096
 LINE_BYTES = 128
 """A cache line, which a tile of strided lines should span."""
@@ -25,8 +28,8 @@ class Tiling(NamedTuple):
     threads: int
     """Of each line."""
     lines: int
-    gap_every: int
-    """Shared memory has an unused slot after so many, or none if this is 0."""
+    gaps: tuple[tuple[int, int], ...]
+    """For the results of each stage in shared memory: after how many slots some stay unused, and how many do."""
     in_halves: bool
     """Real and imaginary parts pass through shared memory in turn."""
 
@@ -40,7 +43,7 @@ class Tiling(NamedTuple):
     def slots(self) -> int:
         """Of each line in shared memory."""
         length = math.prod(self.radices)
-        return length + (length // self.gap_every if self.gap_every else 0)
+        return length + max(length // every * gap for every, gap in self.gaps)
 
     def shared_bytes(self, itemsize: int) -> int:
         return self.lines * self.slots * itemsize // (1 + self.in_halves)
@@ -89,7 +92,7 @@ def choose(
         if found := _threads_of_line(length, itemsize, values, width, threads):
             radices, per_line = found
             lines = max((threads or _USUAL_THREADS) // (per_line * width), 1) * width
-            for tiling in _layouts(Tiling(radices, per_line, lines, 0, False), width, itemsize, across, can_halve):
+            for tiling in _layouts(Tiling(radices, per_line, lines, (), False), width, itemsize, across, can_halve):
                 if tiling.shared_bytes(itemsize) <= shared_bytes:
                     return tiling
         width //= 2
@@ -123,8 +126,35 @@ def _layouts(tiling: Tiling, width: int, itemsize: int, across: bool, can_halve:
         for has_gaps, in_halves in itertools.product((True, False), (False, True)[: 1 + can_halve]):
             # The first stage writes with its radix as the stride. A row of 128 bytes uses every bank anyway.
             spans_banks = across and lines * itemsize // (1 + in_halves) >= LINE_BYTES
-            gap_every = first if has_gaps and not spans_banks and first % 2 == 0 else 0
-            yield tiling._replace(lines=lines, gap_every=gap_every, in_halves=in_halves)
+            gap = first, int(has_gaps and not spans_banks and first % 2 == 0)
+            yield tiling._replace(lines=lines, gaps=(gap,) * len(tiling.radices), in_halves=in_halves)
+
+
+@functools.lru_cache(maxsize=256)
+def with_fewest_conflicts(tiling: Tiling, itemsize: int) -> Tiling:
+    """For contiguous lines: gaps of its own for each stage, so that threads meet at the fewest banks."""
+    length, banks = math.prod(tiling.radices), LINE_BYTES * (1 + tiling.in_halves) // itemsize
+    threads = np.arange(-(-tiling.threads // banks) * banks)
+
+    def indices(stage: int, *, written: bool) -> NDArray[np.int64]:
+        """A row for each access of as many threads as there are banks, with -1 for those that are idle."""
+        radix, span = tiling.radices[stage], math.prod(tiling.radices[:stage])
+        count, legs = length // radix, np.arange(radix)[:, None, None]
+        butterflies = np.arange(0, count, tiling.threads)[:, None] + threads
+        found = butterflies // span * span * radix + butterflies % span + legs * span if written else butterflies + legs * count
+        return np.where((threads < tiling.threads) & (butterflies < count), found, -1).reshape(-1, banks)
+
+    def passes(accesses: NDArray[np.int64], every: int, gap: int) -> int:
+        bank = np.where(accesses < 0, -1, (accesses + accesses // every * gap) % banks)
+        return int((bank[:, :, None] == np.arange(banks)).sum(axis=1).max(axis=1).sum())
+
+    gaps = []
+    for stage in range(len(tiling.radices) - 1):
+        accesses = np.concatenate([indices(stage, written=True), indices(stage + 1, written=False)])
+        block = math.prod(tiling.radices[: stage + 1])
+        choices = [(every, gap) for every in (block, math.lcm(block, banks)) for gap in range(min(every // 6 + 1, banks))]
+        gaps.append(min(choices, key=lambda choice: (passes(accesses, *choice), choice[1] / choice[0])))
+    return tiling._replace(gaps=(*gaps, (1, 0)))  # the last stage writes its results in a row
 
 
 def resident_blocks(threads: int, values: int, itemsize: int, shared_bytes: int, available: int) -> int:

@@ -74,7 +74,7 @@ DEVICE void transform_line(const Worker<Line>& worker, Complex* v, const Complex
   if constexpr (Line::kStore != kPlain) {
     __syncthreads();
     const auto write = [](Complex& z, int at) { tile[at] = oriented<Line>(z); };
-    Stage<Line, Line::kStages - 1>::outputs(worker, in_each_field<kFields>(worker, v, write));
+    Stage<Line, Line::kStages - 1>::outputs(worker, in_each_field<kFields, Line::kStages - 1>(worker, v, write));
     __syncthreads();
   }
 }
