@@ -41,7 +41,7 @@ def loops():
     found += [Loop("where", (code, code), code) for code in C_TYPES]
     for part, whole in (("f4", "c8"), ("f8", "c16")):
         found += [Loop("real", (whole,), part), Loop("imag", (whole,), part)]
-        found += [Loop("pair", (part, part), whole), Loop("divide", (whole, part), whole)]
+        found += [Loop("pair", (part, part), whole)]
     for name in sorted(UFUNCS):
         for signature in getattr(np, name).types:
             if not set(signature) & set("gGmMO"):

@@ -23,7 +23,7 @@ from shmem.bench.timing import Contender
 from shmem.fft import Plan
 
 _FUSED = "shmem, fused"
-_SMALL_MODES = 16
+_SMALL_MODES = 32  # on a grid that is large enough for generated kernels
 _CALLS_PER_SAMPLE = 21
 
 

@@ -16,7 +16,7 @@ from shmem._waiting.progress import Steps
 from shmem.fft._fused import calls
 from shmem.fft._fused.refusals import refusal
 from shmem.fft._fused.stand_in import StandIn
-from shmem.fft._fused.trace import Trace
+from shmem.fft._fused.trace import WEAK, Trace
 
 if TYPE_CHECKING:
     from shmem.fft.plan import Plan
@@ -76,18 +76,16 @@ class Fused(Generic[Parameters, Result]):
     def _record(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         """Runs the function on stand-ins."""
 
-        def take(name: str, value: Any) -> Any:
-            if type(value) is StandIn:
-                return trace.operand(value)
-            is_array = hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic)
-            return trace.array(value, name) if is_array else value
+        def take(value: Any, name: object) -> Any:
+            kind = type(value)
+            if kind in WEAK:
+                return value
+            if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic):
+                return trace.operand(value) if kind is StandIn else trace.array(value, f"argument {name}")
+            return calls.rebuilt(value, lambda item: take(item, name)) if issubclass(kind, calls.CONTAINERS) else value
 
-        positional = [
-            calls.rebuilt(value, functools.partial(take, f"argument {n + 1}")) for n, value in enumerate(args)
-        ]
-        named = {
-            name: calls.rebuilt(value, functools.partial(take, f"argument {name}")) for name, value in kwargs.items()
-        }
+        positional = [take(value, number) for number, value in enumerate(args, 1)]
+        named = {name: take(value, name) for name, value in kwargs.items()}
         state = self._plan._state
         try:
             state.set_trace(trace)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from shmem import _settings
 from shmem._arguments import as_ints
-from shmem._device.arrays import Array
+from shmem._device.arrays import Array, Buffer
 from shmem._engine import entry
 from shmem._engine.entry import Call
 from shmem._protocol.signature import Op
@@ -26,7 +25,7 @@ from shmem.fft._fused.trace import Trace
 from shmem.fft._implementation import Implementation
 from shmem.fft._local.generated.generator import Choices
 from shmem.fft._planning import stages
-from shmem.fft._planning.problem import Problem, Transform, as_problem, real_dtype
+from shmem.fft._planning.problem import Problem, as_problem, real_dtype
 from shmem.fft._planning.stages import Cut
 from shmem.fft.fused import Fused, Parameters, Result
 from shmem.layout._blocks import TableDecomposition
@@ -34,6 +33,7 @@ from shmem.layout._layout import Layout, as_grid
 from shmem.team import Team, _state_of
 
 _Checked = tuple[Problem, Cut | None, Cut | None, Choices | None]
+_Lines = Callable[[Problem, Sequence[slice], np.dtype[Any]], list[Array]]
 
 
 def _as_cut(value: object, name: str, team: Team, shape: tuple[int, ...]) -> Cut | None:
@@ -50,10 +50,6 @@ def _as_cut(value: object, name: str, team: Team, shape: tuple[int, ...]) -> Cut
     if value.global_shape != shape:
         raise ValueError(f"{name} is a layout of shape {value.global_shape}, but {shape} is expected")
     return value._blocks if isinstance(value._blocks, TableDecomposition) else value.grid
-
-
-def _largest_value(dtype: np.dtype[Any]) -> float:
-    return float(np.iinfo(dtype).max if dtype.kind in "iu" else np.finfo(dtype).max)
 
 
 _FORWARD, _BACKWARD = int(Op.FORWARD), int(Op.BACKWARD)  # plain integers reach native code faster
@@ -182,7 +178,7 @@ class Plan:
         self.norm: str = self._problem.norm
         self.modes: tuple[int, ...] = self._problem.modes
         self.kinds: tuple[str, ...] = self._problem.kinds
-        self._kept_tables: dict[tuple[str, np.dtype[Any]], list[Array]] = {}
+        self._kept_tables: dict[tuple[_Lines, np.dtype[Any]], list[Buffer]] = {}
         self._state.dependents.add(self)
 
     def __repr__(self) -> str:
@@ -273,12 +269,7 @@ class Plan:
         ...     plan.output.gather(kx + 0 * ky)[:, 0].tolist()
         [0, 1, -2, -1]
         """
-        self._open()
-        element, transforms = np.dtype(dtype), self._problem.transforms
-        largest = max(t.modes // 2 if t.is_fourier else t.modes - 1 for t in transforms.values())
-        if element.kind not in "ifc" or largest > _largest_value(element):
-            raise TypeError(f"dtype {element} cannot hold signed wavenumbers up to {largest}")
-        return self._tables("wavenumbers", element, lambda transform, indices: transform.wavenumbers(indices))
+        return self._tables(Problem.wavenumbers, np.dtype(dtype))
 
     def weights(self, dtype: Any = None) -> Array:
         """Return how often each mode of this rank's output stands in the full spectrum. Not collective.
@@ -317,31 +308,22 @@ class Plan:
         ...     bool(np.isclose(plan.output.gather(energy).sum(), (whole**2).sum()))
         True
         """
-        self._open()
-        element = real_dtype(self.input_dtype) if dtype is None else np.dtype(dtype)
-        transforms = self._problem.transforms
-        if element.kind not in "iufc":
-            raise TypeError(f"dtype {element} must be one of numbers")
-        largest = math.prod(int(t.weights(slice(0, min(t.compact, 2)), self.norm).max()) for t in transforms.values())
-        if largest > _largest_value(element):
-            raise TypeError(f"dtype {element} cannot hold weights up to {largest}")
-        lines = self._tables("weights", element, lambda transform, indices: transform.weights(indices, self.norm))
+        lines = self._tables(Problem.weights, real_dtype(self.input_dtype) if dtype is None else np.dtype(dtype))
         with self._state.backend.current():
             return functools.reduce(operator.mul, lines)
 
-    def _tables(
-        self, name: str, dtype: np.dtype[Any], values: Callable[[Transform, slice], Array]
-    ) -> tuple[Array, ...]:
+    def _tables(self, lines_of: _Lines, dtype: np.dtype[Any]) -> tuple[Array, ...]:
         """For each of `axes`, a new array along it. A fused function gets stand-ins for arrays that the plan keeps."""
+        self._open()
         backend, trace = self._state.backend, self._state.trace()
-        if trace is None or (name, dtype) not in self._kept_tables:
-            axes = list(self.output._axes())
-            lines = [values(t, axes[a][0]).astype(dtype)[axes[a][1]] for a, t in self._problem.transforms.items()]
+        if trace is None or (lines_of, dtype) not in self._kept_tables:
+            lines = zip(self.axes, lines_of(self._problem, self.output.slices, dtype), strict=True)
+            turned = [line[self.output._along(axis)] for axis, line in lines]
             if trace is None:
                 with backend.current():
-                    return tuple(map(backend.xp.asarray, lines))
-            self._kept_tables[name, dtype] = [backend.upload(line).array for line in lines]
-        return tuple(map(trace.table, self._kept_tables[name, dtype]))
+                    return tuple(map(backend.xp.asarray, turned))
+            self._kept_tables[lines_of, dtype] = list(map(backend.upload, turned))
+        return tuple(map(trace.table, self._kept_tables[lines_of, dtype]))
 
     def empty_in_place(self, *, batch: int | Sequence[int] = ()) -> tuple[Array, Array]:
         """Allocate an input and an output that share their memory. Collective.

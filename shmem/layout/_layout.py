@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -236,18 +236,19 @@ class Layout:
         if trace := state.trace():
             return trace.indices(self)  # type: ignore[no-any-return]
         with state.backend.current():
-            return tuple(state.backend.xp.arange(s.start, s.stop, dtype=np.int64)[along] for s, along in self._axes())
+            return self._index_lines(state.backend.xp)
 
-    def _axes(self) -> Iterator[tuple[slice, tuple[slice | None, ...]]]:
-        """Each axis's slice, and the index that turns a line along that axis."""
-        for axis, indices in enumerate(self.slices):
-            yield indices, tuple(slice(None) if other == axis else None for other in range(len(self.slices)))
+    def _along(self, axis: int) -> tuple[slice | None, ...]:
+        """The index that turns a line along that axis."""
+        return tuple(slice(None) if other == axis else None for other in range(len(self.shape)))
+
+    def _index_lines(self, xp: Any) -> tuple[Array, ...]:
+        return tuple(xp.arange(s.start, s.stop, dtype=np.int64)[self._along(a)] for a, s in enumerate(self.slices))
 
     @functools.cached_property
-    def _kept_indices(self) -> list[Array]:
+    def _kept_indices(self) -> list[Buffer]:
         """For fused functions."""
-        upload = _state_of(self.team).backend.upload
-        return [upload(np.arange(s.start, s.stop, dtype=np.int64)[along]).array for s, along in self._axes()]
+        return list(map(_state_of(self.team).backend.upload, self._index_lines(np)))
 
     def owner(self, cells: Array) -> Array:
         """Return the rank that owns each cell. Not collective.

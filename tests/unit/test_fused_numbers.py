@@ -70,7 +70,7 @@ def test_integer_results_that_numpy_lacks_are_truncated(run):
 @pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "real"), [("gfx90a", "float"), ("gfx942", "double")])
 def test_amd_code_inlines_the_mathematics_and_needs_no_scratch(architecture, real):
-    step = "a = np::maximum_(np::divide_(np::exp_(a), np::absolute_(b)), np::power_(np::sqrt_(a), np::divide_(b, a)));"
+    step = "a = np::maximum_(np::scaled(np::exp_(a), np::absolute_(b)), np::power_(np::sqrt_(a), np::divide_(b, a)));"
     kernel = f"""extern "C" __global__ void apply(np::complex<{real}>* data) {{
       auto a = data[threadIdx.x], b = data[threadIdx.x + 64];
       {step * 2}

@@ -24,6 +24,7 @@ from shmem.fft._fused.turns import timetable_of
 from shmem.fft._implementation import Implementation, cliques_of
 from shmem.fft._local.gpu import GpuLibrary
 
+CONTAINERS = (tuple, list, dict)
 _WORD = (1 << 64) - 1
 
 
@@ -36,7 +37,7 @@ class _LacksWorkspace(Exception):
 
 def rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
     """The value with each of its items converted, through tuples, lists and dicts. One with no change is kept."""
-    if not isinstance(value, tuple | list | dict):
+    if not isinstance(value, CONTAINERS):
         return convert(value)
     items = list(value.values()) if isinstance(value, dict) else value
     new = [rebuilt(item, convert) for item in items]
@@ -106,7 +107,7 @@ def _is_usable(call: Call, buffer: Buffer) -> bool:
 def _check_apart(trace: Trace, buffers: Sequence[Buffer]) -> None:
     for number in trace.written:
         for other, buffer in enumerate(buffers):
-            if other != number and buffer.overlaps(buffers[number]):
+            if other != number and buffer is not trace.arrays[other] and buffer.overlaps(buffers[number]):
                 raise ValueError(
                     f"{trace.names[number]} is assigned to, and overlaps {trace.names[other]} in memory. "
                     "Pass separate arrays, or one array and take views of it inside the function"
@@ -117,8 +118,10 @@ def prepare_function(implementation: Implementation, call: Call, trace: Trace, r
     """`returned` is what the function has returned, with the trace's results in it."""
     if trace.results:
         call.stay()
-    named = enumerate(zip(trace.arrays, trace.names, strict=True))
-    buffers = [call.take(array, name, written=number in trace.written) for number, (array, name) in named]
+    buffers = [
+        array if type(array) is Buffer else call.take(array, trace.names[number], written=number in trace.written)
+        for number, array in enumerate(trace.arrays)
+    ]
     _check_apart(trace, buffers)
     return _prepare(implementation, call, trace, buffers, returned)
 
@@ -184,9 +187,7 @@ def _prepare(
     layouts = [(None if b.shape.contiguous else b.array.strides, b.array.shape, b.pointer % 16) for b in buffers]
 
     def build() -> FusedProgram:
-        shapes = [entry[3] for entry in trace.entries if entry[0] == "array"] + [
-            shape for shape, _ in trace.results.values()
-        ]
+        shapes = [entry[3] for entry in trace.entries if entry[0] == "array"] + [a.shape for a in new.values()]
         return _build(implementation, call, trace, list(map(_operand, buffers, shapes)), detail)
 
     try:

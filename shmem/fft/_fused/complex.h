@@ -72,13 +72,6 @@ NP_COMPLEX_BINARY(divide) {
   return scaled(where_(by_zero, a, {top.re + top.im * slope, top.im - top.re * slope}), factor);
 }
 
-// The same with b + 0i. The products with zero spread NaN as they do there, and the sum turns -0 into 0.
-template <class T>
-DEVICE complex<T> divide_(complex<T> a, T b) {
-  const T slope = copysign_(T(0), b);
-  return scaled(where_(b == 0, a, {a.re + a.im * slope, a.im - a.re * slope}), 1 / (b + 0));
-}
-
 NP_COMPLEX_UNARY(reciprocal) {
   const bool turn = fabs_(a.re) < fabs_(a.im);
   const complex<T> bottom = where_(turn, swap_(a), a);
@@ -105,10 +98,12 @@ NP_COMPLEX_UNARY(sqrt) {
 }
 
 NP_COMPLEX_UNARY(exp) {
+  const complex<T> turned = unit(a.im);
+  if (a.re == 0) return turned;  // a pure phase, as in every split step
   // In two factors where exp(re) would overflow, since its product with a sine need not.
   const bool large = a.re > (kSame<T, float> ? 88 : 709), lost = isinf_(a.re) && !isfinite_(a.im);
   const T size = exp_(large ? a.re / 2 : a.re);
-  const complex<T> direction = where_(lost, {1, large ? not_a_number() : 0}, unit(a.im));
+  const complex<T> direction = where_(lost, {1, large ? not_a_number() : 0}, turned);
   const complex<T> result = scaled(scaled(direction, size), large ? size : 1);
   return {result.re, a.im == 0 ? a.im : result.im};
 }

@@ -28,8 +28,9 @@ TOTAL_THREADS = 1024
 
 _MOST_WORDS = 500  # of the 4 KiB that a kernel's arguments may take
 _SPARE_WORDS = 250  # up to which sizes and strides are arguments
-_FETCHED_BYTES = {"pointwise": 192, "by_field": 192, "in_registers": 64, "in_shared_memory": 128}  # in a thread
-_ROUNDS_COST, _MOST_ROUNDS = 1000, 8
+_FETCHED_BYTES = {"pointwise": 192, "by_field": 384, "in_registers": 64, "in_shared_memory": 128}  # in a thread
+_ROUNDS_COST, _MOST_ROUNDS = 800, 8
+_CHEAP_COST = 64
 
 
 class Scalar(NamedTuple):
@@ -101,6 +102,12 @@ class Placed(NamedTuple):
             return self.phase.tile.lines
         assert self.phase.turn
         return self.phase.threads * rounds_of(graph, self.phase, self.phase.turn.roots)
+
+    def tiles(self, graph: Graph) -> int:
+        """In one slice."""
+        lengths = [n for axis, n in enumerate((*self.steps[:-1], self.pitch)) if axis != self.axis]
+        fields = self.phase.outgoing.before.shape[0] if self.phase.form == "by_field" and self.phase.outgoing else 1
+        return -(-math.prod(lengths) // self.lines(graph)) * fields
 
 
 @functools.cache
@@ -201,19 +208,13 @@ def rounds_of(graph: Graph, phase: Phase, roots: Sequence[int]) -> int:
     """The points that a thread fetches for at once."""
     assert phase.turn
     early = fetched_early(graph, phase.turn, roots, with_fields=phase.form == "pointwise")
-    nbytes = sum(graph.nodes[node].dtype.itemsize for node in early) * (2 if phase.move and phase.move.line.is_halved else 1)
+    nbytes = sum(graph.nodes[node].dtype.itemsize for node in early) * (1 + phase.is_paired)
+    if phase.form == "by_field" and cost_of(graph, phase.turn, roots) > _CHEAP_COST:
+        nbytes *= 3  # its work needs registers too
     rounds = min(_FETCHED_BYTES[phase.form] // max(nbytes, 1), 32)
     if phase.form in ("pointwise", "in_shared_memory"):  # which repeat their text for each
         rounds = min(rounds, _ROUNDS_COST // (cost_of(graph, phase.turn, roots) + 16), _MOST_ROUNDS)
     return max(rounds, 1)
-
-
-def tiles_of(graph: Graph, placed: Placed) -> int:
-    """In one slice."""
-    lengths = [n for axis, n in enumerate((*placed.steps[:-1], placed.pitch)) if axis != placed.axis]
-    phase = placed.phase
-    fields = phase.outgoing.before.shape[0] if phase.form == "by_field" and phase.outgoing else 1
-    return -(-math.prod(lengths) // placed.lines(graph)) * fields
 
 
 class _PhaseText:
@@ -223,8 +224,8 @@ class _PhaseText:
         self._kernel, self._number, self.placed, self._graph = kernel, number, placed, kernel.graph
         self._phase, self._turn, self._axis = placed.phase, placed.phase.turn, placed.axis
         self._axes = [axis for axis in range(len(placed.steps)) if axis != self._axis]
-        self.is_paired = bool(self._turn and placed.phase.move and placed.phase.move.line.is_halved)
-        self.tiles = tiles_of(kernel.graph, placed)
+        self.is_paired = placed.phase.is_paired
+        self.tiles = placed.tiles(kernel.graph)
         self.count = self._size("tiles", self.tiles)
 
     def _size(self, name: Hashable, value: int, kind: str = "unsigned") -> str:
@@ -237,24 +238,30 @@ class _PhaseText:
         numbers |= {"kTogether": phase.together, "kBusy": self._kernel.is_ring}
         numbers["kHasSinks"] = bool(turn and (turn.stores or turn.totals))
         members = []
-        if (move := phase.move) and phase.tile:
+        if phase.tile:
             sides = [(phase.incoming, phase.tile), (phase.outgoing, phase.outgoing_tile)]
             names = [self._line(m, tile, n) for (m, tile), n in zip(sides, counts, strict=True) if m and tile]
             members.append(f"typedef {names[0]} In;\ntypedef {names[-1]} Out;")
-            numbers["kPoints"] = phase.shape[move.line.transform.axis] // (1 + self.is_paired)
+        if phase.form == "in_shared_memory":
+            numbers |= {"kPoints": phase.points, "kPitch": phase.pitch}
         members += (f"static constexpr int {name} = {int(value)};" for name, value in numbers.items())
         members += self._place(), self._access("read", self.placed.source), self._access("write", self.placed.result)
         members += [self._totals(), *self._works()] if turn else []
         return _block(f"struct Phase{self._number}", members, ";")
 
     def _line(self, move: Move, tile: Tiling, fields: int) -> str:
-        busy = tile.threads * tile.lines * (fields if self._phase.form == "in_shared_memory" else 1)
-        self._kernel.lines.append((move.line, tile, busy < self._kernel.threads))
+        groups = self._phase.together if self._phase.form == "in_shared_memory" else 1
+        has_idle_threads = tile.threads * tile.lines * groups < self._kernel.threads or fields % groups > 0
+        self._kernel.lines.append((move.line, tile, has_idle_threads))
         return f"Line{len(self._kernel.lines) - 1}"
 
     def _place(self) -> str:
         """The members that say where a thread is, and the constructor."""
-        phase, placed, lines = self._phase, self.placed, ["[[maybe_unused]] unsigned rest = task.number, slice = task.slice;"]
+        phase, placed, lines = (
+            self._phase,
+            self.placed,
+            ["[[maybe_unused]] unsigned rest = task.number, slice = task.slice;"],
+        )
         if phase.form == "by_field" and phase.outgoing:
             fields = phase.outgoing.before.shape[0]
             if self._turn:  # the blocks of one tile run together, and find each other's arrays in the cache
@@ -316,9 +323,7 @@ class _PhaseText:
         if access.slot_bytes and kernel.is_ring and name == "read":
             manner = "shared"
         if last != self._axis and access.row < self._phase.shape[-1]:
-            lines.append(
-                f"if (at{last} >= {self._size((name, 'row'), access.row)}) return{' {}' * (name == 'read')};"
-            )
+            lines.append(f"if (at{last} >= {self._size((name, 'row'), access.row)}) return{' {}' * (name == 'read')};")
         if name == "read":
             return _block(
                 "DEVICE Complex read(unsigned f, unsigned i) const", [*lines, f"return read_{manner}({pointer});"]
@@ -351,7 +356,12 @@ class _PhaseText:
 
     def streams(self, view: View) -> bool:
         is_shared = self._phase.form == "by_field" and self._turn is not None and len(self._turn.outgoing) > 1
-        return self._turn is not None and view.shape == self._turn.shape and not is_shared and self.is_paired == self.lies_in_pairs(view)
+        return (
+            self._turn is not None
+            and view.shape == self._turn.shape
+            and not is_shared
+            and self.is_paired == self.lies_in_pairs(view)
+        )
 
     # The pointwise work
 
@@ -370,7 +380,10 @@ class _PhaseText:
             return [self._work(0, self._turn.outgoing)]
         works = [self._work(field, [node]) for field, node in enumerate(self._turn.outgoing)]
         choices = [f"if (field == {field}) return with(Work{field}());" for field in range(1, len(works))]
-        return [*works, _block("template <class With>\nDEVICE void choose(With with) const", [*choices, "with(Work0());"])]
+        return [
+            *works,
+            _block("template <class With>\nDEVICE void choose(With with) const", [*choices, "with(Work0());"]),
+        ]
 
     def _work(self, number: int, outgoing: Sequence[int]) -> str:
         turn, point, is_alone = self._turn, self._new_point(), self._phase.form == "pointwise"

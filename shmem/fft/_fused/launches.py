@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmem.fft._fused import kernel_text, visits
+from shmem.fft._fused import visits
 from shmem.fft._fused.graph import Graph
 from shmem.fft._fused.kernel_text import Access, KernelText, Placed, Route
 from shmem.fft._fused.landings import Piece, padded
@@ -22,19 +22,18 @@ from shmem.fft._fused.slices import ROOM
 from shmem.fft._fused.tape import Shape
 from shmem.fft._fused.visits import Side, Visit
 from shmem.fft._local.generated.source import Target
-from shmem.fft._local.generated.tiling import LINE_BYTES, REGISTERS
+from shmem.fft._local.generated.tiling import LINE_BYTES, resident_blocks
 from shmem.fft._planning.problem import Form
 from shmem.fft._planning.views import Address, View, aligned
 
 _EXACT_POINTS = 1 << 20  # of a block, from which a kernel is worth compiling for its sizes
 _SLICE_BYTES = 1 << 20
 _ROW_SLICE_BYTES = 9 << 19  # up to which a slice keeps its rows whole
-_RING_BYTES = 24 << 20  # that stay in the cache
-_LEAST_LAG = 2  # slices
-_LAG_FACTOR = 1.5
+_CACHED_BYTES = 24 << 20  # up to which all slices stay in the cache, and need no ring
+_RING_BYTES, _MOST_RING_BYTES = 24 << 20, 36 << 20  # at which a longer lag no longer pays, and a ring no longer does
+_RING_FIELDS = 2  # beyond which a block that holds them all needs a launch shape of its own
+_LEAST_LAG, _LAG_FACTOR = 2, 1.5  # in slices, and beside those that run at once
 _LAUNCH_POINTS = 1 << 28  # HIP counts a launch's threads in 32 bits, and so do the kernels their lines
-_RESIDENT_THREADS, _RESIDENT_BLOCKS = 1536, 16
-_RING_FIELDS = 2
 
 
 class Kernel(NamedTuple):
@@ -72,18 +71,7 @@ class Launcher:
 
     def launches(self, visit: Visit) -> Iterator[Launch]:
         phases = phases_of(self.graph, visit, self.norm, self.target)
-        assert phases
-        threads = max(phase.threads for phase in phases)
-        is_light = all(
-            p.form in ("pointwise", "by_field") or max(len(p.turn.incoming), len(p.turn.outgoing)) <= _RING_FIELDS
-            for p in phases
-        )
-        together = phases_of(self.graph, visit, self.norm, self.target, threads) if phases[1:] and is_light else None
-        if (
-            together
-            and [p.form for p in together] == [p.form for p in phases]
-            and (ring := self._ring(visit, together))
-        ):
+        if len(phases) > 1 and (ring := self._ring(visit, phases)):
             yield ring
             return
         placed, slices, slot_bytes = self._place(visit, phases)
@@ -96,19 +84,22 @@ class Launcher:
             taken = min(count, slices - first)
             yield Launch(kernel, taken * kernel.code.tiles[0], {"first": first}, taken / slices)
 
-    def _ring(self, visit: Visit, phases: Sequence[Phase]) -> Launch | None:
-        turns = [phase.turn for phase in phases if phase.turn]
+    def _ring(self, visit: Visit, apart: Sequence[Phase]) -> Launch | None:
+        """One launch for all phases, if that is faster than launches of their own."""
+        threads, turns = max(phase.threads for phase in apart), [phase.turn for phase in apart if phase.turn]
+        phases = phases_of(self.graph, visit, self.norm, self.target, threads)
+        is_heavy = any(phase.turn.fields > _RING_FIELDS for phase in apart if phase.turn and phase.holds_all_fields)
         written = {view for turn in turns[:-1] for view, _ in turn.stores}
-        if any(view in written for turn in turns[1:] for view in turn.loads.values()):  # plain loads may be stale
+        may_be_stale = any(view in written for turn in turns[1:] for view in turn.loads.values())
+        if is_heavy or may_be_stale or [phase.form for phase in phases] != [phase.form for phase in apart]:
             return None
         placed, slices, slot_bytes = self._place(visit, phases)
-        tiles = sum(kernel_text.tiles_of(self.graph, each) for each in placed)
-        running = self.multiprocessors * self._resident(phases, self._shared_bytes(phases)) / tiles
-        most = _RING_BYTES // (len(phases) * slot_bytes)
-        lag = min(max(min(round(running * _LAG_FACTOR), most), math.ceil(running), _LEAST_LAG), slices)
+        tiles = sum(each.tiles(self.graph) for each in placed)
+        running = self.multiprocessors * self._resident(phases) / tiles
+        fitting = _RING_BYTES // (len(phases) * slot_bytes)
+        lag = min(max(min(round(running * _LAG_FACTOR), fitting), math.ceil(running), _LEAST_LAG), slices)
         slots, blocks = min(len(phases) * lag, slices), (slices + (len(phases) - 1) * lag) * tiles
-        is_long = blocks * max(phase.threads for phase in phases) >= 1 << 31
-        if slots * slot_bytes > 1.5 * _RING_BYTES or is_long or slices * slot_bytes <= _RING_BYTES * bool(_LEAST_LAG):
+        if slices * slot_bytes <= _CACHED_BYTES or slots * slot_bytes > _MOST_RING_BYTES or blocks * threads >= 1 << 31:
             return None
         self._take_partials(placed, slices)
         self.used_bytes = max(self.used_bytes, slots * slot_bytes)
@@ -127,7 +118,7 @@ class Launcher:
         links = [a.outgoing.after if a.outgoing else b.move.before for a, b in itertools.pairwise(phases)]  # type: ignore[union-attr]
         homes = list(range(len(links)))
         for number in homes[1:]:  # a block that holds all fields of its lines can leave the new ones in their place
-            if phases[number].form in ("in_registers", "in_shared_memory"):
+            if phases[number].holds_all_fields:
                 homes[number] = homes[number - 1]
         forms = {
             home: max((f for f, h in zip(links, homes, strict=True) if h == home), key=lambda f: f.shape[0])
@@ -160,7 +151,7 @@ class Launcher:
         for placed in phases:
             for view, sink in placed.phase.turn.totals if placed.phase.turn else ():
                 area, count = self.partials.get(view, (-1 - len(self.partials), 0))
-                self.partials[view] = area, count + slices * kernel_text.tiles_of(self.graph, placed)
+                self.partials[view] = area, count + slices * placed.tiles(self.graph)
                 placed.partials.append(Address(area, count * self.graph.nodes[sink.node].dtype.itemsize))
 
     def _access(self, side: Side | None, phase: Phase) -> Access | None:
@@ -189,21 +180,14 @@ class Launcher:
         folding = [threads * self.graph.nodes[sink.node].dtype.itemsize for sink in totals]
         return max(16, *folding, *(phase.shared_bytes for phase in phases))
 
-    def _resident(self, phases: Sequence[Phase], shared_bytes: int) -> int:
-        """The blocks that a multiprocessor should hold. On NVIDIA that caps their registers."""
-        threads = -(-max(phase.threads for phase in phases) // 32) * 32
-        registers = min(-(-max(phase.registers for phase in phases) // 8) * 8, 255)
-        limits = (
-            REGISTERS // (threads * registers),
-            self.target.shared_bytes // shared_bytes,
-            _RESIDENT_THREADS // threads,
-        )
-        return max(min(*limits, _RESIDENT_BLOCKS), 1)
+    def _resident(self, phases: Sequence[Phase]) -> int:
+        threads, registers = max(phase.threads for phase in phases), max(phase.registers for phase in phases)
+        return resident_blocks(threads, registers, self._shared_bytes(phases), self.target.shared_bytes)
 
     def _kernel(self, visit: Visit, placed: Sequence[Placed]) -> Kernel:
         phases = [each.phase for each in placed]
         shared_bytes, has_lines = self._shared_bytes(phases), any(phase.tile for phase in phases)
-        resident = self._resident(phases, shared_bytes) if self.target.vendor == "cuda" and has_lines else 0
+        resident = self._resident(phases) if self.target.vendor == "cuda" and has_lines else 0
         is_exact = visit.is_generated and math.prod(visit.extent) >= _EXACT_POINTS
         code = KernelText(self.graph, placed, self.dtype, self.alignment, resident=resident, is_exact=is_exact)
         return Kernel(code, placed, shared_bytes)

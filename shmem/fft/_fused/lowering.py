@@ -107,7 +107,9 @@ class _Builder:
         scales = {
             inverse: self._library.missing_scale([t._replace(inverse=inverse) for t in forward]) for inverse in shapes
         }
-        turns = turns_of(graph, timetable, shapes, scales, functools.partial(view_of, graph, self._operands), self.temporary)
+        turns = turns_of(
+            graph, timetable, shapes, scales, functools.partial(view_of, graph, self._operands), self.temporary
+        )
         if backend.cupy:
             self.launcher = Launcher(
                 graph,

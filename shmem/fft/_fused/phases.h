@@ -109,12 +109,14 @@ template <class Phase, class Context>
 DEVICE void pointwise(const Context& context, const Task& task) {
   typedef typename Phase::Work0 Work;
   typename Phase::Totals totals;
-  const auto at = [&](int n, auto visit) {
-    if (Phase(context, task, n * Phase::kThreads + threadIdx.x).exists) visit(n * Phase::kThreads + threadIdx.x);
+  const auto fetch = [&](unsigned line, auto& fetched) { Phase(context, task, line).fetch(0, fetched); };
+  const auto use = [&](int, unsigned line, auto& fetched) {
+    Phase(context, task, line).point(0, fetched, nullptr, nullptr, totals);
   };
-  in_rounds<Work::kRounds, Work>(
-      at, [&](unsigned line, auto& fetched) { Phase(context, task, line).fetch(0, fetched); },
-      [&](int, unsigned line, auto& fetched) { Phase(context, task, line).point(0, fetched, nullptr, nullptr, totals); });
+  const auto at = [&](int n, auto visit) {
+    if (const unsigned line = n * Phase::kThreads + threadIdx.x; Phase(context, task, line).exists) visit(line);
+  };
+  in_rounds<Work::kRounds, Work>(at, fetch, use);
   totals.store(context, task);
 }
 
@@ -204,30 +206,55 @@ DEVICE void in_registers(const Context& context, const Task& task) {
   totals.store(context, task);
 }
 
-// Each field has threads and a tile of its own. All threads then share the points, which they find in those tiles.
+// Hides that a loop's rounds have the same number, or compilers would keep all their addresses and twiddles.
+DEVICE unsigned anew(unsigned number) {
+#if defined(__AMDGCN__)
+  asm volatile("" : "+v"(number));
+#else
+  asm volatile("" : "+r"(number));
+#endif
+  return number;
+}
+
+// Shared memory holds the points of all fields, one field behind the other, and all threads share the work on them.
+// `kTogether` fields are transformed at once, each by threads of its own. Their tiles lie over the points of the
+// fields that are yet to come in, or have gone out.
 template <class Phase, class Context>
 DEVICE void in_shared_memory(const Context& context, const Task& task) {
   typedef typename Phase::In In;
   typedef typename Phase::Out Out;
-  constexpr int kIn = Phase::kIn, kOut = Phase::kOut, kFields = kIn > kOut ? kIn : kOut;
-  constexpr unsigned kGroup = In::kLines * In::kThreads;
-  constexpr int kApart = kIn > 0 && In::kStore != kPlain ? kFields : 0;  // from FFT results that are still to be read
-  const unsigned field = threadIdx.x / kGroup, thread = threadIdx.x % kGroup;
-  const Worker<In> points = Worker<In>(thread).beyond(kApart);
-  const Phase phase(context, task, points.line);
+  typedef typename Phase::Work0 Work;
+  constexpr int kIn = Phase::kIn, kOut = Phase::kOut, kFields = kIn > kOut ? kIn : kOut, kTogether = Phase::kTogether;
+  constexpr unsigned kGroup = In::kLines * In::kThreads, kField = In::kLines * Phase::kPitch;
+  constexpr bool kApart = kIn > 0 && In::kStore != kPlain;  // the FFT's results are still read as the points are written
+  const unsigned group = threadIdx.x / kGroup;
+  const Worker<In> own(threadIdx.x % kGroup);
+  const Phase phase(context, task, own.line);
   typename Phase::Totals totals;
-  Complex v[In::kValues];
-  if constexpr (kIn > 0) {
-    const Worker<In> worker = Worker<In>(field < kIn || !In::kHasIdleThreads ? thread : kGroup).beyond(field);
-    load_line(worker, v, context.constants, [&](unsigned i) { return phase.read(field, i); });
-    transform_line<In, Phase::kBusy>(worker, v, context.constants);
+  const auto point = [&](unsigned field, unsigned k) -> Complex& {
+    return tile[field * kField + (In::kAcross ? k * In::kLines + own.line : own.line * Phase::kPitch + k)];
+  };
+  const auto worker_for = [&](auto plain, unsigned first, unsigned fields) {
+    typedef decltype(plain) Line;
+    const unsigned thread = fields > kTogether ? anew(threadIdx.x % kGroup) : threadIdx.x % kGroup;
+    Worker<Line> worker(!Line::kHasIdleThreads || (group < kTogether && first + group < fields) ? thread : kGroup);
+    worker.start = (kApart ? kFields : first) * kField * (1 + Line::kInHalves);
+    return worker.beyond(group);
+  };
+
+#pragma unroll 1
+  for (int first = 0; first < kIn; first += kTogether) {
+    const auto worker = worker_for(In(), first, kIn);
+    Complex v[In::kValues];
+    load_line(worker, v, context.constants, [&](unsigned i) { return phase.read(first + group, i); });
+    transform_line<In, Phase::kBusy || (kApart && kIn > kTogether)>(worker, v, context.constants);
     if (!kApart) __syncthreads();
-    store_line(worker, v, context.constants, [&](unsigned k, Complex z) { tile[points.beyond(field).slot(k)] = z; });
+    store_line(worker, v, context.constants, [&](unsigned k, Complex z) { point(first + group, k) = z; });
   }
   if (kIn > 0 || Phase::kBusy) __syncthreads();
-  typedef typename Phase::Work0 Work;
-  constexpr unsigned kStep = kFields * In::kThreads;
-  const unsigned start = phase.exists && field < kFields ? points.number + field * In::kThreads : Phase::kPoints;
+
+  constexpr unsigned kStep = kTogether * In::kThreads;
+  const unsigned start = phase.exists && group < kTogether ? own.number + group * In::kThreads : Phase::kPoints;
 #pragma unroll 1
   for (unsigned first = start; first < Phase::kPoints; first += Work::kRounds * kStep) {
     const auto at = [&](int n, auto visit) {
@@ -237,18 +264,24 @@ DEVICE void in_shared_memory(const Context& context, const Task& task) {
     in_rounds<Work::kRounds, Work>(at, fetch, [&](int, unsigned k, auto& fetched) {
       Complex in[kFields], out[kFields];
 #pragma unroll
-      for (int f = 0; f < kIn; ++f) in[f] = tile[points.beyond(f).slot(k)];
+      for (int f = 0; f < kIn; ++f) in[f] = point(f, k);
       phase.point(k, fetched, in, out, totals);
 #pragma unroll
-      for (int f = 0; f < kOut; ++f) tile[points.beyond(f).slot(k)] = out[f];
+      for (int f = 0; f < kOut; ++f) point(f, k) = out[f];
     });
   }
+
   if constexpr (kOut > 0) {
-    const Worker<Out> worker = Worker<Out>(field < kOut || !Out::kHasIdleThreads ? thread : kGroup).beyond(field);
     __syncthreads();
-    load_line(worker, v, context.constants, [&](unsigned k) { return tile[points.beyond(field).slot(k)]; });
-    transform_line<Out, true>(worker, v, context.constants);
-    if (phase.exists) store_line(worker, v, context.constants, [&](unsigned k, Complex z) { phase.write(field, k, z); });
+#pragma unroll 1
+    for (int first = (kOut - 1) / kTogether * kTogether; first >= 0; first -= kTogether) {
+      const auto worker = worker_for(Out(), first, kOut);
+      Complex v[Out::kValues];
+      load_line(worker, v, context.constants, [&](unsigned k) { return point(first + group, k); });
+      transform_line<Out, true>(worker, v, context.constants);
+      const auto put = [&](unsigned k, Complex z) { phase.write(first + group, k, z); };
+      if (phase.exists) store_line(worker, v, context.constants, put);
+    }
   }
   totals.store(context, task);
 }

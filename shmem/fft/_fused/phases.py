@@ -5,6 +5,8 @@ Pure arithmetic, so it needs no GPU.
 
 from __future__ import annotations
 
+import collections
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -12,23 +14,24 @@ from typing import Literal, NamedTuple
 from shmem.fft._fused import operations
 from shmem.fft._fused.graph import Graph
 from shmem.fft._fused.turns import Turn
-from shmem.fft._fused.visits import Leg, Visit
+from shmem.fft._fused.visits import Visit
 from shmem.fft._local.generated import source, tiling
 from shmem.fft._local.generated.source import Line, Target
 from shmem.fft._local.generated.tiling import LINE_BYTES, Tiling
 from shmem.fft._planning.problem import Form, complex_dtype
 
-POINTWISE_THREADS = 256
+_POINTWISE_THREADS = 256
 _HELD_BYTES = 384  # of all fields in a thread's registers
-_UNROLLED_COST = 2400  # the most instructions of pointwise work that a thread repeats for each of its values
-_LOAD_COST = 4
+_SPARE_REGISTERS = 32  # beside them
+_TOGETHER = 3  # fields that share twiddles and barriers: more would leave less of the L1 cache
 _FEW_THREADS = 64  # of a block whose threads hold several fields: its barriers then stall least
-_GROUP_THREADS = 128  # of a block that has threads for each field, at least
-_SHARED_VALUES = 0
-_FIELD_VALUES = 0
-_SPARE_REGISTERS = 32
-_TOGETHER = 6
-_FEWEST_CONFLICTS = 1
+_GROUP_THREADS = 128  # of a block that has threads for each field, about
+_GROUP_VALUES = 16  # of such a thread
+_LOAD_COST = 4
+_UNROLLED_COST = {"by_field": 5000, "in_registers": 2400}
+"""The most instructions of pointwise work that a thread's text may have for all its values together."""
+_BUSY_THREADS = 384  # on a multiprocessor, below which it cannot hide the time that memory takes
+_LEAST_ROUNDS = 1
 
 PhaseForm = Literal["pointwise", "by_field", "in_registers", "in_shared_memory"]
 """The templates in phases.h."""
@@ -48,15 +51,24 @@ class Move(NamedTuple):
     def itemsize(self) -> int:
         return complex_dtype(self.line.dtype).itemsize
 
+    @property
+    def loads_plainly(self) -> bool:
+        """Whether each value that goes into the FFT is one point, or zero."""
+        return self.line.mappings[0] == "kPlain"
+
+    @property
+    def stores_plainly(self) -> bool:
+        return self.line.mappings[1] == "kPlain"
+
 
 class Phase(NamedTuple):
     form: PhaseForm
     incoming: Move | None
     turn: Turn | None
     outgoing: Move | None
-    tile: Tiling | None = None
+    tile: Tiling | None
     """That of its first move."""
-    threads: int = POINTWISE_THREADS
+    threads: int
     shared_bytes: int = 0
     registers: int = 64
     """Of a thread, about."""
@@ -66,6 +78,11 @@ class Phase(NamedTuple):
     @property
     def move(self) -> Move | None:
         return self.incoming or self.outgoing
+
+    @property
+    def holds_all_fields(self) -> bool:
+        """Whether one block has all fields of its lines."""
+        return self.form in ("in_registers", "in_shared_memory")
 
     @property
     def outgoing_tile(self) -> Tiling | None:
@@ -80,6 +97,24 @@ class Phase(NamedTuple):
             return self.outgoing.before.shape[1:]
         assert self.turn
         return self.turn.shape
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether two real points of its turn pass as one complex number."""
+        move = self.move
+        return bool(self.turn and move and move.line.is_halved and move.line.transform.inverse == bool(self.incoming))
+
+    @property
+    def points(self) -> int:
+        """Of a line of its turn, where a pair counts as one."""
+        assert self.move
+        return self.shape[self.move.line.transform.axis] // (1 + self.is_paired)
+
+    @property
+    def pitch(self) -> int:
+        """The same with a gap, if several contiguous lines would meet at the same banks."""
+        assert self.move and self.tile
+        return self.points | (not self.move.line.across and self.tile.threads * self.move.itemsize < LINE_BYTES)
 
     def __str__(self) -> str:
         def named(move: Move | None) -> list[str]:
@@ -99,7 +134,7 @@ def _reversed(move: Move, tile: Tiling) -> Tiling:
 
 def _laid_out(move: Move, tile: Tiling) -> Tiling:
     """Lines that share the banks with others keep the gaps that they have."""
-    is_alone = not move.line.across and tile.threads * move.itemsize >= LINE_BYTES and _FEWEST_CONFLICTS
+    is_alone = not move.line.across and tile.threads * move.itemsize >= LINE_BYTES
     return tiling.with_fewest_conflicts(tile, move.itemsize) if is_alone else tile
 
 
@@ -112,6 +147,8 @@ def cost_of(graph: Graph, turn: Turn, roots: Sequence[int]) -> int:
 
 
 class _Designer(NamedTuple):
+    """Each form's method gives None if the work does not fit that form."""
+
     graph: Graph
     target: Target
     threads: int
@@ -121,124 +158,120 @@ class _Designer(NamedTuple):
         return self.target.values or source.usual_values(self.target.vendor, move.line.dtype)
 
     def _tile(self, move: Move, values: int, shared_bytes: int, threads: int, can_halve: bool) -> Tiling | None:
-        line = move.line
-        tile = tiling.choose(
-            line.length, move.itemsize, values, shared_bytes, across=line.across, can_halve=can_halve, threads=threads
-        )
-        better = tile and _laid_out(move, tile)
-        return better if better and better.shared_bytes(move.itemsize) <= shared_bytes else tile
+        """None too if it is narrower than a plain transform's, so that it would move parts of cache lines."""
+        choose = functools.partial(tiling.choose, move.line.length, move.itemsize, across=move.line.across)
+        tile = choose(values, shared_bytes, can_halve=can_halve, threads=threads)
+        plain = choose(self._values(move), self.target.shared_bytes, can_halve=move.stores_plainly)
+        if not (tile and plain) or (move.line.across and tile.lines < min(plain.lines, LINE_BYTES // move.itemsize)):
+            return None
+        better = _laid_out(move, tile)
+        return better if better.shared_bytes(move.itemsize) <= shared_bytes else tile
 
-    def _is_narrower(self, move: Move, tile: Tiling) -> bool:
-        """Than it need be, so that it would move parts of cache lines."""
-        plain = self._tile(move, self._values(move), self.target.shared_bytes, 0, move.line.mappings[1] == "kPlain")
-        assert plain
-        return move.line.across and tile.lines < min(plain.lines, LINE_BYTES // move.itemsize)
+    def _cost(self, move: Move, turn: Turn, roots: Sequence[int]) -> int:
+        """For one of the FFT's values."""
+        return cost_of(self.graph, turn, roots) * (1 + move.line.is_halved)
+
+    def pointwise(self, turn: Turn) -> Phase:
+        return Phase("pointwise", None, turn, None, None, self.threads or _POINTWISE_THREADS)
 
     def by_field(self, turn: Turn | None, move: Move) -> Phase | None:
-        can_halve = move.line.mappings[1] == "kPlain"
-        tile = self._tile(move, _FIELD_VALUES or self._values(move), self.target.shared_bytes, self.threads, can_halve)
-        if tile is None or self._is_narrower(move, tile):
+        tile = self._tile(move, self._values(move), self.target.shared_bytes, self.threads, move.stores_plainly)
+        if tile is None:
             return None
         if turn:
-            costs = [
-                cost_of(self.graph, turn, [node]) * tile.values * (1 + move.line.is_halved) for node in turn.outgoing
-            ]
-            if move.line.mappings[0] != "kPlain" or max(costs) > _UNROLLED_COST or sum(costs) > 8 * _UNROLLED_COST:
+            costs, most = [self._cost(move, turn, [n]) * tile.values for n in turn.outgoing], _UNROLLED_COST["by_field"]
+            if not move.loads_plainly or max(costs) > most or sum(costs) > 4 * most:
                 return None
-        registers = tile.values * move.itemsize * 3 // 8 + 32
-        return Phase(
-            "by_field", None, turn, move, tile, tile.threads * tile.lines, tile.shared_bytes(move.itemsize), registers
+        sizes = (
+            tile.threads * tile.lines,
+            tile.shared_bytes(move.itemsize),
+            tiling.registers(tile.values, move.itemsize),
         )
+        return Phase("by_field", None, turn, move, tile, *sizes)
 
     def in_registers(self, move: Move, turn: Turn, following: Move | None) -> Phase | None:
-        if move.line.mappings[1] != "kPlain" or (following and following.line.mappings[0] != "kPlain"):
-            return None
-        fields, itemsize = max(len(turn.incoming), len(turn.outgoing)), move.itemsize
-        cost = cost_of(self.graph, turn, turn.roots) * (1 + move.line.is_halved)
-        values = min(self._values(move), _HELD_BYTES // (fields * itemsize), _UNROLLED_COST // max(cost, 1))
-        can_halve = not following or following.line.mappings[1] == "kPlain"
-        threads = self.threads or (_FEW_THREADS if fields > 1 and not move.line.across else 0)
-        room = self.target.shared_bytes
-        tile = self._tile(move, values, room, threads, can_halve) or self._tile(
-            move, values, room, self.threads, can_halve
+        fields, itemsize, room = turn.fields, move.itemsize, self.target.shared_bytes
+        values = min(self._values(move), _HELD_BYTES // (fields * itemsize))
+        can_halve = not following or following.stores_plainly
+        few = _FEW_THREADS if fields > 1 and not move.line.across else 0
+        choices = (
+            self._tile(move, values, room, threads, can_halve) for threads in (self.threads or few, self.threads)
         )
-        if tile is None or self._is_narrower(move, tile):
+        tile = next(filter(None, choices), None)
+        if tile is None or not move.stores_plainly or (following and not following.loads_plainly):
             return None
         held, threads = tile.values * fields * itemsize, tile.threads * tile.lines
-        registers = held // 4 + max(tile.values * itemsize // 8 * (fields == 1), 0) + _SPARE_REGISTERS
+        registers = held // 4 + _SPARE_REGISTERS if fields > 1 else tiling.registers(tile.values, itemsize)
         one = max(each.shared_bytes(itemsize) for each in (tile, _reversed(move, tile))[: 1 + bool(following)])
         blocks = tiling.REGISTERS // (registers * max(threads, self.threads))
-        if (
-            held > _HELD_BYTES
-            or cost * tile.values > _UNROLLED_COST
-            or one > room
-            or blocks < 1 + (fields > 1 and move.line.across)
-        ):
+        is_long = self._cost(move, turn, turn.roots) * tile.values > _UNROLLED_COST["in_registers"]
+        least = 2 if fields > 1 and move.line.across else 1  # or nothing would hide the long loads
+        if is_long or held > _HELD_BYTES or one > room or blocks < least:
             return None
-        together = min(max(room // blocks // one, 1), fields, _TOGETHER)
-        together = math.ceil(fields / math.ceil(fields / together))
+        together = math.ceil(fields / math.ceil(fields / min(max(room // blocks // one, 1), _TOGETHER)))
         return Phase("in_registers", move, turn, following, tile, threads, one * together, registers, together)
 
     def in_shared_memory(self, incoming: Move | None, turn: Turn, outgoing: Move | None) -> Phase | None:
-        move, fields = incoming or outgoing, max(len(turn.incoming), len(turn.outgoing))
+        """With as many fields at once as fit. Strided lines have phases of their own to fall back on cheaply."""
+        move = incoming or outgoing
         assert move
-        line, itemsize = move.line, move.itemsize
-        if line.is_halved and line.transform.inverse != (move is incoming):  # its spectrum is longer than the tile
+        for rounds in range(_LEAST_ROUNDS if turn.fields > 3 else 1, turn.fields + 1):
+            phase = self._in_groups(incoming, turn, outgoing, math.ceil(turn.fields / rounds))
+            if phase is None or phase.shared_bytes > self.target.shared_bytes:
+                continue
+            blocks = tiling.resident_blocks(phase.threads, phase.registers, phase.shared_bytes, self.target.shared_bytes)
+            if turn.fields == 1 or not move.line.across or blocks * phase.threads >= _BUSY_THREADS:
+                return phase
+        return None
+
+    def _in_groups(self, incoming: Move | None, turn: Turn, outgoing: Move | None, together: int) -> Phase | None:
+        move, most = incoming or outgoing, (self.threads or tiling.MAX_THREADS) // together
+        assert move
+        values, room = self._values(move), self.target.shared_bytes // together
+        if turn.fields > 1 and not move.line.across:
+            values = min(values, _GROUP_VALUES)
+        wanted = most if self.threads else 0 if move.line.across else max(_GROUP_THREADS // together, 1)
+        choices = (self._tile(move, values, room, wanted << n, False) for n in range(10) if wanted << n <= most)
+        if not most or (tile := next(filter(None, choices), None)) is None:
             return None
-        tiles = fields * (2 if incoming and line.mappings[1] != "kPlain" else 1)
-        room, values = self.target.shared_bytes // tiles, _SHARED_VALUES or self._values(move)
-        most = (self.threads or tiling.MAX_THREADS) // fields
-        wanted = self.threads // fields or (0 if line.across else max(_GROUP_THREADS // fields, 1))
-        tile = None
-        while tile is None and wanted <= most:
-            tile, wanted = self._tile(move, values, room, wanted, False), 2 * wanted or most + 1
-        if tile is None or self._is_narrower(move, tile):
+        threads, registers = together * tile.threads * tile.lines, tiling.registers(tile.values, move.itemsize)
+        if threads > most * together or threads * registers > tiling.REGISTERS:
             return None
-        threads, registers = fields * tile.threads * tile.lines, tile.values * itemsize * 3 // 8 + 32
-        shared_bytes = tiles * tile.shared_bytes(itemsize)
-        is_alone = 2 * shared_bytes > self.target.shared_bytes and line.across and fields > 1
-        if threads > most * fields or threads * registers > tiling.REGISTERS or is_alone:
-            return None
-        return Phase("in_shared_memory", incoming, turn, outgoing, tile, threads, shared_bytes, registers)
+        phase = Phase("in_shared_memory", incoming, turn, outgoing, tile, threads, 0, registers, together)
+        before = turn.fields if incoming and not move.stores_plainly else (turn.fields - 1) // together * together
+        field = tile.lines * phase.pitch * move.itemsize
+        return phase._replace(shared_bytes=max(before * field + together * tile.shared_bytes(move.itemsize), turn.fields * field))
 
     def joined(self, incoming: Move | None, turn: Turn, outgoing: Move | None) -> Phase | None:
+        if (bool(incoming), bool(outgoing)) != (bool(turn.incoming), bool(turn.outgoing)):
+            return None
         if incoming:
             return self.in_registers(incoming, turn, outgoing) or self.in_shared_memory(incoming, turn, outgoing)
         return outgoing and (self.by_field(turn, outgoing) or self.in_shared_memory(None, turn, outgoing))
 
 
-def phases_of(graph: Graph, visit: Visit, norm: str, target: Target, threads: int = 0) -> list[Phase] | None:
+def phases_of(graph: Graph, visit: Visit, norm: str, target: Target, threads: int = 0) -> list[Phase]:
     """With `threads`, all phases fit a block of that size, or there are none."""
-    designer = _Designer(graph, target, threads)
-    items: list[Move | Turn | Phase] = []
+    designer, items = _Designer(graph, target, threads), collections.deque[Move | Turn]()
     for work in visit.work:
-        if isinstance(work, Leg):
-            form = work.before
-            for transform in work.transforms:
-                items.append(move := Move(Line(transform, form.dtype, norm), form))
-                form = move.after
-        else:
+        if isinstance(work, Turn):
             items.append(work)
+            continue
+        form = work.before
+        for transform in work.transforms:
+            items.append(move := Move(Line(transform, form.dtype, norm), form))
+            form = move.after
 
-    phases: list[Phase | None] = []
-    at = 0
-    while at < len(items):
-        incoming = item if isinstance(item := items[at], Move) else None
-        turn, following = [*items[at + bool(incoming) :], None, None][:2]
+    phases = []
+    while items:
+        first = items.popleft()
+        incoming, turn = (first, items[0] if items else None) if isinstance(first, Move) else (None, first)
+        following = items[bool(incoming)] if len(items) > bool(incoming) else None
         outgoing = following if isinstance(following, Move) else None
-        is_whole = isinstance(turn, Turn) and (bool(incoming), bool(outgoing)) == (
-            bool(turn.incoming),
-            bool(turn.outgoing),
-        )
-        if is_whole and isinstance(turn, Turn) and (phase := designer.joined(incoming, turn, outgoing)):
-            phases.append(phase)
-            at += 1 + bool(incoming) + bool(outgoing)
-        else:
-            alone = (
-                Phase("pointwise", None, item, None, threads=threads or POINTWISE_THREADS)
-                if isinstance(item, Turn)
-                else None
-            )
-            phases.append(designer.by_field(None, incoming) if incoming else alone)
-            at += 1
-    return None if None in phases else list(filter(None, phases))
+        if isinstance(turn, Turn) and (phase := designer.joined(incoming, turn, outgoing)):
+            for _ in filter(None, (incoming, outgoing)):
+                items.popleft()
+        elif not (phase := designer.by_field(None, first) if isinstance(first, Move) else designer.pointwise(first)):
+            return []
+        phases.append(phase)
+    return phases

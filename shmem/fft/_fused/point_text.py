@@ -55,6 +55,16 @@ def fetched_early(graph: Graph, turn: Turn, roots: Sequence[int], *, with_fields
     return found if len(found) <= _MOST_FETCHED else []
 
 
+def _only_summed(graph: Graph, turn: Turn) -> set[int]:
+    """The nodes that go nowhere but through sums and products into a transform, which tells no infinity from NaN."""
+    order = graph.needed(turn.roots, turn.is_given)
+    others = {node for _, node in turn.stores} | {sink.node for _, sink in turn.totals}
+    for number in reversed(order):
+        if number in others or graph.nodes[number].operation not in ("add", "subtract", "negative", "multiply"):
+            others.update(graph.nodes[number].operands)
+    return set(order) - others
+
+
 class Point:
     """The statements so far. `field` reads an incoming one as a `Complex`, and `scale` is its factor or None."""
 
@@ -62,6 +72,7 @@ class Point:
         self._graph, self._turn, self._site, self._field, self._scale = graph, turn, site, field, scale
         self._halves = range(1 + site.is_paired)
         self._known: set[int] = set()
+        self._linear = _only_summed(graph, turn)
         self.lines: list[str] = []
 
     def fetch(self, nodes: Sequence[int]) -> tuple[list[str], list[str]]:
@@ -100,8 +111,23 @@ class Point:
             return [site.scalar(attribute, dtype)] * 2
         if operation == "constant":
             return [literal(np.frombuffer(attribute, dtype)[0], dtype)] * 2
+        if operation == "multiply" and number in self._linear and (shorter := self._product(*operands)):
+            return [shorter.format(half=half) for half in self._halves]
         function = f"np::cast<{c_type(dtype)}>" if operation == "cast" else f"np::{operation}_"
         return [f"{function}({', '.join(f'v{each}_{half}' for each in operands)})" for half in self._halves]
+
+    def _product(self, *operands: int) -> str | None:
+        """With a real factor or with i, it leaves out the terms with zero. They could only turn infinity into NaN."""
+        for factor, other in operands, operands[::-1]:
+            operation, dtype, inner, attribute = self._graph.nodes[factor]
+            z = f"v{other}_{{half}}"
+            if self._turn.is_given(factor) or dtype.kind != "c":
+                continue
+            if operation == "cast" and self._graph.nodes[inner[0]].dtype.kind != "c":
+                return f"np::scaled({z}, v{factor}_{{half}}.re)"
+            if operation == "constant" and (value := np.frombuffer(attribute, dtype)[0]) in (1j, -1j):
+                return f"np::pair_(-{z}.im, {z}.re)" if value == 1j else f"np::pair_({z}.im, -{z}.re)"
+        return None
 
     def as_field(self, node: int) -> str:
         first, *second = self.names(node)

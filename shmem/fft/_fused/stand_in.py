@@ -120,9 +120,9 @@ def _add_operators() -> None:
         setattr(StandIn, f"__{name}__", method)
 
     def binary(name: str, ufunc: np.ufunc) -> None:
-        add(name, lambda self, other: self.trace.apply(ufunc, self, other))
+        add(name, lambda self, other: self.trace.apply_to_two(ufunc, self, other))
         add(f"r{name}", lambda self, other: self.trace.apply(ufunc, other, self))
-        add(f"i{name}", lambda self, other: self.trace.call_ufunc(ufunc, (self, other), out=(self,)))
+        add(f"i{name}", lambda self, other: self.trace.store(self, self.trace.apply_to_two(ufunc, self, other)))
 
     def plain(name: str, ufunc: np.ufunc) -> None:
         add(name, lambda self, *other: self.trace.apply(ufunc, self, *other))

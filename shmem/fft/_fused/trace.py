@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmem._device.arrays import Buffer
 from shmem._device.backends import Backend
 from shmem.fft._fused import tape
 from shmem.fft._fused.operations import C_TYPES, UFUNCS
@@ -149,9 +150,11 @@ class Trace:
         self.names.append(name)
         return self.record("array", number, (), shape, checked(dtype), owner or number)
 
-    def table(self, line: Any) -> StandIn:
-        """An array of the plan's own, which the function may change, as it may any new array."""
-        return self.copy(self.array(line, "a table", CLOSED_OVER))
+    def table(self, line: Buffer) -> StandIn:
+        """An array of the plan's own. The function gets a copy, which it may change."""
+        if (found := self._known.get(id(line))) is None:
+            found = self._known[id(line)] = self.new_array(line, "a table", line.array.shape, line.dtype, CLOSED_OVER)
+        return self.record("copy", None, (found.number,), found.shape, found.dtype)
 
     def operand(self, value: Any) -> Any:
         """A stand-in, a weak number, or a NumPy scalar."""
@@ -212,6 +215,14 @@ class Trace:
         for n, value in enumerate(operands):
             operands[n] = value.number if type(value) is StandIn else self.number(value, inputs[n], constant=is_product)
         self.tape.append(("apply", attribute, tuple(operands), shape, character))
+        return StandIn(self, len(self.tape) - 1, shape, dtype, None)
+
+    def apply_to_two(self, ufunc: np.ufunc, a: StandIn, b: Any) -> StandIn:
+        """The same, but faster for what a function does most: an operator on two stand-ins."""
+        if type(b) is not StandIn or b.trace is not self or a.owner is TOTAL or b.owner is TOTAL:
+            return self.apply(ufunc, a, b)
+        _, attribute, shape, dtype, character = _loop(ufunc, (a.shape, a.dtype.char), (b.shape, b.dtype.char))
+        self.tape.append(("apply", attribute, (a.number, b.number), shape, character))
         return StandIn(self, len(self.tape) - 1, shape, dtype, None)
 
     def where(self, condition: object, x: object, y: object) -> StandIn:

@@ -46,8 +46,8 @@ class Turn:
         return [*self.outgoing, *(node for _, node in self.stores), *(sink.node for _, sink in self.totals)]
 
     @property
-    def is_idle(self) -> bool:
-        return not self.roots or 0 in self.shape
+    def fields(self) -> int:
+        return max(len(self.incoming), len(self.outgoing))
 
     def is_given(self, node: int) -> bool:
         return node in self.loads or node in self.incoming

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -170,6 +170,10 @@ def transformed(form: Form, transforms: Iterable[Transform]) -> Form:
     return form
 
 
+def _largest_value(dtype: np.dtype[Any]) -> float:
+    return float(np.iinfo(dtype).max if dtype.kind in "iu" else np.finfo(dtype).max)
+
+
 @dataclass(frozen=True)
 class Problem:
     """The arguments of `Plan` that decide its result, with the defaults filled in."""
@@ -209,6 +213,22 @@ class Problem:
         kept = dict(zip(self.axes, self.modes, strict=True))
         shape = tuple(kept.get(axis, length) for axis, length in enumerate(self.shape))
         return Problem(shape, self.dtype, self.axes, self.norm, self.modes, self.kinds)
+
+    def wavenumbers(self, block: Sequence[slice], dtype: np.dtype[Any]) -> list[NDArray[Any]]:
+        """For each of `axes`, those of a block of the spectrum."""
+        largest = max(t.modes // 2 if t.is_fourier else t.modes - 1 for t in self.transforms.values())
+        if dtype.kind not in "ifc" or largest > _largest_value(dtype):
+            raise TypeError(f"dtype {dtype} cannot hold signed wavenumbers up to {largest}")
+        return [t.wavenumbers(block[axis]).astype(dtype) for axis, t in self.transforms.items()]
+
+    def weights(self, block: Sequence[slice], dtype: np.dtype[Any]) -> list[NDArray[Any]]:
+        """For each of `axes`, those of a block of the spectrum."""
+        if dtype.kind not in "iufc":
+            raise TypeError(f"dtype {dtype} must be one of numbers")
+        firsts = (t.weights(slice(0, min(t.compact, 2)), self.norm) for t in self.transforms.values())
+        if (largest := math.prod(int(first.max()) for first in firsts)) > _largest_value(dtype):
+            raise TypeError(f"dtype {dtype} cannot hold weights up to {largest}")
+        return [t.weights(block[axis], self.norm).astype(dtype) for axis, t in self.transforms.items()]
 
     def __str__(self) -> str:
         modes = f", modes {self.modes}" if self.unpadded.shape != self.shape else ""

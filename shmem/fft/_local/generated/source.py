@@ -124,7 +124,7 @@ def design(kind: Kind, lines: tuple[Line, ...], target: Target) -> Kernel | None
         return None
     shared_bytes = max(each.shared_bytes(itemsize) for each in tilings)
     most = max(each.values for each in tilings)
-    resident = tiling.resident_blocks(threads, most, itemsize, shared_bytes, target.shared_bytes)
+    resident = tiling.resident_blocks(threads, tiling.registers(most, itemsize), shared_bytes, target.shared_bytes)
     return Kernel(kind, lines, tilings, threads, shared_bytes, resident * (target.vendor == "cuda"))
 
 

@@ -141,7 +141,11 @@ def with_fewest_conflicts(tiling: Tiling, itemsize: int) -> Tiling:
         radix, span = tiling.radices[stage], math.prod(tiling.radices[:stage])
         count, legs = length // radix, np.arange(radix)[:, None, None]
         butterflies = np.arange(0, count, tiling.threads)[:, None] + threads
-        found = butterflies // span * span * radix + butterflies % span + legs * span if written else butterflies + legs * count
+        found = (
+            butterflies // span * span * radix + butterflies % span + legs * span
+            if written
+            else butterflies + legs * count
+        )
         return np.where((threads < tiling.threads) & (butterflies < count), found, -1).reshape(-1, banks)
 
     def passes(accesses: NDArray[np.int64], every: int, gap: int) -> int:
@@ -152,13 +156,19 @@ def with_fewest_conflicts(tiling: Tiling, itemsize: int) -> Tiling:
     for stage in range(len(tiling.radices) - 1):
         accesses = np.concatenate([indices(stage, written=True), indices(stage + 1, written=False)])
         block = math.prod(tiling.radices[: stage + 1])
-        choices = [(every, gap) for every in (block, math.lcm(block, banks)) for gap in range(min(every // 6 + 1, banks))]
+        choices = [
+            (every, gap) for every in (block, math.lcm(block, banks)) for gap in range(min(every // 6 + 1, banks))
+        ]
         gaps.append(min(choices, key=lambda choice: (passes(accesses, *choice), choice[1] / choice[0])))
     return tiling._replace(gaps=(*gaps, (1, 0)))  # the last stage writes its results in a row
 
 
-def resident_blocks(threads: int, values: int, itemsize: int, shared_bytes: int, available: int) -> int:
+def registers(values: int, itemsize: int) -> int:
+    """About those of a thread that holds so many values."""
+    return values * itemsize * 3 // 8 + 32
+
+
+def resident_blocks(threads: int, registers: int, shared_bytes: int, available: int) -> int:
     """How many blocks an NVIDIA multiprocessor should hold. That caps their registers."""
-    registers = min(-(-(values * itemsize * 3 // 8 + 32) // 8) * 8, 255)
-    warps = -(-threads // 32) * 32
-    return max(min(REGISTERS // (warps * registers), available // max(shared_bytes, 1), 1024 * 3 // 2 // warps, 8), 1)
+    registers, threads = min(-(-registers // 8) * 8, 255), -(-threads // 32) * 32
+    return max(min(REGISTERS // (threads * registers), available // max(shared_bytes, 1), 1536 // threads, 8), 1)
