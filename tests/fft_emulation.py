@@ -135,12 +135,6 @@ class EmulatedRuntime:
     def upload(self, table):
         return Buffer(np.frombuffer(table.tobytes(), np.uint8).copy())
 
-    def array(self, view, memory):
-        return view.on_host(memory)
-
-    def multiply(self, dst, src, factor, scale):
-        dst[...] = src * scale * factor
-
 
 def emulate_gpu(monkeypatch, team, quirks, small_bytes=0):
     """Makes later plans use the GPU's local transforms. On a GPU they are real, and only the quirks are forced."""

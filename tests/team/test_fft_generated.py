@@ -146,16 +146,13 @@ def test_ranks_must_agree_on_the_setting(world, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "old", "new", "cause"),
     [
-        *(
-            (kind, "a.im, -a.re}", "a.im, a.re}", "differs from the FFT library")
-            for kind in ("one_axis", "convolution")
-        ),
-        *((kind, "struct Phase", "struct", "cannot be loaded") for kind in ("one_axis", "convolution")),
+        ("one_axis", "a.im, -a.re}", "a.im, a.re}", "differs from the FFT library"),
+        ("one_axis", "struct Phase", "struct", "cannot be loaded"),
         # A slot that is used again keeps its first plane, as a stale cache would.
         (
             "two_axes",
-            "if (plane < planes && is_first) {",
-            "if (is_first && plane >= slots) {} else if (is_first) {",
+            "if (task.exists && task.phase == 0) {",
+            "if (task.phase == 0 && task.slice != task.slot) {} else if (task.exists && task.phase == 0) {",
             "differs from the FFT library",
         ),
     ],
@@ -172,10 +169,10 @@ def test_a_faulty_kernel_on_one_rank_sends_all_to_the_library(world, monkeypatch
     monkeypatch.setattr(gpu, "_sound", set())
     with pytest.warns(RuntimeWarning, match="another rank" if world.rank else cause):
         plan = Plan(world, (20, 18, 35), "c8")
-        check_convolve(plan)
     with plan:
         assert "generated" not in plan.report()
         check(plan, rounds=1)
+        check_convolve(plan)
 
 
 def test_a_refused_call_overwrites_nothing(world):

@@ -332,6 +332,8 @@ def test_plans_share_one_small_workspace(open_world, dtype):
         held = heap_bytes(world)
         with Plan(world, shape, dtype, norm="ortho"):
             assert heap_bytes(world) == held
+        large.convolve(large.input.zeros(dtype), 2)
+        assert heap_bytes(world) == held
         check(small, rounds=1)
         large.close()
         assert heap_bytes(world) <= max(held // 2, 2 << 20)
@@ -374,6 +376,16 @@ def test_any_factor_will_do(world, form):
         assert_close(plan, plan.convolve(u, factor, out), 2 * whole, plan.input)
 
 
+def test_a_factor_with_more_leading_axes(world):
+    with Plan(world, (6, 5, 4), "f8") as plan:
+        whole, factor = noise((2, 6, 5, 4), "f8"), noise((3, 1, *plan.output.global_shape), "c16")
+        u, mine = upload(world, block(whole, plan.input)), upload(world, block(factor, plan.output))
+        for out in None, poisoned(world, (3, *u.shape), "f8"):
+            assert_close(plan, plan.convolve(u, mine, out), backward(plan, factor * forward(plan, whole)), plan.input)
+        with pytest.raises(ValueError, match=r"out has the leading axes \(2,\), and the result \(3, 2\)"):
+            plan.convolve(u, mine, u)
+
+
 def test_a_bad_factor_raises_everywhere(world):
     xp, odd = world.device.xp, world.rank == 0
     with Plan(world, (8 * world.size, 8 * world.size), "f4", kinds=("dct2", "dct2")) as plan:
@@ -381,7 +393,7 @@ def test_a_bad_factor_raises_everywhere(world):
         for kind, text, arguments in [
             (TypeError, "would not be float32", (u, xp.ones(1, "f8"))),
             (TypeError, "factor is complex", (u, 1j)),
-            (ValueError, "does not broadcast", (u, xp.ones((2, 1, 1), "f4"))),
+            (ValueError, "does not broadcast", (u, xp.ones((3, 1), "f4"))),
             (ValueError, "without being it", (spare[4:].reshape(u.shape), 1, spare[:-4].reshape(u.shape))),
         ]:
             with pytest.raises(kind if odd else shmem.MismatchError, match=text if odd else "rank 0"):

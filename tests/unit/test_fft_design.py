@@ -86,7 +86,7 @@ def test_a_padded_plan_has_the_layouts_of_an_unpadded_one(modes, size, dtype):
 
 
 def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=False, chunks=4):
-    """Of forward, backward and convolve, with the default chunks."""
+    """Of forward and backward, with the default chunks."""
     on_host = library == "host"
     quirks = ROCM_QUIRKS if library == "rocfft" else Quirks()
     runtime, size = EmulatedRuntime(quirks), math.prod(grid)
@@ -95,8 +95,7 @@ def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=Fals
     cliques = np.arange(size) // (4 if uses_mpi else size) if generator else None
     setting = Setting(rank, math.prod(grid), uses_mpi, on_host and not uses_mpi, not on_host and not uses_mpi, cliques)
     recipe, path = Recipe(grid, chunks if uses_mpi else 64 if on_host else 1), stages.stages(case, grid)
-    paths = path, stages.backward(path), stages.convolution(path)
-    return [design_of(Task(each, batch, in_place, recipe, made, setting)) for each in paths]
+    return [design_of(Task(each, batch, in_place, recipe, made, setting)) for each in (path, stages.backward(path))]
 
 
 @pytest.mark.sampled(12)
@@ -127,22 +126,22 @@ def transfers(design):
 @pytest.mark.parametrize("library", ["host", "cufft"])
 def test_dropped_modes_are_not_sent(library):
     def elements(modes):
-        forward, backward, _ = designs(problem((96, 96, 96), modes=modes), (4, 1, 1), library)
+        forward, backward = designs(problem((96, 96, 96), modes=modes), (4, 1, 1), library)
         return [sum(math.prod(part.shape) for parts in transfers(d) for part in parts) for d in (forward, backward)]
 
     assert [9 * n for n in elements((64, 64, 64))] == [4 * n for n in elements(None)]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
-@pytest.mark.parametrize(("grid", "passes"), [((4, 1, 1), [2, 2, 3]), ((2, 2, 1), [3, 3])])
+@pytest.mark.parametrize(("grid", "passes"), [((4, 1, 1), [2, 2]), ((2, 2, 1), [3, 3])])
 def test_generated_kernels_within_a_node_need_no_exchange_and_no_copy(dtype, grid, passes):
-    found = designs(problem((384,) * 3, dtype, modes=(256,) * 3), grid, "generated")[: len(passes)]
+    found = designs(problem((384,) * 3, dtype, modes=(256,) * 3), grid, "generated")
     assert [sum(isinstance(step, Local) for _, step in design.steps) for design in found] == passes
     assert not any(map(transfers, found))
 
 
 def test_a_row_within_a_node_keeps_its_fused_transpose_among_many_nodes():
-    forward, backward, _ = designs(problem((512,) * 3), (16, 4, 1), "generated", uses_mpi=True, rank=21)
+    forward, backward = designs(problem((512,) * 3), (16, 4, 1), "generated", uses_mpi=True, rank=21)
     assert (forward.fused, backward.fused) == ({0}, {1})
     assert all(step.packed for _, step in forward.steps if isinstance(step, TransposeChunk)) and transfers(forward)
     assert not designs(problem((512,) * 3), (8, 8, 1), "generated", uses_mpi=True, rank=21)[0].fused
@@ -155,7 +154,7 @@ def test_a_batch_takes_no_more_exchanges_than_one_field():
 
 
 def test_a_pencil_among_many_ranks_talks_to_its_row_and_column_in_large_messages():
-    for design in designs(problem((4096,) * 3), (128, 256, 1), "cufft", uses_mpi=True, rank=12345)[:2]:
+    for design in designs(problem((4096,) * 3), (128, 256, 1), "cufft", uses_mpi=True, rank=12345):
         peers = {part.peer for parts in transfers(design) for part in parts}
         assert len(peers) == 128 + 256 - 1
         assert min(8 * math.prod(part.shape) for parts in transfers(design) for part in parts) >= 32 << 10
@@ -163,6 +162,6 @@ def test_a_pencil_among_many_ranks_talks_to_its_row_and_column_in_large_messages
 
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
 def test_backward_on_a_node_makes_no_more_passes_than_forward(dtype):
-    forward, backward, _ = designs(problem((512,) * 3, dtype), (4, 1, 1), "cufft")
+    forward, backward = designs(problem((512,) * 3, dtype), (4, 1, 1), "cufft")
     touched = [sum(s.dst.form.nbytes for _, s in d.steps if isinstance(s, Local)) for d in (forward, backward)]
     assert np.isclose(*touched, rtol=0.01)
