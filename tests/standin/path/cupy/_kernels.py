@@ -21,35 +21,31 @@ _PRELUDE = Path(__file__).with_name("kernel.h").read_text()
 _C_TYPES = {"?": "bool", "f": "float", "d": "double", "F": "complex<float>", "D": "complex<double>"}
 
 
-@functools.cache
-def _library(source, options=()):
-    """Compiled once for all ranks and runs."""
-    includes = [option for option in options if option.startswith(("-I", "-D"))]
-    headers = [path.read_text() for option in includes for path in sorted(Path(option[2:]).glob("*.h"))]
+def _compiled(source, options, suffix):
+    """The file that the compiler makes of it, once for all ranks and runs. Without the suffix it is the source."""
+    headers = [path.read_text() for o in options if o.startswith("-I") for path in sorted(Path(o[2:]).glob("*.h"))]
     folder = Path(tempfile.gettempdir(), f"shmem-standin-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
-    path = folder / hashlib.sha256(repr((source, includes, headers)).encode()).hexdigest()
+    path = folder / (hashlib.sha256(repr((source, options, headers)).encode()).hexdigest() + suffix)
     with open(path.with_suffix(".lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
-            command = [
-                "c++",
-                "-std=c++17",
-                "-O1",
-                "-shared",
-                "-fPIC",
-                "-w",
-                *includes,
-                "-xc++",
-                "-",
-                "-o",
-                f"{path}.new",
-            ]
-            done = subprocess.run(command, input=source, text=True, capture_output=True)
+            (text := path.with_suffix("")).write_text(source)
+            command = ["c++", "-std=c++17", "-O1", "-fPIC", "-w", *options, text, "-o", f"{path}.new"]
+            done = subprocess.run(command, text=True, capture_output=True)
             if done.returncode:
                 raise RuntimeError(f"the kernel does not compile:\n{done.stderr}")
             os.rename(f"{path}.new", path)
-    return ctypes.CDLL(str(path))
+    return path
+
+
+@functools.cache
+def _library(source, options=(), prelude=None):
+    """A prelude is precompiled, since parsing C's headers would take a quarter of each kernel's time."""
+    options = [option for option in options if option.startswith(("-I", "-D"))]
+    if prelude:
+        options += "-include", str(_compiled(prelude, [*options, "-xc++-header"], ".gch").with_suffix(""))
+    return ctypes.CDLL(str(_compiled(source, [*options, "-shared", "-xc++"], ".so")))
 
 
 def _by_value(argument):
@@ -68,7 +64,7 @@ class RawKernel:
         self._has_barriers = "__syncthreads" in code or "shmem_device.h" in code
         self._options = tuple(options)
         code = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"#define \2 ((\1*)standin::running->shared)", code)
-        self._source = f"""{_PRELUDE}\n#line 1\n{code}
+        self._source = f"""{code}
             static void standin::run_thread() {{ standin::call(::{name}); }}
             extern "C" const int* standin_sizes() {{ return standin::sizes({name}); }}"""
 
@@ -80,7 +76,7 @@ class RawKernel:
         return self
 
     def compile(self):
-        library = _library(self._source, self._options)
+        library = _library(self._source, self._options, _PRELUDE)
         library.standin_sizes.restype, library.standin_begin.restype = ctypes.POINTER(ctypes.c_int), ctypes.c_void_p
         return library
 
