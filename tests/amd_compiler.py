@@ -1,10 +1,12 @@
 """Compiles a run-time kernel for an AMD GPU, with clang alone."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from machine_code import Listing, unfinished_accesses, unfinished_invalidations, unfinished_write_backs
 
 # What the kernels use of HIP's headers, which Debian has only in a version that knows no gfx942.
 PRELUDE = """
@@ -78,6 +80,20 @@ def compile_for(architecture: str, text: str) -> str:
         options += f" {_math_options(architecture)}"
         text = _math("float", "f", 32) + _math("double", "", 64) + text
     return _clang(f"{options} --offload-arch={architecture}", PRELUDE + text)
+
+
+def assert_sound(architecture: str, text: str, *, has_ring: bool) -> None:
+    """A generated kernel has no scratch, no shared memory beside its launch's, and all its waits."""
+    listing = compile_for(architecture, text)
+    sizes = r"\.(vgpr_spill_count|private_segment_fixed_size|group_segment_fixed_size): +(\d+)"
+    used = dict(re.findall(sizes, listing))
+    assert len(used) == 3 and set(used.values()) == {"0"}, used
+    code = Listing(listing)
+    missing = unfinished_write_backs(code) + unfinished_invalidations(code)
+    if has_ring:
+        missing += unfinished_accesses(code)
+        assert code.places("buffer_wbl2 sc1") or architecture == "gfx90a"  # which has only one L2 cache
+    assert not missing, missing
 
 
 def assemble_for(architecture: str, listing: str) -> None:

@@ -4,7 +4,8 @@ import types
 
 import numpy as np
 
-from shmem.fft._fused import functions, visits  # noqa: F401
+from shmem.bench import equations
+from shmem.fft._fused import calls, visits
 from shmem.fft._fused.graph import graph_of
 from shmem.fft._fused.launches import Launcher
 from shmem.fft._fused.lowering import KEPT, Operand, view_of
@@ -40,11 +41,13 @@ def kernels_of(function, shape, dtype, modes, arguments, target, *, grid=None, k
     plan.forward = lambda u: trace.transform(u, None, inverse=False)
     plan.backward = lambda u: trace.transform(u, None, inverse=True)
     given = [trace.new_array(None, "", (*leading, *ends[at][0].shape), ends[at][1]) for at, leading in arguments]
-    trace.deliver(function(plan, *given))
+    calls.rebuilt(function(plan, *given), trace.deliver)
 
     graph = graph_of(trace.entries, list(trace.results), len(shape))
     timetable = timetable_of(graph)
-    forms = [(entry[3], np.dtype(entry[4])) for entry in trace.entries if entry[0] == "array"] + [*trace.results.values()]
+    forms = [(entry[3], np.dtype(entry[4])) for entry in trace.entries if entry[0] == "array"] + [
+        *trace.results.values()
+    ]
     operands = [Operand.new(*form) for form in forms]
     shapes = {inverse: (*graph.batch, *ends["input" if inverse else "output"][0].shape) for inverse in (False, True)}
     views = lambda slot: view_of(graph, operands, slot), lambda form: dense(KEPT, 0, form)
@@ -58,3 +61,48 @@ def kernels_of(function, shape, dtype, modes, arguments, target, *, grid=None, k
         for launch in launcher.launches(visit) if isinstance(visit, visits.Visit) else ():
             found.setdefault(id(launch.kernel), (launch.kernel, launch))
     return list(found.values())
+
+
+def stage(plan, u, q):
+    return equations.runge_kutta_stage(plan)(u, q, -5 / 9, 15 / 16, 0.01)
+
+
+def split_step(plan, psi):
+    equations.split_step(plan)(psi)
+
+
+def convolve(plan, u, factor):
+    return plan.backward(factor * plan.forward(u))
+
+
+def diffuse(plan, u):
+    """Implicitly, with the energy of the result."""
+    spectrum = plan.forward(u * u * u) / (1 + sum(k * k for k in plan.wavenumbers(u.dtype)))
+    return plan.backward(spectrum), (abs(spectrum) ** 2).sum()
+
+
+def _solvers():
+    def padded(function, modes, ndim, dtype, fields):
+        return function, (3 * modes // 2,) * ndim, dtype, (modes,) * ndim, [("output", (fields,))] * 2, None
+
+    return {
+        "stage_f4": padded(stage, 512, 3, "f4", 3),
+        "stage_f8": padded(stage, 256, 3, "f8", 3),
+        "mhd_f4": padded(equations.Magnetohydrodynamics.right_hand_side, 256, 3, "f4", 6),
+        "small_mhd_f8": padded(equations.Magnetohydrodynamics.right_hand_side, 64, 3, "f8", 6),
+        "vorticity_f8": padded(equations.Vorticity.right_hand_side, 2048, 2, "f8", 1),
+        "split_step_c8": (split_step, (512,) * 3, "c8", None, [("input", ())], None),
+        "convolve_f4": (convolve, (512,) * 3, "f4", None, [("input", ()), ("output", ())], None),
+        "walls_f8": (diffuse, (129, 256, 256), "f8", None, [("input", ())], ("dct1", "fft", "fft")),
+        "box_f4": (diffuse, (1024, 1024), "f4", None, [("input", ())], ("dst2", "dct2")),
+    }
+
+
+def spread(target):
+    """The kernels of solvers at real sizes, by name. Those with no pointwise work are left out."""
+    return {
+        f"{name}_{number}": kernel
+        for name, (*arguments, kinds) in _solvers().items()
+        for number, (kernel, _) in enumerate(kernels_of(*arguments, target, kinds=kinds))
+        if any(placed.phase.turn for placed in kernel.phases)
+    }

@@ -1,12 +1,10 @@
 """The generator without a GPU: its tiles at every length, and its kernels through AMD's compiler."""
 
 import math
-import re
 
 import numpy as np
 import pytest
-from amd_compiler import compile_for
-from machine_code import Listing, unfinished_accesses, unfinished_invalidations, unfinished_write_backs
+from amd_compiler import assert_sound
 
 from shmem.fft._local.generated import source, tiling
 from shmem.fft._local.generated.source import Line, Target
@@ -37,13 +35,12 @@ def spread():
         design("one_axis", "c16", along(-3, 768, modes=512)),
         design("one_axis", "c16", along(-2, 2187)),
         design("one_axis", "c16", along(-3, 512, "dct2")),
+        design("one_axis", "c16", along(-3, 129, "dct1")),
         design("one_axis", "f4", along(-1, 700, "dst3")),
         design("one_axis", "c8", along(-1, 945, "rfft", inverse=True)),
         design("two_axes", "c8", along(-1, 512), along(-2, 512)),
         design("two_axes", "f4", along(-1, 768, "rfft", 512), along(-2, 768, modes=512)),
         design("two_axes", "c16", along(-2, 384, inverse=True), along(-1, 384, "rfft", inverse=True)),
-        design("convolution", "c8", along(-3, 512), along(-3, 512, inverse=True)),
-        design("convolution", "c16", along(-3, 129, "dct1"), along(-3, 129, "dct1", inverse=True)),
     ]
 
 
@@ -75,11 +72,4 @@ def test_other_lengths_have_no_kernel(transform):
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942"])
 @pytest.mark.parametrize("kernel", spread(), ids=str)
 def test_amd_code_keeps_its_values_in_registers_and_waits_for_the_ring(kernel, architecture):
-    text = compile_for(architecture, source.generate(kernel)[0])
-    used = dict(re.findall(r"\.(vgpr_spill_count|private_segment_fixed_size|group_segment_fixed_size): +(\d+)", text))
-    assert len(used) == 3 and set(used.values()) == {"0"}, used
-    code = Listing(text)
-    assert unfinished_write_backs(code) + unfinished_invalidations(code) == []
-    if kernel.kind == "two_axes":
-        assert unfinished_accesses(code) == []
-        assert code.places("buffer_wbl2 sc1") or architecture == "gfx90a"  # which has only one L2 cache
+    assert_sound(architecture, source.generate(kernel)[0], has_ring=kernel.kind == "two_axes")
