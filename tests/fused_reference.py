@@ -1,6 +1,7 @@
 """What a fused function must compute, by running it plainly on NumPy arrays, and a generator of random functions."""
 
 import contextlib
+import dataclasses
 import linecache
 import math
 import random
@@ -9,6 +10,8 @@ import warnings
 
 import numpy as np
 from support import scatter_strides
+
+from shmem.fft._fused import launches, lowering
 
 MARGIN = 64  # how many times the effect of one rounding a result may be off
 
@@ -44,6 +47,19 @@ def field(plan, *lead, seed=0, spectral=False):
 
 def spectrum(plan, *lead, seed=0):
     return field(plan, *lead, seed=seed, spectral=True)
+
+
+def as_if_large(monkeypatch, *, rings):
+    """Small blocks get many slices. With `rings` they form short rings in exact kernels, or else many launches."""
+    sizes = {"_CACHED_BYTES": 0, "_EXACT_POINTS": 0} if rings else {"_ROW_SLICE_BYTES": 0, "_LAUNCH_POINTS": 512}
+    for name, size in {"_SLICE_BYTES": 1024, **sizes}.items():
+        monkeypatch.setattr(launches, name, size)
+    monkeypatch.setattr(lowering, "_HOST_SLICE_BYTES", 1024)
+    monkeypatch.setattr(lowering, "_LEAST_ROOM_BYTES", 4096)
+    # A ring lags by at least the slices that run at once, which on a real GPU would be all.
+    monkeypatch.setattr(
+        lowering, "Launcher", lambda *given: dataclasses.replace(launches.Launcher(*given), multiprocessors=0)
+    )
 
 
 def _largest(array):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
+ON_STANDIN = "STANDIN_BACKEND" in os.environ
 
 
 def pattern(shape, dtype, *origin):

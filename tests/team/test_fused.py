@@ -1,6 +1,7 @@
 """Fused functions against the same functions run plainly: solvers, kinds of arguments, reductions and graphs."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support import assert_same, scatter_strides
 
 import shmem
 from shmem.fft import Plan
+from shmem.fft._fused import lowering
 
 VISCOSITY = 0.01
 
@@ -186,6 +188,19 @@ def test_what_it_closes_over_never_goes_stale(plan):
         checked(u)
 
 
+@pytest.mark.any_route
+def test_a_new_scalar_builds_nothing(plan):
+    """Kernels are compiled only as a program is lowered."""
+    checked, u, v = Checked(plan, relax), field(plan), field(plan, seed=1)
+    checked(u, v, 0.5)
+    with mock.patch.object(lowering, "lower", wraps=lowering.lower) as lower:
+        for rate in 0.25, 0.0, 1.0, -2.0, 3:
+            checked(u, v, rate)
+        assert not lower.called
+        checked(u, v[:1], 0.5)
+        assert lower.called
+
+
 def test_scalars_may_differ_between_ranks(plan):
     checked, rank = Checked(plan, relax), plan.team.rank
     for rate in 0.5 + rank, [2, 0.5][rank % 2], [0.25, 1, 0][rank % 3], [np.float64(3), 0.0][rank % 2]:
@@ -265,7 +280,8 @@ def test_reductions_of_an_empty_block(world, kernels):
         checked = Checked(plan, function, size=1)
         checked(spectrum(plan))
         if world.size > 1:
-            with pytest.raises(ValueError if world.rank else shmem.MismatchError, match=r"zero-size|empty"):
+            kind, text = (ValueError, "zero-size|empty") if world.rank else (shmem.MismatchError, "rank 1")
+            with pytest.raises(kind, match=text):
                 plan.fuse(lambda s: plan.backward(s).max())(spectrum(plan))
                 world.device.synchronize()
             checked(spectrum(plan, seed=1))

@@ -1,17 +1,16 @@
 """The fused kernels' library of numbers, on a GPU, against NumPy."""
 
-import os
-
 import fused_numbers
 import numpy as np
 import pytest
+from support import ON_STANDIN
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 THREADS = 128
 
 
-@pytest.mark.skipif("STANDIN_BACKEND" in os.environ, reason="a unit test runs the same code on the host")
+@pytest.mark.skipif(ON_STANDIN, reason="a unit test runs the same code on the host")
 def test_every_loop_gives_on_the_device_what_numpy_gives(world):
     if world.rank != 0:
         return

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from fused_reference import Checked, RandomFunction
+from fused_reference import Checked, RandomFunction, as_if_large
 from layouts import uneven
 from support import random_grid
 
@@ -45,7 +45,9 @@ def random_plan(team, rng):
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + CASES))
 def test_random_functions(world, monkeypatch, seed):
-    """On a GPU, two cases in three have generated kernels."""
+    """On a GPU, two cases in three have generated kernels. Every other case takes the steps of large arrays."""
+    if seed % 2:
+        as_if_large(monkeypatch, rings=seed % 4 == 1)
     monkeypatch.setenv("SHMEM_FFT_KERNELS", "generated" if seed % 3 and world.device.backend != "host" else "auto")
     with random_plan(world, np.random.default_rng([seed, world.size])) as plan:
         case = RandomFunction(plan, 100 * seed + world.size)

@@ -1,0 +1,110 @@
+"""What fused functions do only with large blocks: many slices and launches, rings, and kernels for exact sizes."""
+
+import re
+
+import pytest
+from fused_offline import diffuse, split_step, stage
+from fused_reference import Checked, as_if_large, field, spectrum
+from support import ON_STANDIN
+
+from shmem.bench.equations import Magnetohydrodynamics, Vorticity
+from shmem.fft import Plan
+from shmem.fft._fused import phases
+from shmem.fft._fused.launches import Launcher
+
+RING = "kernel with a ring of slices"
+
+# The function, the fields in its spectra, the last two axes, the dtype, and the plan's options.
+SMALL = {
+    "stage": (stage, 3, (18, 36), "f4", {"modes": (9, 12, 24)}),
+    "split_step": (split_step, None, (10, 18), "c8", {}),
+    "walls": (diffuse, None, (10, 36), "f8", {"kinds": ("dct2", "fft", "fft")}),
+}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Of the generated kernels that the test runs. `report()` does not give a ring's slots, or say what is exact."""
+    monkeypatch.setenv("SHMEM_FFT_KERNELS", "generated")
+    made, plain = [], Launcher.launches
+
+    def recorded(launcher, visit):
+        for launch in plain(launcher, visit):
+            made.append(launch)
+            yield launch
+
+    monkeypatch.setattr(Launcher, "launches", recorded)
+    return made
+
+
+def report_after_checks(plan, function, fields):
+    """It takes one field on the grid, or two spectra with so many fields. A ring's counts run on from call to call."""
+    checked = Checked(plan, function, size=1)
+    for seed in range(2):
+        if fields:
+            checked(spectrum(plan, fields, seed=seed), spectrum(plan, fields, seed=seed + 7))
+        else:
+            checked(field(plan, seed=seed))
+    return checked.fused.report()
+
+
+def most_runs(report, step):
+    return max(map(int, re.findall(rf"^  {step}.*: (\d+) x,", report, re.MULTILINE)), default=0)
+
+
+def small_plan(world, name):
+    """Each rank has 14 planes, which is more than a ring has slots. No row fills its tiles."""
+    *_, plane, dtype, options = SMALL[name]
+    return Plan(world, (14 * world.size, *plane), dtype, norm="ortho", **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SMALL)
+def test_rings_that_wrap_in_exact_kernels(world, monkeypatch, launches, name):
+    as_if_large(monkeypatch, rings=True)
+    if name == "stage":  # as with lines so long that no block holds six fields
+        monkeypatch.setattr(phases._Designer, "joined", lambda *_: None)
+    with small_plan(world, name) as plan:
+        assert RING in report_after_checks(plan, *SMALL[name][:2])
+    assert any(launch.given["slots"] < launch.given["slices"] for launch in launches if launch.kernel.code.is_ring)
+    assert all(launch.kernel.code._is_exact for launch in launches)
+
+
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("generated", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", SMALL)
+def test_many_slices(world, monkeypatch, kernels, name):
+    monkeypatch.setenv("SHMEM_FFT_KERNELS", kernels)
+    as_if_large(monkeypatch, rings=False)
+    with small_plan(world, name) as plan:
+        report = report_after_checks(plan, *SMALL[name][:2])
+    assert most_runs(report, "kernel:" if kernels == "generated" else "transforms by") >= 4, report
+
+
+@pytest.mark.gpu
+def test_fields_that_take_turns_in_shared_memory(world, launches):
+    with Plan(world, (96, 12, 12), "f8", modes=(64, 8, 8), norm="ortho") as plan:
+        report_after_checks(plan, Magnetohydrodynamics.right_hand_side, 6)
+    found = [each.phase for launch in launches for each in launch.kernel.phases]
+    assert any(phase.together < phase.turn.fields for phase in found if phase.form == "in_shared_memory")
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(ON_STANDIN, reason="takes the stand-in minutes")
+@pytest.mark.parametrize(
+    ("function", "fields", "block", "dtype", "expected"),
+    [
+        (stage, 3, (48, 192, 192), "f4", "pointwise work in registers"),
+        (stage, 3, (48, 192, 192), "f8", "for 6 fields"),
+        (Magnetohydrodynamics.right_hand_side, 6, (48, 192, 192), "f4", "pointwise work in shared memory"),
+        (Vorticity.right_hand_side, 1, (768, 1536), "f8", "for 4 fields"),
+        (split_step, None, (64, 256, 256), "c8", RING),
+        (diffuse, None, (64, 256, 256), "f8", RING),
+    ],
+)
+def test_real_sizes(world, launches, function, fields, block, dtype, expected):
+    """Spectra have two thirds of the grid's modes."""
+    shape = min(block[0] * world.size, 3072), *block[1:]
+    with Plan(world, shape, dtype, modes=fields and [n * 2 // 3 for n in shape], norm="ortho") as plan:
+        assert expected in report_after_checks(plan, function, fields)
+    assert any(launch.kernel.code._is_exact for launch in launches)
