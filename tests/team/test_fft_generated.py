@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 from fft_reference import assert_close, assert_generated, block, check, check_convolve, forward, noise
-from support import assert_same, poisoned, random_grid
+from support import ON_STANDIN, assert_same, poisoned, random_grid
 
 import shmem
 from shmem.fft import Plan, _implementation, _tuning
@@ -41,8 +41,8 @@ def generated_plan(*arguments, library_axes=(), **options):
 def check_all(plan, seed=0, batch=()):
     check(plan, seed, rounds=2, batch=batch)
     check(plan, seed, rounds=2, batch=batch, in_place=True)
-    check_convolve(plan, seed, batch)
-    check_convolve(plan, seed + 1, batch, in_place=True)
+    for in_place in [bool(batch)] if ON_STANDIN else [False, True]:  # the stand-in compiles each for seconds
+        check_convolve(plan, seed + in_place, batch, in_place)
 
 
 def vary(monkeypatch, chunks=None, small_bytes=1, **choices):

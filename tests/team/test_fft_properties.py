@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from fft_emulation import emulate_gpu
 from fft_reference import check, check_convolve
-from support import random_grid
+from support import ON_STANDIN, random_grid
 
 import shmem
 from shmem.fft import Plan, _implementation, _tuning
@@ -101,4 +101,5 @@ def test_random_plans(world, monkeypatch, library, seed):
     with random_plan(world, rng) as plan:
         check(plan, seed, rounds=1, batch=batch)
         check(plan, seed, rounds=1, batch=batch, in_place=True)
-        check_convolve(plan, seed, batch, in_place=rng.random() < 0.5)
+        if seed % 5 == 0 or not ON_STANDIN:  # which takes a second to compile each convolution
+            check_convolve(plan, seed, batch, in_place=rng.random() < 0.5)
