@@ -16,18 +16,23 @@ struct alignas(2 * sizeof(T)) Pair {
 // NVIDIA's cache hints keep the user's arrays from evicting the ring.
 #if defined(__CUDA_ARCH__) && !defined(__HIP_DEVICE_COMPILE__)
 template <class T>
-using Word = typename np::Choice<sizeof(T) == 4, float, typename np::Choice<sizeof(T) == 8, float2, float4>::Type>::Type;
+using Word =
+    typename np::Choice<sizeof(T) == 4, float, typename np::Choice<sizeof(T) == 8, float2, float4>::Type>::Type;
 
 DEVICE Piece read_table(const Piece* p) { return np::reinterpret<Piece>(__ldg(reinterpret_cast<const uint4*>(p))); }
 template <class T>
 DEVICE T load_once(const T* p) {
-  if constexpr (sizeof(T) < 4 || sizeof(T) > 16) return *p;
-  else return np::reinterpret<T>(__ldcs(reinterpret_cast<const Word<T>*>(p)));
+  if constexpr (sizeof(T) < 4 || sizeof(T) > 16)
+    return *p;
+  else
+    return np::reinterpret<T>(__ldcs(reinterpret_cast<const Word<T>*>(p)));
 }
 template <class T>
 DEVICE void store_once(T* p, T value) {
-  if constexpr (sizeof(T) < 4 || sizeof(T) > 16) *p = value;
-  else __stcs(reinterpret_cast<Word<T>*>(p), np::reinterpret<Word<T>>(value));
+  if constexpr (sizeof(T) < 4 || sizeof(T) > 16)
+    *p = value;
+  else
+    __stcs(reinterpret_cast<Word<T>*>(p), np::reinterpret<Word<T>>(value));
 }
 #else
 template <class T>
@@ -226,7 +231,8 @@ DEVICE void in_shared_memory(const Context& context, const Task& task) {
   typedef typename Phase::Work0 Work;
   constexpr int kIn = Phase::kIn, kOut = Phase::kOut, kFields = kIn > kOut ? kIn : kOut, kTogether = Phase::kTogether;
   constexpr unsigned kGroup = In::kLines * In::kThreads, kField = In::kLines * Phase::kPitch;
-  constexpr bool kApart = kIn > 0 && In::kStore != kPlain;  // the FFT's results are still read as the points are written
+  constexpr bool kApart =
+      kIn > 0 && In::kStore != kPlain;  // the FFT's results are still read as the points are written
   const unsigned group = threadIdx.x / kGroup;
   const Worker<In> own(threadIdx.x % kGroup);
   const Phase phase(context, task, own.line);
@@ -242,14 +248,16 @@ DEVICE void in_shared_memory(const Context& context, const Task& task) {
     return worker.beyond(group);
   };
 
+  if constexpr (kIn > 0) {
 #pragma unroll 1
-  for (int first = 0; first < kIn; first += kTogether) {
-    const auto worker = worker_for(In(), first, kIn);
-    Complex v[In::kValues];
-    load_line(worker, v, context.constants, [&](unsigned i) { return phase.read(first + group, i); });
-    transform_line<In, Phase::kBusy || (kApart && kIn > kTogether)>(worker, v, context.constants);
-    if (!kApart) __syncthreads();
-    store_line(worker, v, context.constants, [&](unsigned k, Complex z) { point(first + group, k) = z; });
+    for (int first = 0; first < kIn; first += kTogether) {
+      const auto worker = worker_for(In(), first, kIn);
+      Complex v[In::kValues];
+      load_line(worker, v, context.constants, [&](unsigned i) { return phase.read(first + group, i); });
+      transform_line<In, Phase::kBusy || (kApart && kIn > kTogether)>(worker, v, context.constants);
+      if (!kApart) __syncthreads();
+      store_line(worker, v, context.constants, [&](unsigned k, Complex z) { point(first + group, k) = z; });
+    }
   }
   if (kIn > 0 || Phase::kBusy) __syncthreads();
 

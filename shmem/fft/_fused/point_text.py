@@ -89,7 +89,8 @@ class Point:
             if number not in self._known:
                 self._known.add(number)
                 kind, values = c_type(self._graph.nodes[number].dtype), self._values(number)
-                self.lines += (f"const {kind} v{number}_{half} = {values[half]};" for half in self._halves)
+                mark = "[[maybe_unused]] " * (self._graph.nodes[number].operation in ("constant", "cast"))
+                self.lines += (f"{mark}const {kind} v{number}_{half} = {values[half]};" for half in self._halves)
         return [f"v{node}_{half}" for half in self._halves]
 
     def _values(self, number: int) -> list[str]:
