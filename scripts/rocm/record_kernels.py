@@ -9,38 +9,40 @@ from pathlib import Path
 from typing import Any
 
 import cupy
-from unit.test_fft_generator import spread
+import fused_offline
+import numpy as np
+from unit.test_fft_generator import AMD, spread
 
 import shmem
 from shmem.check import arrays, coherence, operations
 from shmem.check.trial import Limits, Trial
+from shmem.fft._fused import kernel_text
 from shmem.fft._local.generated import source
 
 kernels: dict[str, dict[str, Any]] = {}
 
 
-class Recorded:
-    """Takes the place of a kernel. It never runs, so the checks find wrong data, which does not matter here."""
+def record(code: str, name: str, options: tuple[str, ...] = ("--std=c++17",)) -> None:
+    kernels.setdefault(code, {"name": name, "code": code, "options": options})
 
+
+class Recorded(cupy.RawKernel):
     def __init__(self, code: str, name: str, options: tuple[str, ...] = (), **others: Any) -> None:
-        kernels.setdefault(code, {"name": name, "code": code, "options": options})
-        self.kernel, self.ptr = self, id(self)
-
-    def compile(self) -> None:
-        pass
-
-    def __call__(self, *arguments: Any, **options: Any) -> None:
-        pass
+        record(code, name, options)
+        super().__init__(code, name, options, **others)
 
 
 def main() -> None:
-    os.environ["SHMEM_FFT_KERNELS"] = "library"  # a plan would try its generated kernels, and drop them
+    os.environ["SHMEM_FFT_KERNELS"] = "library"  # the spreads below have the generated kernels, at real sizes
     cupy.RawKernel = Recorded
     with shmem.init(timeout=100) as world:
         for check in (operations.migrate, coherence.kernels, *arrays.CHECKS.values()):
             check(Trial(world, Limits(100, 1, None)))
         for kernel in spread()[1::2]:
-            Recorded(source.generate(kernel)[0], f"{kernel.kind}: {kernel}", ("--std=c++17",))
+            record(source.generate(kernel)[0], f"{kernel.kind}: {kernel}")
+        for name, fused in fused_offline.spread(AMD).items():  # each solver's are variants of one kernel
+            record(fused.code.text, f"fused: {name.rpartition('_')[0]}")
+        record(kernel_text.total_text("add", np.dtype("c8"), np.dtype("c8")), "fused: total")
         if world.rank == 0:
             Path(sys.argv[1]).write_text(json.dumps(list(kernels.values())))
 
