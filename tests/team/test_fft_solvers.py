@@ -332,13 +332,20 @@ def test_plans_share_one_small_workspace(open_world, dtype):
         held = heap_bytes(world)
         with Plan(world, shape, dtype, norm="ortho"):
             assert heap_bytes(world) == held
-        large.convolve(large.input.zeros(dtype), 2)
-        assert heap_bytes(world) <= 2 * held  # a fused function's exchange has a block on either side
         check(small, rounds=1)
         large.close()
         assert heap_bytes(world) <= max(held // 2, 2 << 20)
         check(small, rounds=1)
         small.close()
+        assert heap_bytes(world) == 0
+
+
+def test_convolve_takes_at_most_two_blocks_of_workspace_and_gives_them_back(open_world):
+    """An exchange has a block on either side."""
+    with open_world() as world:
+        with Plan(world, (32 * world.size, 32 * world.size, 16), "c16") as plan:
+            check_convolve(plan)
+            assert plan._implementation.workspace.buffer.nbytes <= 2.1 * 16 * math.prod(plan.output.shape)
         assert heap_bytes(world) == 0
 
 
