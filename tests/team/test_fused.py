@@ -280,7 +280,7 @@ def test_reductions_of_an_empty_block(world, kernels):
         checked = Checked(plan, function, size=1)
         checked(spectrum(plan))
         if world.size > 1:
-            kind, text = (ValueError, "zero-size|empty") if world.rank else (shmem.MismatchError, "rank 1")
+            kind, text = (ValueError, "zero-size|empty") if world.rank else (shmem.MismatchError, "ranks? 1")
             with pytest.raises(kind, match=text):
                 plan.fuse(lambda s: plan.backward(s).max())(spectrum(plan))
                 world.device.synchronize()

@@ -40,6 +40,39 @@ DEVICE complex<T> unit(T angle) {
   return {cosine, sine};
 }
 
+// For each sign and exponent of a float, the fraction of a turn that its last bit stands for, in units of 2^-64.
+struct Turns {
+  unsigned long long of[512] = {};
+
+  __device__ constexpr Turns() {
+    constexpr unsigned long long kPerRadian[] = {0x28be60db9391054a, 0x7f09d5f47d4d3770, 0x36d8a5664f10e410};
+    for (int exponent = 87, bit = 0; exponent < 256; ++exponent, ++bit) {
+      of[exponent] = of[exponent - 1] << 1 | (kPerRadian[bit / 64] >> (63 - bit % 64) & 1);
+      of[256 + exponent] = 0 - of[exponent];
+    }
+  }
+};
+template <class>
+__device__ const Turns kTurns;
+
+// The same as `unit`, to rounding of the larger part. The library's sincosf has a branch for large angles, and one
+// branch for each point keeps a thread from overlapping the loads and the arithmetic of all its points.
+template <class T>
+DEVICE complex<T> phase(T angle) {
+  if constexpr (kSame<T, float>) {
+    const unsigned bits = reinterpret<unsigned>(angle);
+    const unsigned turn = ((bits & 0x7fffffu) | 0x800000u) * kTurns<T>.of[bits >> 23] >> 32;
+    const unsigned quarter = (turn + (1u << 29)) >> 30;
+    const T r = where_(fabs_(angle) < 0.75f, angle, int(turn << 2) * T(kPi * 0x1p-33) + angle * 0), z = r * r;
+    const T sine = ((-1.95172994e-4f * z + 8.332178e-3f) * z - 0.166666552f) * z * r + r;
+    const T cosine = (((2.44384519e-5f * z - 1.38873677e-3f) * z + 4.16666456e-2f) * z - 0.5f) * z + 1;
+    const complex<T> turned = where_(quarter & 1, {-sine, cosine}, pair_(cosine, sine));
+    return where_(quarter & 2, {-turned.re, -turned.im}, turned);
+  } else {
+    return unit(angle);
+  }
+}
+
 NP_OF_COMPLEX(T, real) { return a.re; }
 NP_OF_COMPLEX(T, imag) { return a.im; }
 NP_OF_COMPLEX(T, absolute) { return hypot_(a.re, a.im); }
@@ -98,14 +131,13 @@ NP_COMPLEX_UNARY(sqrt) {
 }
 
 NP_COMPLEX_UNARY(exp) {
-  const complex<T> turned = unit(a.im);
-  if (a.re == 0) return turned;  // a pure phase, as in every split step
+  const complex<T> direction = phase(where_<T>(isinf_(a.re) && !isfinite_(a.im), 0, a.im));
+  if (kSame<T, double> && a.re == 0) return direction;
   // In two factors where exp(re) would overflow, since its product with a sine need not.
-  const bool large = a.re > (kSame<T, float> ? 88 : 709), lost = isinf_(a.re) && !isfinite_(a.im);
-  const T size = exp_(large ? a.re / 2 : a.re);
-  const complex<T> direction = where_(lost, {1, large ? not_a_number() : 0}, turned);
-  const complex<T> result = scaled(scaled(direction, size), large ? size : 1);
-  return {result.re, a.im == 0 ? a.im : result.im};
+  const bool large = a.re > (kSame<T, float> ? 88 : 709);
+  const T size = exp_(where_(large, a.re / 2, a.re));
+  const complex<T> result = scaled(scaled(direction, size), where_<T>(large, size, 1));
+  return {result.re, where_(a.im == 0, a.im, result.im)};
 }
 
 NP_COMPLEX_UNARY(exp2) { return exp_(scaled(a, T(kLn2))); }

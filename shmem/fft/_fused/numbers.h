@@ -116,12 +116,12 @@ DEVICE T where_(bool condition, T a, T b) {
 #define NP_C_BINARY(name, c) NP_BINARY(name) { if constexpr (kSame<T, float>) return c##f(a, b); else return c(a, b); }
 NP_C_UNARY(fabs, fabs) NP_C_UNARY(rint, rint) NP_C_UNARY(floor, floor) NP_C_UNARY(ceil, ceil) NP_C_UNARY(trunc, trunc)
 NP_C_UNARY(exp, exp) NP_C_UNARY(exp2, exp2) NP_C_UNARY(expm1, expm1) NP_C_UNARY(sqrt, sqrt) NP_C_UNARY(cbrt, cbrt)
-NP_C_UNARY(log, log) NP_C_UNARY(log2, log2) NP_C_UNARY(log10, log10) NP_C_UNARY(log1p, log1p)
+NP_C_UNARY(c_log, log) NP_C_UNARY(c_log2, log2) NP_C_UNARY(c_log10, log10) NP_C_UNARY(log1p, log1p)
 NP_C_UNARY(sin, sin) NP_C_UNARY(cos, cos) NP_C_UNARY(tan, tan)
 NP_C_UNARY(sinh, sinh) NP_C_UNARY(cosh, cosh) NP_C_UNARY(tanh, tanh)
 NP_C_UNARY(arcsin, asin) NP_C_UNARY(arccos, acos) NP_C_UNARY(arctan, atan)
 NP_C_UNARY(arcsinh, asinh) NP_C_UNARY(arccosh, acosh) NP_C_UNARY(arctanh, atanh)
-NP_C_BINARY(arctan2, atan2) NP_C_BINARY(hypot, hypot) NP_C_BINARY(copysign, copysign)
+NP_C_BINARY(arctan2, atan2) NP_C_BINARY(c_hypot, hypot) NP_C_BINARY(copysign, copysign)
 NP_C_BINARY(float_power, pow) NP_C_BINARY(float_fmod, fmod)
 
 // The second function compares int64 with uint64, either way round.
@@ -160,12 +160,32 @@ NP_UNARY(conjugate) { return a; }
 NP_UNARY(square) { return multiply_(a, a); }
 NP_UNARY(absolute) { return !kIsFloat<T> && is_negative(a) ? negative_(a) : fabs_(a); }
 NP_UNARY(sign) { return isnan_(a) ? a : T((a > 0) - is_negative(a)); }
-NP_UNARY(reciprocal) { return kIsFloat<T> || absolute_(a) == 1 ? 1 / a : 0; }
 NP_UNARY(deg2rad) { return a * T(kPi / 180); }
 NP_UNARY(rad2deg) { return a * T(180 / kPi); }
 NP_UNARY(radians) { return deg2rad_(a); }
 NP_UNARY(degrees) { return rad2deg_(a); }
 NP_BINARY(heaviside) { return a == 0 ? b : isnan_(a) ? a : T(a > 0); }
+
+NP_UNARY(reciprocal) {
+#if defined(__CUDA_ARCH__) && !defined(__HIP_DEVICE_COMPILE__)
+  if constexpr (kSame<T, float>) {  // NVIDIA's division has a branch: see `phase` in complex.h
+    float guess;
+    asm("rcp.approx.f32 %0, %1;" : "=f"(guess) : "f"(a));
+    const float error = fmaf(-a, guess, 1);
+    return where_(fabsf(error) < 1, fmaf(error, guess, guess), guess);
+  }
+#endif
+  return kIsFloat<T> || absolute_(a) == 1 ? 1 / a : 0;
+}
+
+// In double precision, CUDA takes the negative number next to zero for zero, and its hypot overflows early.
+NP_UNARY(log) { return where_<T>(a < 0, not_a_number(), c_log_(a)); }
+NP_UNARY(log2) { return where_<T>(a < 0, not_a_number(), c_log2_(a)); }
+NP_UNARY(log10) { return where_<T>(a < 0, not_a_number(), c_log10_(a)); }
+NP_BINARY(hypot) {
+  const T large = maximum_(fabs_(a), fabs_(b)), small = minimum_(fabs_(a), fabs_(b));
+  return where_(kSame<T, double> && small < large * T(0x1p-30), large, c_hypot_(a, b));
+}
 
 // Equal infinities have no difference.
 NP_BINARY(logaddexp) { return a == b ? a + T(kLn2) : fmax_(a, b) + log1p_(exp_(-fabs_(a - b))); }

@@ -31,7 +31,8 @@ _LOAD_COST = 4
 _UNROLLED_COST = {"by_field": 5000, "in_registers": 2400}
 """The most instructions of pointwise work that a thread's text may have for all its values together."""
 _BUSY_THREADS = 384  # on a multiprocessor, below which it cannot hide the time that memory takes
-_LEAST_ROUNDS = 1
+_ROUNDS_PER_DOUBLING = 24  # of the time for a field in shared memory
+_MOST_GROUPS = 16
 
 PhaseForm = Literal["pointwise", "by_field", "in_registers", "in_shared_memory"]
 """The templates in phases.h."""
@@ -212,11 +213,17 @@ class _Designer(NamedTuple):
         return Phase("in_registers", move, turn, following, tile, threads, one * together, registers, together)
 
     def in_shared_memory(self, incoming: Move | None, turn: Turn, outgoing: Move | None) -> Phase | None:
-        """With as many fields at once as fit. Strided lines have phases of their own to fall back on cheaply."""
+        """Strided lines have phases of their own to fall back on cheaply."""
         move = incoming or outgoing
         assert move
-        for rounds in range(_LEAST_ROUNDS if turn.fields > 3 else 1, turn.fields + 1):
-            phase = self._in_groups(incoming, turn, outgoing, math.ceil(turn.fields / rounds))
+
+        def duration(together: int) -> int:
+            """The threads of a field are idle in a round that lacks it, and each round costs a little."""
+            rounds = [math.ceil(len(fields) / together) for fields in (turn.incoming, turn.outgoing)]
+            return sum(rounds) * together * (_ROUNDS_PER_DOUBLING + max(rounds))
+
+        for together in sorted(range(1, min(turn.fields, _MOST_GROUPS) + 1), key=duration):
+            phase = self._in_groups(incoming, turn, outgoing, together)
             if phase is None or phase.shared_bytes > self.target.shared_bytes:
                 continue
             blocks = tiling.resident_blocks(phase.threads, phase.registers, phase.shared_bytes, self.target.shared_bytes)
@@ -235,7 +242,7 @@ class _Designer(NamedTuple):
         if not most or (tile := next(filter(None, choices), None)) is None:
             return None
         threads, registers = together * tile.threads * tile.lines, tiling.registers(tile.values, move.itemsize)
-        if threads > most * together or threads * registers > tiling.REGISTERS:
+        if threads > most * together or (together > 1 and threads * registers > tiling.REGISTERS):
             return None
         phase = Phase("in_shared_memory", incoming, turn, outgoing, tile, threads, 0, registers, together)
         before = turn.fields if incoming and not move.stores_plainly else (turn.fields - 1) // together * together
