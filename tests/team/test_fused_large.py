@@ -97,14 +97,14 @@ def test_fields_that_take_turns_in_shared_memory(world, launches):
         (stage, 3, (48, 192, 192), "f4", "pointwise work in registers"),
         (stage, 3, (48, 192, 192), "f8", "for 6 fields"),
         (Magnetohydrodynamics.right_hand_side, 6, (48, 192, 192), "f4", "pointwise work in shared memory"),
-        (Vorticity.right_hand_side, 1, (768, 1536), "f8", "for 4 fields"),
+        (Vorticity.right_hand_side, 1, (512, 2304), "f8", "for 4 fields"),
         (split_step, None, (64, 256, 256), "c8", RING),
         (diffuse, None, (64, 256, 256), "f8", RING),
     ],
 )
 def test_real_sizes(world, launches, function, fields, block, dtype, expected):
-    """Spectra have two thirds of the grid's modes."""
-    shape = min(block[0] * world.size, 3072), *block[1:]
+    """Each rank has such a block. Spectra have two thirds of the grid's modes."""
+    shape = block[0] * world.size, *block[1:]
     with Plan(world, shape, dtype, modes=fields and [n * 2 // 3 for n in shape], norm="ortho") as plan:
         assert expected in report_after_checks(plan, function, fields)
     assert any(launch.kernel.code._is_exact for launch in launches)
