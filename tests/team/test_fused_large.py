@@ -70,7 +70,7 @@ def test_rings_that_wrap_in_exact_kernels(world, monkeypatch, launches, name):
     assert all(launch.kernel.code._is_exact for launch in launches)
 
 
-@pytest.mark.parametrize("kernels", ["auto", pytest.param("generated", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kernels", ["library", pytest.param("generated", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", SMALL)
 def test_many_slices(world, monkeypatch, kernels, name):
     monkeypatch.setenv("SHMEM_FFT_KERNELS", kernels)
