@@ -201,6 +201,24 @@ def test_a_new_scalar_builds_nothing(plan):
         assert lower.called
 
 
+@pytest.mark.any_route
+def test_an_exponent_that_is_imaginary_only_in_some_calls(world):
+    with Plan(world, (6, 8), "c8") as plan:
+        checked = Checked(plan, lambda plan, u, rate, dt: u * np.exp(-(rate * abs(u)) * dt))
+        for rate, dt in (2j, 0.5), (0j, 0.0), (1 + 2j, 0.5), (2j, 0.5j), (np.complex64(-3j), np.float32(2)):
+            checked(field(plan), rate, dt)
+
+
+@pytest.mark.any_route
+def test_phases_of_angles_of_any_size(world):
+    with Plan(world, (256, 64), "c8") as plan:
+        bits = np.random.default_rng(world.rank).integers(0, 0x7F800000, plan.input.shape, np.uint32)
+        angles = bits.view("f4") * np.resize(np.float32([1, -1]), bits.shape)
+        found = world.device.to_host(plan.fuse(lambda x: np.exp(1j * x))(world.device.xp.asarray(angles)))
+        assert found.dtype == "c8"
+        assert abs(found - np.exp(1j * angles.astype("f8"))).max() < 2e-7
+
+
 def test_scalars_may_differ_between_ranks(plan):
     checked, rank = Checked(plan, relax), plan.team.rank
     for rate in 0.5 + rank, [2, 0.5][rank % 2], [0.25, 1, 0][rank % 3], [np.float64(3), 0.0][rank % 2]:

@@ -58,7 +58,7 @@ __device__ const Turns kTurns;
 // The same as `unit`, to rounding of the larger part. The library's sincosf has a branch for large angles, and one
 // branch for each point keeps a thread from overlapping the loads and the arithmetic of all its points.
 template <class T>
-DEVICE complex<T> phase(T angle) {
+DEVICE complex<T> phase_(T angle) {
   if constexpr (kSame<T, float>) {
     const unsigned bits = reinterpret<unsigned>(angle);
     const unsigned turn = ((bits & 0x7fffffu) | 0x800000u) * kTurns<T>.of[bits >> 23] >> 32;
@@ -131,8 +131,7 @@ NP_COMPLEX_UNARY(sqrt) {
 }
 
 NP_COMPLEX_UNARY(exp) {
-  const complex<T> direction = phase(where_<T>(isinf_(a.re) && !isfinite_(a.im), 0, a.im));
-  if (kSame<T, double> && a.re == 0) return direction;
+  const complex<T> direction = phase_(where_<T>(isinf_(a.re) && !isfinite_(a.im), 0, a.im));
   // In two factors where exp(re) would overflow, since its product with a sine need not.
   const bool large = a.re > (kSame<T, float> ? 88 : 709);
   const T size = exp_(where_(large, a.re / 2, a.re));

@@ -241,13 +241,13 @@ def _unstack(trace: Trace, x: StandIn, *, axis: int = 0) -> tuple[StandIn, ...]:
 
 
 @_numpy("roll")
-def _roll(trace: Trace, a: StandIn, shift: int, axis: int | None = None) -> StandIn:
+def _roll(trace: Trace, a: StandIn, shift: int, axis: int | None = None) -> Any:
     axis = _leading_axis(trace, axis, a.ndim, "np.roll")
     return a[(*[slice(None)] * axis, np.roll(np.arange(a.shape[axis]), shift))]
 
 
 @_numpy("flip")
-def _flip(trace: Trace, m: StandIn, axis: int | None = None) -> StandIn:
+def _flip(trace: Trace, m: StandIn, axis: int | None = None) -> Any:
     return m[(*[slice(None)] * _leading_axis(trace, axis, m.ndim, "np.flip"), slice(None, None, -1))]
 
 
@@ -289,23 +289,21 @@ def _swapaxes(trace: Trace, a: StandIn, axis1: int, axis2: int) -> StandIn:
 
 
 @_numpy("expand_dims")
-def _expand_dims(trace: Trace, a: StandIn, axis: int) -> StandIn:
+def _expand_dims(trace: Trace, a: StandIn, axis: int) -> Any:
     return a[(*[slice(None)] * _axis(axis, a.ndim + 1), None)]
 
 
 @_numpy("squeeze")
-def _squeeze(trace: Trace, a: StandIn, axis: int | None = None) -> StandIn:
+def _squeeze(trace: Trace, a: StandIn, axis: int | None = None) -> Any:
     axis = _leading_axis(trace, axis, a.ndim, "squeeze")
     return _reshape(trace, a, (*a.shape[:axis], *a.shape[axis + 1 :]))
 
 
 @_numpy("reshape")
-def _reshape(trace: Trace, a: StandIn, *lengths: Any, shape: Any = None) -> StandIn:
+def _reshape(trace: Trace, a: StandIn, *lengths: Any, shape: Any = None) -> Any:
     """Whether NumPy's result is a view depends on strides, which stand-ins lack. So this one is read-only."""
-    wanted, n = (
-        _as_shape(shape if shape is not None else lengths[0] if len(lengths) == 1 else lengths),
-        trace.block_axes,
-    )
+    given = shape if shape is not None else lengths[0] if len(lengths) == 1 else lengths
+    wanted, n = _as_shape(given), trace.block_axes
     if wanted[-n:] != a.shape[-n:]:
         return trace.of_real(a, lambda array: array.reshape(wanted), "reshape")
     leading = np.broadcast_to(False, a.shape[:-n]).reshape(wanted[:-n]).shape

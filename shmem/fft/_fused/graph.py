@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class Node(NamedTuple):
     """A field. Its operands have lower numbers, and the dtypes that the operation computes in."""
 
     operation: str
-    """A ufunc's name, or one of: load, scalar, constant, cast, where, real, imag, pair, forward, backward."""
+    """A ufunc's name, or: load, scalar, constant, cast, where, real, imag, pair, phase, forward, backward."""
     dtype: np.dtype[Any]
     operands: tuple[int, ...] = ()
     attribute: Any = None
@@ -142,6 +142,8 @@ class _Builder:
         node = self.nodes[number]
         if node.operation == "pair":
             return node.operands[name == "imag"]
+        if node.operation == "cast" and name == "real" and self.nodes[node.operands[0]].dtype.kind != "c":
+            return self.cast(node.operands[0], real_dtype(node.dtype))
         return self.add(name, real_dtype(node.dtype), number)
 
     def with_part(self, number: int, name: str, value: int) -> int:
@@ -163,6 +165,31 @@ class _Builder:
             divisor = self.add("add", real, self.cast(last.operands[0], real), self.constant(0, real))
             return self.add("multiply", dtype, operands[0], self.cast(self.add("reciprocal", real, divisor), dtype))
         return self.add(name, dtype, *operands)
+
+    def exponential(self, only_parts: Mapping[int, str], dtype: np.dtype[Any], number: int) -> int:
+        """Of a complex number. A product of real numbers and an imaginary one needs only a sine and a cosine."""
+
+        def only_part(number: int) -> str | None:
+            operation, dtype, operands, attribute = self.nodes[number]
+            if operation == "constant":
+                return "imag" if np.frombuffer(attribute, dtype)[0].real == 0 else None
+            if operation == "cast" and self.nodes[operands[0]].dtype.kind != "c":
+                return "real"
+            return only_parts.get(attribute) if operation == "scalar" else None
+
+        def angle_of(number: int) -> int | None:
+            operation, dtype, operands, _ = self.nodes[number]
+            if part := only_part(number):
+                return self.part(number, part) if part == "imag" else None
+            if operation in ("negative", "cast") and (inner := angle_of(operands[0])) is not None:
+                return self.add(operation, real_dtype(dtype), inner)
+            for factor, other in (operands, operands[::-1]) if operation == "multiply" else ():
+                if only_part(factor) == "real" and (inner := angle_of(other)) is not None:
+                    return self.add("multiply", real_dtype(dtype), inner, self.part(factor, "real"))
+            return None
+
+        angle = angle_of(number)
+        return self.add("exp", dtype, number) if angle is None else self.add("phase", dtype, angle)
 
     def _power(self, base: int, exponent: int, dtype: np.dtype[Any]) -> int:
         if exponent < 0:
@@ -224,8 +251,10 @@ class _Player:
     def _constant(self, value: object) -> Cells:
         return np.array(self.builder.constant(value, self._dtype))
 
-    def _apply(self, attribute: tuple[str, str], *operands: int) -> Cells:
+    def _apply(self, attribute: tuple[Any, ...], *operands: int) -> Cells:
         cells = (self.read(number, np.dtype(to)) for number, to in zip(operands, attribute[1], strict=True))
+        if attribute[2:]:
+            return _each(functools.partial(self.builder.exponential, dict(attribute[2]), self._dtype), *cells)
         return _each(functools.partial(self.builder.apply, attribute[0], self._dtype), *cells)
 
     def _copy(self, _: None, number: int) -> Cells:

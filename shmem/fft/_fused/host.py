@@ -55,6 +55,11 @@ def _pair(real: Array, imag: Array, out: Array) -> None:
     out.real, out.imag = real, imag
 
 
+def _phase(angle: Array, out: Array) -> None:
+    np.cos(angle, out.real)
+    np.sin(angle, out.imag)
+
+
 def _scaled(factor: float, x: Array, out: Array) -> None:
     for part in ("real", "imag")[: 1 + (x.dtype.kind == "c")]:
         np.multiply(getattr(x, part), factor, getattr(out, part))
@@ -64,6 +69,7 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "cast": _cast,
     "where": _where,
     "pair": _pair,
+    "phase": _phase,
     "real": lambda x, out: _cast(x.real, out),
     "imag": lambda x, out: _cast(x.imag, out),
     "maximum": lambda x, y, out: np.maximum(x, y, out=out),

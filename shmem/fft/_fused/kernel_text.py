@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from shmem.fft._fused.graph import Graph, identity
 from shmem.fft._fused.phases import Move, Phase, cost_of
-from shmem.fft._fused.point_text import Point, c_type, fetched_early, literal
+from shmem.fft._fused.point_text import Point, c_type, fetched_early, fixed_along, literal
 from shmem.fft._fused.tape import Shape
 from shmem.fft._local.generated import source
 from shmem.fft._local.generated.source import Line
@@ -131,7 +131,7 @@ def total_text(fold: str, partial: np.dtype[Any], result: np.dtype[Any]) -> str:
 class KernelText:
     """With `is_exact` sizes and strides are constants. Otherwise the text serves arrays of other shapes too.
 
-    `alignments` has the largest power of two that divides the address of each area, as far as it matters.
+    `alignment` gives the largest power of two that divides the address of an area, as far as it matters.
     """
 
     def __init__(
@@ -207,7 +207,7 @@ def _block(head: str, lines: Sequence[str], end: str = "") -> str:
 def rounds_of(graph: Graph, phase: Phase, roots: Sequence[int]) -> int:
     """The points that a thread fetches for at once."""
     assert phase.turn
-    early = fetched_early(graph, phase.turn, roots, with_fields=phase.form == "pointwise")
+    early = fetched_early(graph, phase.turn, roots, phase.move and phase.move.line.transform.axis)
     nbytes = sum(graph.nodes[node].dtype.itemsize for node in early) * (1 + phase.is_paired)
     if phase.form == "by_field" and cost_of(graph, phase.turn, roots) > _CHEAP_COST:
         nbytes *= 3  # its work needs registers too
@@ -257,11 +257,8 @@ class _PhaseText:
 
     def _place(self) -> str:
         """The members that say where a thread is, and the constructor."""
-        phase, placed, lines = (
-            self._phase,
-            self.placed,
-            ["[[maybe_unused]] unsigned rest = task.number, slice = task.slice;"],
-        )
+        phase, placed = self._phase, self.placed
+        lines = ["[[maybe_unused]] unsigned rest = task.number, slice = task.slice;"]
         if phase.form == "by_field" and phase.outgoing:
             fields = phase.outgoing.before.shape[0]
             if self._turn:  # the blocks of one tile run together, and find each other's arrays in the cache
@@ -294,9 +291,9 @@ class _PhaseText:
         return " + ".join(term for term in terms if term != "0") or "0"
 
     def _times(self, index: str, key: Hashable, stride: int, kind: str = "Index") -> str:
-        return {0: "0", 1: f"{kind}({index})"}.get(
-            stride
-        ) or f"{kind}({index}) * {self._kernel.number(key, stride, kind)}"
+        if stride in (0, 1):
+            return f"{kind}({index})" if stride else "0"
+        return f"{kind}({index}) * {self._kernel.number(key, stride, kind)}"
 
     def _access(self, name: str, access: Access | None) -> str:
         """The method that reads or writes index `i` of a field."""
@@ -374,7 +371,7 @@ class _PhaseText:
         return Point(self._graph, self._turn, self, ("read({}, 0)" if is_alone else "in[{}]").format, scale)
 
     def _works(self) -> list[str]:
-        """For each `Work`, its struct and the methods `fetch` and `point`."""
+        """For each `Work`, its struct with what is fixed along the line, and `begin`, `fetch` and `point`."""
         assert self._turn
         if self._phase.form != "by_field":
             return [self._work(0, self._turn.outgoing)]
@@ -389,7 +386,9 @@ class _PhaseText:
         turn, point, is_alone = self._turn, self._new_point(), self._phase.form == "pointwise"
         assert turn
         roots = outgoing if self._phase.form == "by_field" else turn.roots
-        members, filling = point.fetch(fetched_early(self._graph, turn, roots, with_fields=is_alone))
+        needed = self._graph.needed(roots, turn.is_given)
+        fixed, beginning = point.fetch([node for node in fixed_along(turn, self._axis) if node in needed], "fixed")
+        members, filling = point.fetch(fetched_early(self._graph, turn, roots, self._axis), "fetched")
         for field, node in enumerate(outgoing):
             value = point.as_field(node)
             for old in turn.incoming[field : field + 1] if is_alone else ():  # which may lie in the same place
@@ -401,10 +400,12 @@ class _PhaseText:
             names = point.names(sink.node)
             point.lines += (f"totals.t{total} = np::{sink.fold}_(totals.t{total}, {name});" for name in names)
         rounds = f"static constexpr int kRounds = {rounds_of(self._graph, self._phase, roots)};"
-        fetched = f"Work{number}::Fetched& fetched"
-        head = f"DEVICE void point(unsigned i, const {fetched}, const Complex* in, Complex* out, Totals& totals) const"
-        text = _block(f"struct Work{number}", [rounds, _block("struct Fetched", members, ";")], ";")
-        return text + _block(f"DEVICE void fetch(unsigned i, {fetched}) const", filling) + _block(head, point.lines)
+        text = _block(f"struct Work{number}", [rounds, *fixed, _block("struct Fetched", members, ";")], ";")
+        work, fetched = f"Work{number}& fixed", f"Work{number}::Fetched& fetched"
+        text += _block(f"DEVICE void begin({work}) const", beginning)
+        text += _block(f"DEVICE void fetch(unsigned i, {fetched}) const", filling)
+        parameters = f"unsigned i, const {work}, const {fetched}, const Complex* in, Complex* out, Totals& totals"
+        return text + _block(f"DEVICE void point({parameters}) const", point.lines)
 
     def _totals(self) -> str:
         assert self._turn

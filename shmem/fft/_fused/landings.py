@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmem import _host
-from shmem._protocol import schedule
+from shmem._protocol.schedule import Box as Sent
 from shmem._protocol.schedule import Schedule
 from shmem.fft._fused.tape import Shape
 from shmem.fft._fused.turns import Box
@@ -154,7 +154,7 @@ class Landing:
 
     def schedule(self, rank: int, fields: int, *, inverse: bool, via: str | None) -> Schedule:
         """Moves the first fields of the pieces that no stage reaches, and is the fence for the others."""
-        ends: list[list[schedule.Box]] = [[], []]
+        ends: list[list[Sent]] = [[], []]
         can_store = self.reach != "direct" and via is None
         for peer, _, box in self._meeting(rank, self.before.cut, self.after.cut):
             if not self._reaches(peer, rank):
@@ -172,7 +172,7 @@ class Landing:
         strided, fences = self.exchanges, self.reach == "direct"
         return Schedule(ends[inverse], ends[not inverse], strided, fences=fences, via=via, streaming=streaming)
 
-    def _boxes(self, peer: int, fields: int, here: View, there: View | None) -> list[schedule.Box]:
+    def _boxes(self, peer: int, fields: int, here: View, there: View | None) -> list[Sent]:
         """One for each field if that makes them contiguous. Padding travels too, unless rows are cut."""
         shape, itemsize, is_apart = [fields, *here.shape[1:]], here.dtype.itemsize, False
         if self.turned and -1 not in self.turned:
@@ -185,4 +185,4 @@ class Landing:
 
         nbytes = math.prod(shape) * itemsize
         numbers = range(fields if is_apart else 1)
-        return [schedule.Box(peer, nbytes, laid(here, n), 0, there and laid(there, n)) for n in numbers]
+        return [Sent(peer, nbytes, laid(here, n), 0, there and laid(there, n)) for n in numbers]

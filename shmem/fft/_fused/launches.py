@@ -51,6 +51,14 @@ class Launch(NamedTuple):
     """Of its visit's slices."""
 
 
+def _between(first: Phase, second: Phase) -> Form:
+    """The fields that one phase leaves to the next."""
+    if first.outgoing:
+        return first.outgoing.after
+    assert second.move
+    return second.move.before
+
+
 @dataclass
 class Launcher:
     """A visit's slots lie in `ROOM` from 0 on."""
@@ -115,7 +123,7 @@ class Launcher:
     def _place(self, visit: Visit, phases: Sequence[Phase]) -> tuple[list[Placed], int, int]:
         """The phases, the number of slices, and the bytes of a slot."""
         extent, whole = visit.extent, visit.whole_axes
-        links = [a.outgoing.after if a.outgoing else b.move.before for a, b in itertools.pairwise(phases)]  # type: ignore[union-attr]
+        links = list(itertools.starmap(_between, itertools.pairwise(phases)))
         homes = list(range(len(links)))
         for number in homes[1:]:  # a block that holds all fields of its lines can leave the new ones in their place
             if phases[number].holds_all_fields:
@@ -162,7 +170,8 @@ class Launcher:
 
     def _route(self, pieces: Sequence[Piece], axis: int) -> Route:
         table = np.zeros((max(piece.box[axis].stop for piece in pieces), 2), np.int64)
-        inner = outer = ()
+        inner: Shape = ()
+        outer: Shape = ()
         for piece in pieces:
             field, *strides = (stride // piece.view.dtype.itemsize for stride in piece.view.strides)
             outside = piece.outside

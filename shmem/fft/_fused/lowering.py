@@ -132,15 +132,8 @@ class _Builder:
         if self.launcher and visit.is_generated:
             yield from self.launcher.launches(visit)
             return
-        for step in slices.steps_of(visit, self._library, 0, slice_bytes):
-            views = (
-                [step.dst]
-                if isinstance(step, Local)
-                else [step.result]
-                if isinstance(step, Pointwise)
-                else [v for v, _ in step.parts]
-            )
-            self._room_bytes = max([self._room_bytes, *(view.end for view in views if view and view.area == ROOM)])
+        for step in slices.steps_of(visit, self._library, slice_bytes):
+            self._room_bytes = max(self._room_bytes, slices.room_bytes(step))
             if self.launcher and isinstance(step, Pointwise):
                 yield from self.launcher.launches(Visit([step.turn], step.source, step.result))
             else:
@@ -165,10 +158,13 @@ class _Builder:
 
         # The verdict comes before anything is written. It is also the fence after the workspace's earlier use.
         fences = any(landing.reach == "direct" and not landing.stays for landing in way.landings)
-        fence = functools.partial(program.exchange, Schedule(fences=True)) if fences else lambda: None
-        if fences:
-            fence()
-        else:
+
+        def fence() -> None:
+            if fences:
+                program.exchange(Schedule(fences=True))
+
+        fence()
+        if not fences:
             program.agree(awaited=via is not None)
         is_lent = False
         for step in self.steps:
@@ -201,10 +197,8 @@ class _Builder:
             for table in code.constants, code.routes:
                 if table.size and table.tobytes() not in tables:
                     tables[table.tobytes()] = self._backend.upload(table)
-            self._loaded[id(kernel)] = (
-                function,
-                [tables.get(table.tobytes()) for table in (code.constants, code.routes)],
-            )
+            uploaded = [tables.get(table.tobytes()) for table in (code.constants, code.routes)]
+            self._loaded[id(kernel)] = function, uploaded
 
     def _add(self, step: Launch | slices.Step) -> None:
         program = self._program
@@ -216,10 +210,8 @@ class _Builder:
         elif isinstance(step, Copies):
             moves = []
             for view, piece in step.parts:
-                ends = (
-                    _region(self._areas[view.area], view),
-                    _region(Span(ANYWHERE, offset=self._workspace.addresses[piece.holder]), piece.view),
-                )
+                workspace = Span(ANYWHERE, offset=self._workspace.addresses[piece.holder])
+                ends = _region(self._areas[view.area], view), _region(workspace, piece.view)
                 moves.append((ends[step.to_pieces], ends[not step.to_pieces], view.form.nbytes))
             program.copy_all(moves)
         else:
@@ -264,16 +256,14 @@ class _Builder:
         initial: list[Any] = [0, 0, 0]
         if sink.initial is not None:
             value = self._graph.nodes[sink.initial].attribute
-            words = (
-                np.frombuffer(value.ljust(16, b"\0"), np.int64).tolist()
-                if type(value) is bytes
-                else self._scalars[2 * value :]
-            )
-            initial = [1, *words[:2]]
+            if type(value) is bytes:
+                initial = [1, *np.frombuffer(value.ljust(16, b"\0"), np.int64).tolist()]
+            else:
+                initial = [1, *self._scalars[2 * value : 2 * value + 2]]
         area, count = self.launcher.partials.get(view, (KEPT, 0))
         places = (self._span(address) for address in (Address(view.area, view.offset), Address(area), Address(VERDICT)))
         result, partials, verdict = places
-        arguments = [[word] for word in (result, partials, count, verdict, *initial)]
+        arguments: list[list[Any]] = [[word] for word in (result, partials, count, verdict, *initial)]
         self._program.launch(function, [1], [kernel_text.TOTAL_THREADS], arguments, shared_bytes)
 
 
@@ -286,7 +276,7 @@ def _find_areas(
         host_view(addresses[span.array] + span.offset, (nbytes,), byte, None, None) if nbytes else np.empty(0, byte)
         for span, nbytes in zip(spans, sizes, strict=True)
     )
-    given.areas = {ROOM: Buffer(room), WORKSPACE: workspace}
+    given.areas = (*[Buffer(room)] * WORKSPACE, workspace)  # no step names the area before `ROOM`
     given.values.areas |= {ROOM: (room, 0), KEPT: (kept, 0), WORKSPACE: (workspace.array, 0)}
 
 

@@ -168,7 +168,7 @@ NP_BINARY(heaviside) { return a == 0 ? b : isnan_(a) ? a : T(a > 0); }
 
 NP_UNARY(reciprocal) {
 #if defined(__CUDA_ARCH__) && !defined(__HIP_DEVICE_COMPILE__)
-  if constexpr (kSame<T, float>) {  // NVIDIA's division has a branch: see `phase` in complex.h
+  if constexpr (kSame<T, float>) {  // NVIDIA's division has a branch: see `phase_` in complex.h
     float guess;
     asm("rcp.approx.f32 %0, %1;" : "=f"(guess) : "f"(a));
     const float error = fmaf(-a, guess, 1);

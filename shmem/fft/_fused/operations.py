@@ -63,6 +63,7 @@ _LIBRARY_CALL = 10
 
 def cost(name: str, dtype: np.dtype[Any]) -> int:
     """Roughly how many instructions one inlined call adds, for operands of `dtype`. An unknown name costs 1."""
+    name = "sin" if name == "phase" else name
     if name not in _COSTS:
         return 1
     integer, real, complex_ = _COSTS[name]

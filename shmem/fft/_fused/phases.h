@@ -116,7 +116,7 @@ DEVICE void pointwise(const Context& context, const Task& task) {
   typename Phase::Totals totals;
   const auto fetch = [&](unsigned line, auto& fetched) { Phase(context, task, line).fetch(0, fetched); };
   const auto use = [&](int, unsigned line, auto& fetched) {
-    Phase(context, task, line).point(0, fetched, nullptr, nullptr, totals);
+    Phase(context, task, line).point(0, Work(), fetched, nullptr, nullptr, totals);
   };
   const auto at = [&](int n, auto visit) {
     if (const unsigned line = n * Phase::kThreads + threadIdx.x; Phase(context, task, line).exists) visit(line);
@@ -137,13 +137,14 @@ DEVICE void by_field(const Context& context, const Task& task) {
     load_line(worker, v, context.constants, [&](unsigned i) { return phase.read(phase.field, i); });
   } else {
     phase.choose([&](auto work) {
+      phase.begin(work);
       const auto fetch = [&](unsigned k, auto& fetched) {
         if (const Input at(k); at.is_kept) phase.fetch(at.place, fetched);
       };
       in_rounds_of<Line, 0, false, decltype(work)>(worker, fetch, [&](int r, unsigned k, auto& fetched) {
         typename Phase::Totals none;
         Complex out = {};
-        if (const Input at(k); at.is_kept) phase.point(at.place, fetched, nullptr, &out, none);
+        if (const Input at(k); at.is_kept) phase.point(at.place, work, fetched, nullptr, &out, none);
         v[r] = oriented<Line>(out);
       });
     });
@@ -193,20 +194,22 @@ DEVICE void in_registers(const Context& context, const Task& task) {
   typename Phase::Totals totals;
   Complex v[kFields * In::kValues];
   transform_incoming<0>(phase, worker, v, context.constants);
-  // A line that does not exist stands on one that does, which it may read.
-  const bool works = phase.exists || !Phase::kHasSinks;
+  typename Phase::Work0 work;
+  phase.begin(work);
   const auto fetch = [&](unsigned k, auto& fetched) {
     if (const Point<In, In::kInverseFft> at(k); at.is_stored) phase.fetch(at.place, fetched);
   };
-  in_rounds_of<In, In::kStages - 1, true, typename Phase::Work0>(worker, fetch, [&](int r, unsigned k, auto& fetched) {
+  const auto use = [&](int r, unsigned k, auto& fetched) {
     const Point<In, In::kInverseFft> at(k);
     Complex in[kIn], out[kFields] = {};
 #pragma unroll
     for (int f = 0; f < kIn; ++f) in[f] = at.is_kept ? oriented<In>(v[f * In::kValues + r]) : Complex{};
-    if (at.is_stored && works) phase.point(at.place, fetched, in, out, totals);
+    if (at.is_stored) phase.point(at.place, work, fetched, in, out, totals);
 #pragma unroll
     for (int f = 0; f < kOut; ++f) v[f * In::kValues + r] = at.is_kept ? oriented<Out>(out[f]) : Complex{};
-  });
+  };
+  // A line that does not exist stands on one that does, which it may read.
+  if (phase.exists || !Phase::kHasSinks) in_rounds_of<In, In::kStages - 1, true, decltype(work)>(worker, fetch, use);
   if constexpr (kOut > 0) transform_outgoing<0>(phase, Worker<Out>(), v, context.constants);
   totals.store(context, task);
 }
@@ -261,6 +264,8 @@ DEVICE void in_shared_memory(const Context& context, const Task& task) {
   }
   if (kIn > 0 || Phase::kBusy) __syncthreads();
 
+  Work work;
+  phase.begin(work);
   constexpr unsigned kStep = kTogether * In::kThreads;
   const unsigned start = phase.exists && group < kTogether ? own.number + group * In::kThreads : Phase::kPoints;
 #pragma unroll 1
@@ -273,7 +278,7 @@ DEVICE void in_shared_memory(const Context& context, const Task& task) {
       Complex in[kFields], out[kFields];
 #pragma unroll
       for (int f = 0; f < kIn; ++f) in[f] = point(f, k);
-      phase.point(k, fetched, in, out, totals);
+      phase.point(k, work, fetched, in, out, totals);
 #pragma unroll
       for (int f = 0; f < kOut; ++f) point(f, k) = out[f];
     });

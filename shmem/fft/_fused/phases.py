@@ -28,7 +28,7 @@ _FEW_THREADS = 64  # of a block whose threads hold several fields: its barriers 
 _GROUP_THREADS = 128  # of a block that has threads for each field, about
 _GROUP_VALUES = 16  # of such a thread
 _LOAD_COST = 4
-_UNROLLED_COST = {"by_field": 5000, "in_registers": 2400}
+_UNROLLED_COST = {"by_field": 5000, "in_registers": 4000}
 """The most instructions of pointwise work that a thread's text may have for all its values together."""
 _BUSY_THREADS = 384  # on a multiprocessor, below which it cannot hide the time that memory takes
 _ROUNDS_PER_DOUBLING = 24  # of the time for a field in shared memory
@@ -81,6 +81,10 @@ class Phase(NamedTuple):
         return self.incoming or self.outgoing
 
     @property
+    def stages(self) -> int:
+        return len(self.tile.radices) if self.tile else 0
+
+    @property
     def holds_all_fields(self) -> bool:
         """Whether one block has all fields of its lines."""
         return self.form in ("in_registers", "in_shared_memory")
@@ -127,6 +131,10 @@ class Phase(NamedTuple):
         return ", ".join([*named(self.incoming), *[work[self.form]] * bool(self.turn), *named(self.outgoing)])
 
 
+def _registers(move: Move, tile: Tiling) -> int:
+    return tiling.registers(tile.values, move.itemsize)
+
+
 def _reversed(move: Move, tile: Tiling) -> Tiling:
     radices = tile.radices[::-1]
     gap = radices[0], int(tile.gaps[0][1] > 0 and radices[0] % 2 == 0)
@@ -155,14 +163,28 @@ class _Designer(NamedTuple):
     threads: int
     """Of the block, or 0 if each phase may choose."""
 
-    def _values(self, move: Move) -> int:
-        return self.target.values or source.usual_values(self.target.vendor, move.line.dtype)
+    def _values(self, move: Move, turn: Turn | None) -> int:
+        """Those of a plain transform, or half as many for work beside a long strided line that leaves no registers."""
+        values = self.target.values or source.usual_values(self.target.vendor, move.line.dtype)
+        tile = self._plain_tile(move, values)
+        if turn and tile and move.line.across and tile.lines * move.itemsize < LINE_BYTES:
+            return values // (1 + (tile.threads * tile.lines * _registers(move, tile) > tiling.REGISTERS))
+        return values
 
-    def _tile(self, move: Move, values: int, shared_bytes: int, threads: int, can_halve: bool) -> Tiling | None:
+    def _plain_tile(self, move: Move, values: int) -> Tiling | None:
+        line, room = move.line, self.target.shared_bytes
+        return tiling.choose(
+            line.length, move.itemsize, values, room, across=line.across, can_halve=move.stores_plainly
+        )
+
+    def _tile(
+        self, move: Move, turn: Turn | None, most_values: int, shared_bytes: int, threads: int, can_halve: bool
+    ) -> Tiling | None:
         """None too if it is narrower than a plain transform's, so that it would move parts of cache lines."""
+        values = self._values(move, turn)
         choose = functools.partial(tiling.choose, move.line.length, move.itemsize, across=move.line.across)
-        tile = choose(values, shared_bytes, can_halve=can_halve, threads=threads)
-        plain = choose(self._values(move), self.target.shared_bytes, can_halve=move.stores_plainly)
+        tile = choose(min(values, most_values or values), shared_bytes, can_halve=can_halve, threads=threads)
+        plain = self._plain_tile(move, values)
         if not (tile and plain) or (move.line.across and tile.lines < min(plain.lines, LINE_BYTES // move.itemsize)):
             return None
         better = _laid_out(move, tile)
@@ -176,33 +198,27 @@ class _Designer(NamedTuple):
         return Phase("pointwise", None, turn, None, None, self.threads or _POINTWISE_THREADS)
 
     def by_field(self, turn: Turn | None, move: Move) -> Phase | None:
-        tile = self._tile(move, self._values(move), self.target.shared_bytes, self.threads, move.stores_plainly)
+        tile = self._tile(move, turn, 0, self.target.shared_bytes, self.threads, move.stores_plainly)
         if tile is None:
             return None
         if turn:
             costs, most = [self._cost(move, turn, [n]) * tile.values for n in turn.outgoing], _UNROLLED_COST["by_field"]
             if not move.loads_plainly or max(costs) > most or sum(costs) > 4 * most:
                 return None
-        sizes = (
-            tile.threads * tile.lines,
-            tile.shared_bytes(move.itemsize),
-            tiling.registers(tile.values, move.itemsize),
-        )
+        sizes = tile.threads * tile.lines, tile.shared_bytes(move.itemsize), _registers(move, tile)
         return Phase("by_field", None, turn, move, tile, *sizes)
 
     def in_registers(self, move: Move, turn: Turn, following: Move | None) -> Phase | None:
         fields, itemsize, room = turn.fields, move.itemsize, self.target.shared_bytes
-        values = min(self._values(move), _HELD_BYTES // (fields * itemsize))
+        values = max(_HELD_BYTES // (fields * itemsize), 1)
         can_halve = not following or following.stores_plainly
         few = _FEW_THREADS if fields > 1 and not move.line.across else 0
-        choices = (
-            self._tile(move, values, room, threads, can_halve) for threads in (self.threads or few, self.threads)
-        )
+        choices = (self._tile(move, turn, values, room, n, can_halve) for n in (self.threads or few, self.threads))
         tile = next(filter(None, choices), None)
         if tile is None or not move.stores_plainly or (following and not following.loads_plainly):
             return None
         held, threads = tile.values * fields * itemsize, tile.threads * tile.lines
-        registers = held // 4 + _SPARE_REGISTERS if fields > 1 else tiling.registers(tile.values, itemsize)
+        registers = held // 4 + _SPARE_REGISTERS if fields > 1 else _registers(move, tile)
         one = max(each.shared_bytes(itemsize) for each in (tile, _reversed(move, tile))[: 1 + bool(following)])
         blocks = tiling.REGISTERS // (registers * max(threads, self.threads))
         is_long = self._cost(move, turn, turn.roots) * tile.values > _UNROLLED_COST["in_registers"]
@@ -226,7 +242,9 @@ class _Designer(NamedTuple):
             phase = self._in_groups(incoming, turn, outgoing, together)
             if phase is None or phase.shared_bytes > self.target.shared_bytes:
                 continue
-            blocks = tiling.resident_blocks(phase.threads, phase.registers, phase.shared_bytes, self.target.shared_bytes)
+            blocks = tiling.resident_blocks(
+                phase.threads, phase.registers, phase.shared_bytes, self.target.shared_bytes
+            )
             if turn.fields == 1 or not move.line.across or blocks * phase.threads >= _BUSY_THREADS:
                 return phase
         return None
@@ -234,26 +252,26 @@ class _Designer(NamedTuple):
     def _in_groups(self, incoming: Move | None, turn: Turn, outgoing: Move | None, together: int) -> Phase | None:
         move, most = incoming or outgoing, (self.threads or tiling.MAX_THREADS) // together
         assert move
-        values, room = self._values(move), self.target.shared_bytes // together
-        if turn.fields > 1 and not move.line.across:
-            values = min(values, _GROUP_VALUES)
+        values, room = _GROUP_VALUES * (turn.fields > 1 and not move.line.across), self.target.shared_bytes // together
         wanted = most if self.threads else 0 if move.line.across else max(_GROUP_THREADS // together, 1)
-        choices = (self._tile(move, values, room, wanted << n, False) for n in range(10) if wanted << n <= most)
+        choices = (self._tile(move, turn, values, room, wanted << n, False) for n in range(10) if wanted << n <= most)
         if not most or (tile := next(filter(None, choices), None)) is None:
             return None
-        threads, registers = together * tile.threads * tile.lines, tiling.registers(tile.values, move.itemsize)
+        threads, registers = together * tile.threads * tile.lines, _registers(move, tile)
         if threads > most * together or (together > 1 and threads * registers > tiling.REGISTERS):
             return None
         phase = Phase("in_shared_memory", incoming, turn, outgoing, tile, threads, 0, registers, together)
         before = turn.fields if incoming and not move.stores_plainly else (turn.fields - 1) // together * together
         field = tile.lines * phase.pitch * move.itemsize
-        return phase._replace(shared_bytes=max(before * field + together * tile.shared_bytes(move.itemsize), turn.fields * field))
+        tiles = together * tile.shared_bytes(move.itemsize)
+        return phase._replace(shared_bytes=max(before * field + tiles, turn.fields * field))
 
     def joined(self, incoming: Move | None, turn: Turn, outgoing: Move | None) -> Phase | None:
         if (bool(incoming), bool(outgoing)) != (bool(turn.incoming), bool(turn.outgoing)):
             return None
         if incoming:
-            return self.in_registers(incoming, turn, outgoing) or self.in_shared_memory(incoming, turn, outgoing)
+            forms = self.in_registers(incoming, turn, outgoing), self.in_shared_memory(incoming, turn, outgoing)
+            return min(filter(None, forms), key=lambda phase: phase.stages, default=None)
         return outgoing and (self.by_field(turn, outgoing) or self.in_shared_memory(None, turn, outgoing))
 
 

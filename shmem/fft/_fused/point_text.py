@@ -14,6 +14,7 @@ from shmem.fft._fused.turns import Turn
 from shmem.fft._planning.views import View
 
 _MOST_FETCHED = 32  # for one point. More are loaded as they are needed
+_MOST_FIXED = 12  # for one line, likewise
 _TABLE_SHARE = 16  # an array with a smaller share of the points stays in the cache
 
 
@@ -47,11 +48,27 @@ class Site(Protocol):
         """Whether each element is touched once."""
 
 
-def fetched_early(graph: Graph, turn: Turn, roots: Sequence[int], *, with_fields: bool) -> list[int]:
-    """The loads that a thread issues for several points before it works on any: all but those of small tables."""
-    given = list(filter(turn.is_given, graph.needed(roots, turn.is_given)))
-    least = math.prod(turn.shape) // _TABLE_SHARE
-    found = [n for n in given if (math.prod(turn.loads[n].shape) >= least if n in turn.loads else with_fields)]
+def fixed_along(turn: Turn, axis: int | None) -> list[int]:
+    """The loads that are the same for all points of a line, such as the other axes' wavenumbers."""
+    found = [node for node, view in turn.loads.items() if axis is not None and view.shape[axis] == 1]
+    return found if len(found) <= _MOST_FIXED else []
+
+
+def fetched_early(graph: Graph, turn: Turn, roots: Sequence[int], axis: int | None) -> list[int]:
+    """The loads that a thread issues for several points before it works on any. With no `axis`, fields are loads too.
+
+    Small tables stay in the cache, and can be loaded when they are needed if no store is in the way.
+    """
+    least, fixed = math.prod(turn.shape) // _TABLE_SHARE, fixed_along(turn, axis)
+
+    def is_early(node: int) -> bool:
+        if node not in turn.loads:
+            return axis is None and node in turn.incoming
+        return node not in fixed and (
+            math.prod(turn.loads[node].shape) >= least or bool(turn.stores and axis is not None)
+        )
+
+    found = list(filter(is_early, graph.needed(roots, turn.is_given)))
     return found if len(found) <= _MOST_FETCHED else []
 
 
@@ -75,17 +92,17 @@ class Point:
         self._linear = _only_summed(graph, turn)
         self.lines: list[str] = []
 
-    def fetch(self, nodes: Sequence[int]) -> tuple[list[str], list[str]]:
-        """The members of a struct `fetched`, and the statements that fill it. The point then takes them from there."""
+    def fetch(self, nodes: Sequence[int], struct: str) -> tuple[list[str], list[str]]:
+        """The members of that struct, and the statements that fill it. The point then takes them from there."""
+        earlier, self.lines = self.lines, []
         values = [(c_type(self._graph.nodes[node].dtype), name) for node in nodes for name in self.names(node)]
-        filling = [*self.lines, *(f"fetched.{name} = {name};" for _, name in values)]
-        self.lines = [f"const {kind} {name} = fetched.{name};" for kind, name in values]
+        filling = [*self.lines, *(f"{struct}.{name} = {name};" for _, name in values)]
+        self.lines = earlier + [f"[[maybe_unused]] const {kind} {name} = {struct}.{name};" for kind, name in values]
         return [f"{kind} {name};" for kind, name in values], filling
 
     def names(self, node: int) -> list[str]:
         """Its value at each point, which is computed now if that has not been done."""
-        is_given = lambda number: number in self._known or self._turn.is_given(number)  # noqa: E731
-        for number in self._graph.needed([node], is_given):
+        for number in self._graph.needed([node], lambda n: n in self._known or self._turn.is_given(n)):
             if number not in self._known:
                 self._known.add(number)
                 kind, values = c_type(self._graph.nodes[number].dtype), self._values(number)

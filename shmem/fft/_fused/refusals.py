@@ -34,8 +34,8 @@ class Locks:
     def __init__(self) -> None:
         self._arrays: list[Any] = []
 
-    def add(self, array: Any, device_class: type | None) -> None:
-        for each in array, getattr(array, "base", None):
+    def add(self, array: Any, device_class: Any) -> None:
+        for each in array, getattr(array, "base", array):
             if type(each) is device_class:
                 each.__class__ = _locked(device_class)
             elif isinstance(each, np.ndarray) and each.flags.writeable and _can_unlock(each):

@@ -37,8 +37,17 @@ class Copies(NamedTuple):
 Step = Local | Pointwise | Copies
 
 
-def steps_of(visit: Visit, library: Library, start: int, slice_bytes: int) -> Iterator[Step]:
-    """The temporaries lie in `ROOM` from `start` on. A slice's fields take about `slice_bytes` at their largest."""
+def room_bytes(step: Step) -> int:
+    """How far into `ROOM` it writes."""
+    if isinstance(step, Copies):
+        views: list[View | None] = [view for view, _ in step.parts]
+    else:
+        views = [step.dst if isinstance(step, Local) else step.result]
+    return max((view.end for view in views if view and view.area == ROOM), default=0)
+
+
+def steps_of(visit: Visit, library: Library, slice_bytes: int) -> Iterator[Step]:
+    """The temporaries lie in `ROOM`. A slice's fields take about `slice_bytes` at their largest."""
     extent, whole = visit.extent, visit.whole_axes
     forms = [form for work in visit.work if isinstance(work, Leg) for form in (work.before, work.after)]
     for side in visit.source, visit.result:
@@ -48,7 +57,7 @@ def steps_of(visit: Visit, library: Library, start: int, slice_bytes: int) -> It
     steps = visits.slice_steps(extent, whole, math.prod(extent) * slice_bytes // most, _LEAST_ROW) if most else extent
     size = aligned(most * math.prod(steps) // math.prod(extent) + 1)
     for box in visits.boxes(extent, steps):
-        yield from _slice(visit, library, box, (start, start + size, start + 2 * size))
+        yield from _slice(visit, library, box, (0, size, 2 * size))
 
 
 def _slice(visit: Visit, library: Library, box: Box, rooms: tuple[int, int, int]) -> Iterator[Step]:

@@ -84,7 +84,7 @@ class StandIn:
         self.trace.index(self, slice(0) if self.shape[:1] == (0,) else 0, "iterate along")
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, index: object) -> StandIn:
+    def __getitem__(self, index: object) -> Any:
         return self.trace.index(self, index)
 
     def __setitem__(self, index: object, value: object) -> None:

@@ -19,7 +19,7 @@ Entry = tuple[str, Any, tuple[int, ...], Shape, str]
 |---|---|---|
 | array, scalar | its number among the call's | |
 | constant | its value | |
-| apply | a ufunc's name or "where", and the dtypes that it computes in | its own |
+| apply | a ufunc's name or "where", its loop's dtypes, and for a complex exp the scalars' parts | its own |
 | copy | | a value, which is cast and broadcast |
 | part | "real" or "imag" | the value that it is a view of |
 | index, assign | a `Key` | a value, and what is assigned |

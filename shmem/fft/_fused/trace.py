@@ -30,13 +30,14 @@ WEAK = (int, float, complex)
 
 _EXPONENTS = frozenset(range(-8, 17)) - {0}  # which become products
 _BOOL = np.dtype(bool)
+_COMPLEX = (complex, np.complexfloating)
 
 
 class _Loop(NamedTuple):
     """What NumPy 2 makes of a ufunc's operands."""
 
     inputs: tuple[np.dtype[Any], ...]
-    attribute: tuple[str, str]
+    attribute: tuple[Any, ...]
     shape: Shape
     dtype: np.dtype[Any]
     character: str
@@ -94,6 +95,8 @@ class Trace:
         self.written: set[int] = set()
         """The numbers of the arrays that are assigned to."""
         self.scalars: list[np.generic] = []
+        self._only_parts: dict[int, str] = {}
+        """For the complex scalars that have only a real or only an imaginary part, its name."""
         self.results: dict[int, tuple[Shape, np.dtype[Any]]] = {}
         """By the numbers of their entries."""
         self.locks = Locks()
@@ -186,6 +189,8 @@ class Trace:
         if constant or (type(operand) is complex and operand in (1j, -1j)):  # so that repeated derivatives are equal
             self.tape.append(("constant", operand, (), (), dtype.char))
         else:
+            if dtype.kind == "c" and not ((is_complex := isinstance(operand, _COMPLEX)) and operand.real):
+                self._only_parts[len(self.scalars)] = "imag" if is_complex else "real"
             self.scalars.append(dtype.type(operand))
             self.tape.append(("scalar", len(self.scalars) - 1, (), (), dtype.char))
         return len(self.tape) - 1
@@ -200,7 +205,8 @@ class Trace:
     # Pointwise work
 
     def apply(self, ufunc: np.ufunc, *values: Any) -> StandIn:
-        operands, forms = [], []
+        operands: list[Any] = []
+        forms: list[Any] = []
         for value in values:
             if type(value) is not StandIn or value.trace is not self or value.owner is TOTAL:
                 value = self.operand(value)
@@ -214,6 +220,8 @@ class Trace:
             is_product = type(exponent) is int and exponent in _EXPONENTS
         for n, value in enumerate(operands):
             operands[n] = value.number if type(value) is StandIn else self.number(value, inputs[n], constant=is_product)
+        if ufunc is np.exp and dtype.kind == "c":
+            attribute = *attribute, tuple(self._only_parts.items())
         self.tape.append(("apply", attribute, tuple(operands), shape, character))
         return StandIn(self, len(self.tape) - 1, shape, dtype, None)
 
@@ -266,7 +274,8 @@ class Trace:
     @staticmethod
     def common_dtype(operands: Sequence[Any]) -> np.dtype[Any]:
         """`np.result_type` of NumPy 2."""
-        return _common_dtype(*[type(x) if type(x) in WEAK else x.dtype.char for x in operands])
+        kinds: list[Any] = [type(x) if type(x) in WEAK else x.dtype.char for x in operands]
+        return _common_dtype(*kinds)
 
     # Views and assignment
 

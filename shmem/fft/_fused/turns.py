@@ -130,7 +130,8 @@ def turns_of(
     last_read: dict[View, int] = {}
     for number, turn in reversed(list(enumerate(turns))):
         roots = [*turn.roots, *(node for node in kept if earliest[node] == number)]
-        for node in graph.needed(roots, lambda n, at=number, turn=turn: 0 <= earliest[n] < at or n in turn.incoming):  # type: ignore[misc]
+        known = {node for node, at in earliest.items() if 0 <= at < number}.union(turn.incoming)
+        for node in graph.needed(roots, known.__contains__):
             if 0 <= earliest[node] < number:
                 kept.setdefault(node, []).append(number)
             elif graph.nodes[node].operation == "load":

@@ -7,6 +7,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shmem.fft._fused.landings import Landing, Piece, Reach
 from shmem.fft._fused.tape import Shape
 from shmem.fft._fused.turns import Box, Sweep, Turn
@@ -106,7 +109,7 @@ def way_of(
     recipe: Recipe,
     norm: str,
     target: Target | None,
-    cliques: object,
+    cliques: NDArray[np.int64],
     on_gpu: bool,
 ) -> Way:
     """`leading` has the most fields of any sweep, and the batch. Without a `target` no kernels are generated."""
@@ -121,29 +124,31 @@ def way_of(
     path = _without_nyquist(path) if all(generated) else path
     way = Way(path, generated, [])
     for before, after, is_generated in zip(path, path[1:], generated[1:], strict=False) if leading[0] else ():
-        reach: Reach = "direct"
-        turned, line = None, next(iter(_lines(after, norm)), None)
+        reach: Reach
         if before.cut is after.cut:
-            reach = "own" if all(generated) else "none"
+            reach, turned = "own" if all(generated) else "none", None
         elif on_gpu:
-            turned = routing.turned_axes(before.cut, after.cut)
-            elements = (
-                math.prod(leading[1:])
-                * 2
-                * max(math.prod(stages.largest(s.cut, before.after).shape) for s in (before, after))
-            )
-            if (
-                not (target and is_generated and turned and line and line.transform.axis == turned[1])
-                or line.is_halved
-                or elements >= _ROUTED_ELEMENTS
-            ):
-                reach, turned = "none", None
-            elif line.across:  # links are slow for less than a cache line
-                kernel = source.design("one_axis", (line,), target)
-                reach = "direct" if kernel and kernel.tilings[0].lines * line.dtype.itemsize >= LINE_BYTES else "own"
+            reach, turned = _reach_of_kernels(before, after, leading[1:], norm, target if is_generated else None)
+        else:
+            reach, turned = "direct", None
         reach = "own" if reach == "direct" and recipe.via else reach
         way.landings.append(Landing(before, after, leading, way.workspace_bytes, reach, turned, cliques))
     return way
+
+
+def _reach_of_kernels(
+    before: Stage, after: Stage, batch: Shape, norm: str, target: Target | None
+) -> tuple[Reach, tuple[int, int] | None]:
+    """With the `turned` axes of the landing. There is a `target` if the stage after it has generated kernels."""
+    turned, line = routing.turned_axes(before.cut, after.cut), next(iter(_lines(after, norm)), None)
+    if not (target and turned and line) or line.transform.axis != turned[1] or line.is_halved:
+        return "none", None
+    largest = max(math.prod(stages.largest(stage.cut, before.after).shape) for stage in (before, after))
+    if 2 * math.prod(batch) * largest >= _ROUTED_ELEMENTS:  # with room for padding
+        return "none", None
+    kernel = source.design("one_axis", (line,), target)
+    is_narrow = line.across and not (kernel and kernel.tilings[0].lines * line.dtype.itemsize >= LINE_BYTES)
+    return "own" if is_narrow else "direct", turned  # links are slow for less than a cache line
 
 
 def itinerary(

@@ -98,7 +98,7 @@ template <int kFields, int kStage, class Line, class Move>
 DEVICE auto in_each_field(const Worker<Line>& worker, Complex* v, Move move) {
   return [=](int r, unsigned i) {
 #pragma unroll
-    for (int field = 0; field < kFields; ++field) 
+    for (int field = 0; field < kFields; ++field)
       move(v[field * Line::kValues + r], worker.beyond(field).template slot<kStage>(i));
   };
 }
