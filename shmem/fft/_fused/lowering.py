@@ -40,7 +40,7 @@ FIRST_ARRAY = KEPT + 1
 
 _HOST_SLICE_BYTES = 1 << 20
 _LEAST_ROOM_BYTES = 48 << 20  # on a GPU
-_ROOM_SHARE = 4  # of the workspace, that slices may take beside it
+_ROOM_SHARE = 5  # of the workspace, that slices may take beside it
 
 
 class Operand(NamedTuple):
@@ -117,7 +117,7 @@ class _Builder:
                 problem.norm,
                 target or Target(backend.name, runtime.shared_bytes(backend)),
                 backend.properties.multiprocessors,
-                lambda area: self._operands[area - FIRST_ARRAY].alignment if area >= FIRST_ARRAY else 16,
+                [*[16] * FIRST_ARRAY, *(operand.alignment for operand in self._operands)].__getitem__,
                 self._workspace.addresses.__getitem__,
                 room_bytes,
             )

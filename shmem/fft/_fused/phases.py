@@ -28,7 +28,7 @@ _FEW_THREADS = 64  # of a block whose threads hold several fields: its barriers 
 _GROUP_THREADS = 128  # of a block that has threads for each field, about
 _GROUP_VALUES = 16  # of such a thread
 _LOAD_COST = 4
-_UNROLLED_COST = {"by_field": 5000, "in_registers": 4000}
+_UNROLLED_COST = {"by_field": 5000, "in_registers": 1500}
 """The most instructions of pointwise work that a thread's text may have for all its values together."""
 _BUSY_THREADS = 384  # on a multiprocessor, below which it cannot hide the time that memory takes
 _ROUNDS_PER_DOUBLING = 24  # of the time for a field in shared memory

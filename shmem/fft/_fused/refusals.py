@@ -31,13 +31,14 @@ def refusal(action: str, frames: Iterable[tuple[FrameType, int]] | None = None) 
 class Locks:
     """Keeps the real arrays that a function has used from changing until it returns."""
 
-    def __init__(self) -> None:
+    def __init__(self, device_class: Any) -> None:
+        self._device_class = device_class
         self._arrays: list[Any] = []
 
-    def add(self, array: Any, device_class: Any) -> None:
+    def add(self, array: Any) -> None:
         for each in array, getattr(array, "base", array):
-            if type(each) is device_class:
-                each.__class__ = _locked(device_class)
+            if type(each) is self._device_class:
+                each.__class__ = _locked(each.__class__)
             elif isinstance(each, np.ndarray) and each.flags.writeable and _can_unlock(each):
                 each.flags.writeable = False
             else:

@@ -99,10 +99,10 @@ class Trace:
         """For the complex scalars that have only a real or only an imaginary part, its name."""
         self.results: dict[int, tuple[Shape, np.dtype[Any]]] = {}
         """By the numbers of their entries."""
-        self.locks = Locks()
+        self._device_class = backend.cupy and backend.cupy.ndarray
+        self.locks = Locks(self._device_class)
         self.report: object = None
         self._known: dict[int, StandIn] = {}
-        self._device_class = backend.cupy and backend.cupy.ndarray
 
     def record(
         self,
@@ -179,7 +179,7 @@ class Trace:
         elif not hasattr(value, "__dlpack__"):
             raise refusal(f"compute with a {kind.__name__}")
         found = self.array(value, CLOSED_OVER, CLOSED_OVER)
-        self.locks.add(value, self._device_class)
+        self.locks.add(value)
         return found
 
     def number(self, operand: Any, dtype: np.dtype[Any], *, constant: bool = False) -> int:
