@@ -262,6 +262,26 @@ def copy(moves: list[tuple[_Region, _Region, int]], /) -> None: ...
 def stream_array(dst: Any, src: Any, /) -> None:
     """Copies in C order, with stores that pass the cache by."""
 
+class Strips:
+    """Steps that run on each strip of so many elements. A place is an address and a stride, which may be 0.
+
+    Arrays are named by their numbers in `run`. Nothing is checked, and the places must stay alive.
+    """
+
+    def __init__(self, length: int, /) -> None: ...
+    def load(self, to: tuple[int, int], array: int, itemsize: int, /) -> None: ...
+    def store(self, array: int, source: tuple[int, int], itemsize: int, /) -> None: ...
+    def copy(self, to: tuple[int, int], source: tuple[int, int], itemsize: int, /) -> None: ...
+    def apply(self, ufunc: Any, loop: int, places: Sequence[tuple[int, int]], parts: int, /) -> None:
+        """Calls that one of `ufunc.types`, for so many parts of each element."""
+
+    def fold(self, ufunc: Any, loop: int, array: int, source: tuple[int, int], itemsize: int, /) -> None:
+        """Reduces each strip into its own element of a contiguous array."""
+
+    def call(self, function: Callable[[], object], /) -> None: ...
+    def run(self, shape: Sequence[int], addresses: Sequence[int], strides: Sequence[int], /) -> None:
+        """`strides` has a row for each array that is loaded or stored."""
+
 def atomic(address: int, width: int, op: int, value: int, expected: int, /) -> int: ...
 def fence() -> None: ...
 def sched_yield() -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shmem._device.arrays import Array, Buffer, host_view
+from shmem._device.arrays import Array, Buffer
 from shmem._engine.entry import Call
 from shmem._protocol.signature import Signature, dtype_code, fingerprint
 from shmem._waiting.progress import Steps
@@ -203,7 +203,8 @@ def _prepare(
             bits = int.from_bytes(scalar.tobytes(), "little")
             places += (bits & _WORD, 0), (bits >> 64, 0)
     else:
-        context.values = host.Values(dict(enumerate(map(_as_bytes, buffers), FIRST_ARRAY)), trace.scalars)
+        context.values = host.Values({area: buffer.pointer for area, buffer in enumerate(buffers, FIRST_ARRAY)})
+        context.values.set_scalars(trace.scalars)
     work = call.play_at(program, places, given=context)
 
     def steps() -> Steps[Any]:
@@ -231,8 +232,3 @@ def _operand(buffer: Buffer, shape: Shape) -> Operand:
         stride * (n != 1) for n, stride in zip(own.shape, strides, strict=True)
     ]
     return Operand(shape, tuple(steps), buffer.dtype, math.gcd(buffer.pointer, 16))
-
-
-def _as_bytes(buffer: Buffer) -> tuple[Array, int]:
-    low, nbytes = buffer.span()
-    return host_view(buffer.pointer + low, (nbytes,), np.dtype("u1"), None, buffer), -low

@@ -1,148 +1,108 @@
-"""A turn on the host: NumPy's ufuncs on tiles that stay in the cache, with no array allocated."""
+"""A turn on the host, tile by tile. What broadcasts within a tile is computed ahead, at its own size."""
 
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmem._device.arrays import Array
-from shmem._device.backends.host import host_array
+from shmem._device.arrays import Array, c_strides, host_view
 from shmem.fft._fused import visits
 from shmem.fft._fused.graph import Graph, Sink, identity
-from shmem.fft._fused.tape import Shape
-from shmem.fft._fused.turns import Turn
-from shmem.fft._planning.problem import Form
+from shmem.fft._fused.strips import Job, Routine
+from shmem.fft._fused.tape import Shape, broadcast_shapes
+from shmem.fft._fused.turns import Turn, part_of
 from shmem.fft._planning.views import View
 
-_TILE_BYTES = 1 << 20  # of all values that are needed at once
-_LEAST_ELEMENTS = 4096  # in a tile, below which calling a ufunc takes longer than its work
+_TILE_POINTS = 1 << 16
+_OWN, _SCALARS = -1, -2  # areas: the program's own arrays, whose offsets are their addresses, and the call's scalars
+_SCALAR_BYTES = 16
 
 
 @dataclass(slots=True)
 class Values:
     """What one call gives to its turns."""
 
-    areas: dict[int, tuple[Array, int]]
-    """The bytes of each, and the position in them from which offsets count."""
-    scalars: Sequence[np.generic]
-    partial: dict[View, list[Any]] = field(default_factory=lambda: collections.defaultdict(list))
-    """For each total, those of the tiles so far."""
+    addresses: dict[int, int]
+    """Of the areas."""
+    scalars: Array = None
+    partial: dict[View, list[Array]] = field(default_factory=lambda: collections.defaultdict(list))
+    """For each total, those of the strips so far."""
+
+    def set_scalars(self, scalars: Sequence[np.generic]) -> None:
+        self.scalars = np.frombuffer(b"".join(each.tobytes().ljust(_SCALAR_BYTES) for each in scalars), np.uint8)
+        self.addresses |= {_OWN: 0, _SCALARS: self.scalars.ctypes.data}
 
     def array(self, view: View) -> Array:
-        memory, start = self.areas[view.area]
-        return np.ndarray(view.shape, view.dtype, memory, start + view.offset, view.strides)
-
-    def scalar(self, graph: Graph, number: int) -> Array:
-        _, dtype, _, attribute = graph.nodes[number]
-        return np.asarray(np.frombuffer(attribute, dtype)[0] if type(attribute) is bytes else self.scalars[attribute])
+        return host_view(self.addresses[view.area] + view.offset, view.shape, view.dtype, view.strides, None)
 
 
-def _cast(x: Array, out: Array) -> None:
-    np.copyto(out, x, "unsafe")
+class _Stage(NamedTuple):
+    """The nodes of a turn that have one shape."""
 
-
-def _where(condition: Array, x: Array, y: Array, out: Array) -> None:
-    np.copyto(out, y)
-    np.copyto(out, x, where=condition)
-
-
-def _pair(real: Array, imag: Array, out: Array) -> None:
-    out.real, out.imag = real, imag
-
-
-def _phase(angle: Array, out: Array) -> None:
-    np.cos(angle, out.real)
-    np.sin(angle, out.imag)
-
-
-def _scaled(factor: float, x: Array, out: Array) -> None:
-    for part in ("real", "imag")[: 1 + (x.dtype.kind == "c")]:
-        np.multiply(getattr(x, part), factor, getattr(out, part))
-
-
-_FUNCTIONS: dict[str, Callable[..., object]] = {
-    "cast": _cast,
-    "where": _where,
-    "pair": _pair,
-    "phase": _phase,
-    "real": lambda x, out: _cast(x.real, out),
-    "imag": lambda x, out: _cast(x.imag, out),
-    "maximum": lambda x, y, out: np.maximum(x, y, out=out),
-    "minimum": lambda x, y, out: np.minimum(x, y, out=out),
-}
-
-
-class _Routine:
-    """The calls for tiles of one shape. They pick their arguments from a list, which begins with the views' tiles."""
-
-    def __init__(self, graph: Graph, turn: Turn, shapes: Sequence[Shape], direct: Sequence[bool], pool: Pool) -> None:
-        given, targets = [*turn.incoming, *turn.loads], [*turn.outgoing, *(node for _, node in turn.stores)]
-        self.values: list[Any] = [None] * len(shapes)
-        self.calls: list[tuple[Callable[..., object], list[int]]] = []
-        self.scalars: list[tuple[int, int]] = []
-        """Their places, and their nodes."""
-        places, shape_of = {node: at for at, node in enumerate(given)}, dict(zip(given, shapes, strict=False))
-        homes = {node: at for at, node in enumerate(targets, len(given)) if direct[at - len(given)]}
-        order = graph.needed(turn.roots, turn.is_given)
-        last_use = {operand: node for node in order if node not in places for operand in graph.nodes[node].operands}
-        spare: dict[Form, list[int]] = collections.defaultdict(list)
-        taken: collections.Counter[Form] = collections.Counter()
-
-        def new(form: Form) -> int:
-            if not spare[form]:
-                spare[form].append(len(self.values))
-                self.values.append(pool.array(form, taken[form]))
-                taken[form] += 1
-            return spare[form].pop()
-
-        roots = set(turn.roots)
-        for number in order:
-            operation, dtype, operands, _ = graph.nodes[number]
-            if number in places:  # scaled, or set aside if a store could overwrite it before its own
-                scale = turn.scale if number in turn.incoming else 1.0
-                if scale != 1 or (number in roots and not all(direct)):
-                    source, places[number] = places[number], new(Form(shape_of[number], dtype))
-                    self.calls.append(
-                        (functools.partial(_scaled, scale) if scale != 1 else _cast, [source, places[number]])
-                    )
-            elif not operands:
-                places[number], shape_of[number] = len(self.values), ()
-                self.scalars.append((len(self.values), number))
-                self.values.append(None)
-            else:
-                shape = shape_of[number] = np.broadcast_shapes(*(shape_of[operand] for operand in operands))
-                is_home = number in homes and shapes[homes[number]] == shape
-                places[number] = homes[number] if is_home else new(Form(shape, dtype))
-                function = _FUNCTIONS.get(operation) or getattr(np, operation)
-                self.calls.append((function, [places[each] for each in (*operands, number)]))
-                for operand in set(operands) - roots:
-                    if last_use[operand] == number and self.values[places[operand]] is not None:
-                        spare[Form(shape_of[operand], graph.nodes[operand].dtype)].append(places[operand])
-        self.totals = [(view, getattr(np, sink.fold or "").reduce, places[sink.node]) for view, sink in turn.totals]
-        self.calls += [(_cast, [places[n], at]) for at, n in enumerate(targets, len(given)) if places[n] != at]
-        self.nbytes = sum(form.nbytes * count for form, count in taken.items())
+    routine: Routine
+    job: Job
+    shape: Shape
 
 
 class Pool:
-    """The tiles of one program. Its routines run one after another, and so share them."""
+    """What the tiles of one program share, since they run one after another."""
 
-    def __init__(self) -> None:
-        self._arrays: dict[tuple[Form, int], Array] = {}
-        self.routines: dict[object, _Routine] = {}
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._routines: dict[Job, Routine] = {}
+        self._stages: dict[object, tuple[list[_Stage], dict[int, Shape]]] = {}
+        self._arrays: dict[tuple[int, Shape], Array] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays.values())
+        return sum(each.nbytes for each in (*self._arrays.values(), *self._routines.values()))
 
-    def array(self, form: Form, number: int) -> Array:
-        if (form, number) not in self._arrays:
-            self._arrays[form, number] = host_array(*form)
-        return self._arrays[form, number]
+    def view(self, node: int, shape: Shape) -> View:
+        """Of a scalar, a constant, or a node that one stage leaves to another."""
+        operation, dtype, _, attribute = self.graph.nodes[node]
+        strides = c_strides(shape, dtype.itemsize)
+        if operation == "scalar":
+            return View(_SCALARS, attribute * _SCALAR_BYTES, shape, strides, dtype)
+        if (node, shape) not in self._arrays:
+            is_constant = operation == "constant"
+            self._arrays[node, shape] = np.frombuffer(attribute, dtype) if is_constant else np.empty(shape, dtype)
+        return View(_OWN, self._arrays[node, shape].ctypes.data, shape, strides, dtype)
+
+    def stages(self, turn: Turn, given: dict[int, Shape], whole: Shape) -> tuple[list[_Stage], dict[int, Shape]]:
+        """In their order, and the shapes of all nodes. The last stage has the whole tile, and the turn's results."""
+        key = tuple(given.items()), tuple(turn.roots), tuple(turn.totals), whole
+        if key not in self._stages:
+            self._stages[key] = self._new_stages(turn, dict(given), whole)
+        return self._stages[key]
+
+    def _new_stages(self, turn: Turn, shapes: dict[int, Shape], whole: Shape) -> tuple[list[_Stage], dict[int, Shape]]:
+        nodes, groups = self.graph.nodes, collections.defaultdict[Shape, list[int]](list)
+        for node in self.graph.needed(turn.roots, turn.is_given):
+            if node not in shapes:
+                shapes[node] = broadcast_shapes((1,) * len(whole), *(shapes[each] for each in nodes[node].operands))
+                groups[shapes[node]] += [node] * bool(nodes[node].operands)
+        stores = [*turn.outgoing, *(node for _, node in turn.stores)]
+        totals = tuple((sink.node, sink.fold or "") for _, sink in turn.totals)
+        stages: list[_Stage] = []
+        wanted = set(turn.roots)
+        for shape in sorted({whole, *groups}, key=math.prod, reverse=True):
+            own = groups[shape]
+            stores = [node for node in own if node in wanted] if stages else stores
+            loads = {each for node in own for each in nodes[node].operands}.union(() if stages else wanted) - set(own)
+            singles = frozenset(node for node in loads if math.prod(shapes[node]) == 1 and node not in turn.incoming)
+            scales = tuple((node, turn.scale) for node in turn.incoming if node in loads and turn.scale != 1)
+            job = Job(tuple(sorted(loads)), tuple(stores), () if stages else totals, singles, scales)
+            if own or not stages:
+                if job not in self._routines:
+                    self._routines[job] = Routine(self.graph, job)
+                stages.append(_Stage(self._routines[job], job, shape))
+            wanted |= loads
+        return stages[::-1], shapes
 
 
 def _fields(view: View | None, count: int) -> list[View]:
@@ -154,52 +114,66 @@ def _fields(view: View | None, count: int) -> list[View]:
     ]
 
 
-def pointwise(
-    graph: Graph, turn: Turn, source: View | None, result: View | None, pool: Pool
-) -> Callable[[Values], None]:
-    """`source` holds the incoming fields, and `result` takes the outgoing ones."""
-    read = [*_fields(source, len(turn.incoming)), *turn.loads.values()]
-    written = [*_fields(result, len(turn.outgoing)), *(view for view, _ in turn.stores)]
-    views, direct = read + written, tuple(view not in read for view in written)
-    spans = [tuple(n != 1 for n in view.shape) for view in views]
-    kinds = sorted(set(spans))
-    kind_of = list(map(kinds.index, spans))
+class _Run(NamedTuple):
+    """A routine on one tile."""
 
-    # Most values live briefly, so that the arrays and a few more are all that a tile holds.
-    point_bytes = sum(view.dtype.itemsize for view in views if view.shape == turn.shape) + 64
-    steps = visits.slice_steps(turn.shape, set(), max(_TILE_BYTES // point_bytes, _LEAST_ELEMENTS))
-    tiles = []
-    for box in visits.boxes(turn.shape, steps):
-        shape = tuple(map(len, box))
-        shapes = tuple(tuple(n if spans else 1 for n, spans in zip(shape, each, strict=True)) for each in spans)
-        key = tuple(turn.incoming), tuple(turn.loads), tuple(turn.roots), tuple(turn.totals), shapes, direct
-        if key not in pool.routines:
-            pool.routines[key] = _Routine(graph, turn, shapes, direct, pool)
-        cuts = [slice(indices.start, indices.stop) for indices in box]
-        indices = [
-            tuple(cut if spans else slice(None) for cut, spans in zip(cuts, kind, strict=True)) for kind in kinds
-        ]
-        tiles.append((pool.routines[key], shape, indices))
+    routine: Routine
+    shape: Shape
+    places: list[tuple[int, int]]
+    """The area and the offset of each array."""
+    strides: list[int]
+    totals: list[tuple[View, Array]]
+    """With what the strips' totals begin as."""
+
+
+def _runs(turn: Turn, source: View | None, result: View | None, pool: Pool) -> Iterator[_Run]:
+    read = dict(zip(turn.incoming, _fields(source, len(turn.incoming)), strict=True)) | turn.loads
+    written = [*_fields(result, len(turn.outgoing)), *(view for view, _ in turn.stores)]
+    for box in visits.boxes(turn.shape, visits.slice_steps(turn.shape, set(), _TILE_POINTS)):
+        given = {node: part_of(view, box) for node, view in read.items()}
+        stages, shapes = pool.stages(turn, {node: view.shape for node, view in given.items()}, tuple(map(len, box)))
+        for stage in stages:
+            routine, job, shape = stage
+            views = [given.get(node) or pool.view(node, shapes[node]) for node in job.loads]
+            if stage is stages[-1]:
+                views += (part_of(view, box) for view in written)
+            else:
+                views += (pool.view(node, shape) for node in job.stores)
+            axes = [axis for axis, length in enumerate(shape) if length > 1] or [0]
+            strides = [view.strides[axis] * (view.shape[axis] > 1) for view in views for axis in axes]
+            count, totals = -(-math.prod(shape) // routine.length), []
+            for (view, _), (node, fold) in zip(turn.totals, job.totals, strict=False):
+                dtype: np.dtype[Any] = pool.graph.nodes[node].dtype
+                totals.append((view, np.broadcast_to(np.array(identity(fold, dtype), dtype), count)))
+            places = [(view.area, view.offset) for view in views]
+            yield _Run(routine, tuple(shape[axis] for axis in axes), places, strides, totals)
+
+
+def pointwise(turn: Turn, source: View | None, result: View | None, pool: Pool) -> Callable[[Values], None]:
+    """`source` holds the incoming fields, and `result` takes the outgoing ones."""
+    runs = list(_runs(turn, source, result, pool))
 
     def run(call: Values) -> None:
-        arrays, latest = [call.array(view) for view in views], None
-        for routine, shape, indices in tiles:
-            if routine is not latest:
-                values, latest = routine.values.copy(), routine
-                for place, node in routine.scalars:
-                    values[place] = call.scalar(graph, node)
-            values[: len(arrays)] = [array[indices[kind]] for array, kind in zip(arrays, kind_of, strict=True)]
-            for function, places in routine.calls:
-                function(*[values[place] for place in places])
-            for view, reduce, place in routine.totals:
-                call.partial[view].append(reduce(np.broadcast_to(values[place], shape), None, values[place].dtype))
+        with np.errstate(all="ignore"):  # as on a GPU. Casts also see what is left beyond the end of a strip
+            for routine, shape, places, strides, totals in runs:
+                addresses = [call.addresses[area] + offset for area, offset in places]
+                for view, first in totals:
+                    call.partial[view].append(partial := first.copy())
+                    addresses.append(partial.ctypes.data)
+                routine.steps.run(shape, addresses, strides)
 
     return run
 
 
-def conclude(graph: Graph, view: View, sink: Sink, call: Values) -> None:
-    """Folds the tiles' totals into the result."""
+def conclude(view: View, sink: Sink, pool: Pool) -> Callable[[Values], None]:
+    """Folds the strips' totals into the result."""
     assert sink.fold
-    dtype = graph.nodes[sink.node].dtype
-    first = identity(sink.fold, dtype) if sink.initial is None else call.scalar(graph, sink.initial)
-    call.array(view)[...] = getattr(np, sink.fold).reduce(np.array([first, *call.partial[view]], dtype), dtype=dtype)
+    dtype, fold = pool.graph.nodes[sink.node].dtype, getattr(np, sink.fold)
+    none, initial = identity(sink.fold, dtype), None if sink.initial is None else pool.view(sink.initial, (1,))
+
+    def run(call: Values) -> None:
+        first = np.array([none], dtype) if initial is None else call.array(initial)
+        with np.errstate(all="ignore"):
+            call.array(view)[...] = fold.reduce(np.concatenate([first, *call.partial[view]], dtype=dtype), dtype=dtype)
+
+    return run

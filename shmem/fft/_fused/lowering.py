@@ -67,6 +67,7 @@ class FusedProgram(Program):
     """Its further arrays are the call's, and then the words of the call's scalars in place of addresses."""
 
     report: Report
+    pool: host.Pool
 
 
 @dataclass(slots=True)
@@ -84,7 +85,7 @@ class _Builder:
         self._graph, self._operands, self._library = graph, operands, implementation.library
         self._backend, self._workspace = program.state.backend, implementation.workspace
         self._kept_bytes = self._room_bytes = 0
-        self._pool = host.Pool()
+        self._pool = program.pool = host.Pool(graph)
         self._loaded: dict[int, tuple[Any, list[Any]]] = {}
         self._areas: list[Span] = []
         self._scalars: list[Span] = []
@@ -154,7 +155,7 @@ class _Builder:
             self._areas += map(program.temporary, reversed(partials))
             self._load_kernels()
         else:
-            program.call(functools.partial(_find_areas, state.executor, self._workspace.buffer, (room, kept), sizes))
+            program.call(functools.partial(_find_areas, state.executor, self._workspace.buffer, (room, kept), sizes[0]))
 
         # The verdict comes before anything is written. It is also the fence after the workspace's earlier use.
         fences = any(landing.reach == "direct" and not landing.stays for landing in way.landings)
@@ -215,7 +216,7 @@ class _Builder:
                 moves.append((ends[step.to_pieces], ends[not step.to_pieces], view.form.nbytes))
             program.copy_all(moves)
         else:
-            self._on_host(host.pointwise(self._graph, *step, self._pool))
+            self._on_host(host.pointwise(*step, self._pool))
 
     def _launch(self, launch: Launch) -> None:
         code, (function, tables) = launch.kernel.code, self._loaded[id(launch.kernel)]
@@ -247,7 +248,7 @@ class _Builder:
 
     def _conclude(self, view: View, sink: Sink) -> None:
         if not self.launcher:
-            return self._on_host(functools.partial(host.conclude, self._graph, view, sink))
+            return self._on_host(host.conclude(view, sink, self._pool))
         assert sink.fold
         dtype = self._graph.nodes[sink.node].dtype
         shared_bytes = 16 * kernel_text.TOTAL_THREADS
@@ -268,16 +269,14 @@ class _Builder:
 
 
 def _find_areas(
-    executor: _host.Executor, workspace: Buffer, spans: Sequence[Span], sizes: Sequence[int], context: Context
+    executor: _host.Executor, workspace: Buffer, spans: Sequence[Span], room_bytes: int, context: Context
 ) -> None:
     """On the host, where each call may have its temporaries elsewhere."""
-    given, addresses, byte = context.given, executor.addresses(), np.dtype("u1")
-    room, kept = (
-        host_view(addresses[span.array] + span.offset, (nbytes,), byte, None, None) if nbytes else np.empty(0, byte)
-        for span, nbytes in zip(spans, sizes, strict=True)
-    )
-    given.areas = (*[Buffer(room)] * WORKSPACE, workspace)  # no step names the area before `ROOM`
-    given.values.areas |= {ROOM: (room, 0), KEPT: (kept, 0), WORKSPACE: (workspace.array, 0)}
+    given, addresses = context.given, executor.addresses()
+    room, kept = (addresses[span.array] + span.offset for span in spans)
+    rooms = host_view(room, (room_bytes,), np.dtype("u1"), None, None) if room_bytes else np.empty(0)
+    given.areas = (*[Buffer(rooms)] * WORKSPACE, workspace)  # no step names the area before `ROOM`
+    given.values.addresses |= {ROOM: room, KEPT: kept, WORKSPACE: workspace.pointer}
 
 
 def _region(area: Span, view: View) -> Span:
