@@ -97,7 +97,8 @@ class Strips {
     std::array<char*, 3> starts = {};
     std::array<npy_intp, 3> strides = {};
     for (size_t i = 0; i < places.size(); ++i) starts.at(i) = start_of(places[i]), strides.at(i) = places[i].second;
-    steps_.push_back([=, call = loop_of(ufunc, loop)](const Strip& strip) { call(starts, strip.count * parts, strides); });
+    steps_.push_back(
+        [=, call = loop_of(ufunc, loop)](const Strip& strip) { call(starts, strip.count * parts, strides); });
   }
 
   void fold(nb::handle ufunc, int loop, size_t array, Place from, int itemsize) {

@@ -450,12 +450,13 @@ def test_a_failure_in_one_ranks_transform_raises_on_all(world, monkeypatch, erro
         check(plan, rounds=1)
 
 
-def test_an_overflow_under_errstate_raises_on_all(world):
+def test_a_failure_in_one_ranks_pointwise_work_raises_on_all(world):
     if world.device.backend != "host":
-        pytest.skip("a GPU raises no floating-point error")
+        pytest.skip("a kernel raises no error")
     with Plan(world, (8, 8), "c8") as plan:
-        with np.errstate(over="raise"), pytest.raises(FloatingPointError):
-            plan.convolve(np.ones(plan.input.shape, "c8"), 3e38 if world.rank == 0 else 1)
+        exponents = np.full(plan.input.shape, -1 if world.rank == 0 else 2)
+        with pytest.raises(shmem.MismatchError if world.rank else ValueError, match="rank 0|negative integer powers"):
+            plan.fuse(lambda n: n**n)(exponents)
         check_convolve(plan)
 
 

@@ -106,7 +106,8 @@ class _Builder:
             True: (*graph.batch, *implementation.input.shape),
         }
         scales = {
-            inverse: self._library.missing_scale([t._replace(inverse=inverse) for t in forward]) for inverse in shapes
+            inverse: self._library.fused_missing_scale([t._replace(inverse=inverse) for t in forward])
+            for inverse in shapes
         }
         turns = turns_of(
             graph, timetable, shapes, scales, functools.partial(view_of, graph, self._operands), self.temporary

@@ -50,7 +50,7 @@ class Report:
             self._count(f"transforms by {library}, in slices", step.src.form.nbytes + step.dst.form.nbytes)
         elif isinstance(step, Pointwise):
             fields = sum(view.form.nbytes for view in (step.source, step.result) if view)
-            self._count("pointwise kernel by NumPy, tile by tile", fields + _array_bytes(step.turn))
+            self._count("pointwise kernel by NumPy, strip by strip", fields + _array_bytes(step.turn))
         else:
             self._count("copies between slices and peers", 2 * sum(view.form.nbytes for view, _ in step.parts))
 

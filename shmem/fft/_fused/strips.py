@@ -15,7 +15,7 @@ from shmem.fft._fused.graph import Graph
 from shmem.fft._planning.problem import real_dtype
 
 _CACHE_BYTES = 24 << 10
-_LEAST_LENGTH, _MOST_LENGTH = 256, 2048  # below the first, calling a loop takes longer than its work
+_LEAST_LENGTH, _MOST_LENGTH = 384, 2048  # below the first, calling a loop takes longer than its work
 _LINE_BYTES = 64
 
 
@@ -43,7 +43,7 @@ def _place(strip: Array) -> tuple[int, int]:
     return strip.ctypes.data, strip.strides[0] if strip.ndim else 0
 
 
-def _where(condition: Array, x: Array, y: Array, out: Array) -> None:
+def _where(out: Array, condition: Array, x: Array, y: Array) -> None:
     np.copyto(out, y)
     np.copyto(out, x, where=condition)
 
@@ -136,6 +136,6 @@ class Routine:
         elif operation == "cast":
             self.steps.call(functools.partial(np.copyto, out, first, "unsafe"))
         elif operation == "where":
-            self.steps.call(functools.partial(_where, *operands, out))
+            self.steps.call(functools.partial(_where, out, *operands))
         else:
             self._apply(operation, *operands, out)

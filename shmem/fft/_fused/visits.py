@@ -37,6 +37,10 @@ class Leg(NamedTuple):
     """Of all fields, which its first axis counts."""
 
     @property
+    def inverse(self) -> bool:
+        return self.transforms[0].inverse
+
+    @property
     def after(self) -> Form:
         return transformed(self.before, self.transforms)
 

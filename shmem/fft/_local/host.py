@@ -14,9 +14,9 @@ import scipy.fftpack
 from shmem import _host
 from shmem._device.arrays import Array
 from shmem._device.backends.host import host_array
-from shmem.fft._planning.passes import Library, Pass, Where
+from shmem.fft._planning.passes import Library, Pass, Start, Where
 from shmem.fft._planning.problem import Form, Transform, complex_dtype, real_dtype, transformed
-from shmem.fft._planning.views import Action, Memory, View
+from shmem.fft._planning.views import Action, Memory, View, dense
 
 _TILE_BYTES = 1 << 20
 _WHOLE_BYTES = 1280 << 10  # several axes are transformed together up to this size
@@ -50,16 +50,48 @@ class HostLibrary(Library):
         return _Copy()
 
     def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
-        """One pass for as many transforms as fit the cache together."""
-        halves = any(transform.kind == "rfft" for transform in transforms)
-        itemsize = (complex_dtype(dtype) if halves else dtype).itemsize
-        groups: list[list[Transform]] = []
-        for transform in transforms:
-            lengths = {t.axis: t.wide for t in (*(groups or [[]])[-1], transform)}
-            if not groups or (len(lengths) > 1 and math.prod(lengths.values()) * itemsize > _WHOLE_BYTES):
-                groups.append([])
-            groups[-1].append(transform)
-        return [_Tiled(self, group) for group in groups]
+        return [_Tiled(self, group) for group in _groups(transforms, dtype)]
+
+    def home(self, transforms: Sequence[Transform], form: Form, start: Start) -> View:
+        """That of a tile: with padded rows, and real rows packed into those of their spectrum."""
+        if (halved := _halved(transforms)) is None:
+            return dense(*start, form, (), self.padding(form.shape[-1], form.dtype.itemsize))
+        if halved.axis != -1:
+            return dense(*start, form)
+        wide = self.home((), Form((*form.shape[:-1], halved.wide), complex_dtype(form.dtype)), start)
+        itemsize = form.dtype.itemsize
+        return View(wide.area, wide.offset + itemsize, form.shape, (*wide.strides[:-1], itemsize), form.dtype)
+
+    def fused_passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], *, at_home: bool) -> list[Pass]:
+        groups, halved = _groups(transforms, dtype), _halved(transforms)
+        nearest = groups[-1 if transforms[0].inverse else 0]
+        at_home = at_home and (halved is None or (halved.axis == -1 and halved in nearest))
+        return [_Tiled(self, group, scales=False, at_home=at_home and group is nearest) for group in groups]
+
+    def fused_missing_scale(self, transforms: Sequence[Transform]) -> float:
+        """That of the halved axis, for which SciPy takes no `norm`."""
+        return _halving_factor(halved, self.norm) if (halved := _halved(transforms)) else 1.0
+
+
+def _halved(transforms: Sequence[Transform]) -> Transform | None:
+    return next((t for t in transforms if t.kind == "rfft"), None)
+
+
+def _halving_factor(transform: Transform, norm: str) -> float:
+    factor = transform.scale(norm) * (transform.length if transform.inverse else 1)  # irfft divides by it
+    return factor if abs(factor - 1) > 1e-15 else 1.0
+
+
+def _groups(transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[list[Transform]]:
+    """Each has as many transforms as fit the cache together."""
+    itemsize = (complex_dtype(dtype) if _halved(transforms) else dtype).itemsize
+    groups: list[list[Transform]] = []
+    for transform in transforms:
+        lengths = {t.axis: t.wide for t in (*(groups or [[]])[-1], transform)}
+        if not groups or (len(lengths) > 1 and math.prod(lengths.values()) * itemsize > _WHOLE_BYTES):
+            groups.append([])
+        groups[-1].append(transform)
+    return groups
 
 
 class _Copy(Pass):
@@ -71,13 +103,16 @@ class _Tiled(Pass):
     """Loads a tile, applies the transforms in place, and stores it.
 
     The tile holds the wide spectrum. Each transform visits only the parts of it that are kept at that point.
+    With `at_home`, the array on the grid's side lies like such tiles, and serves as them.
     """
 
-    def __init__(self, library: HostLibrary, transforms: Sequence[Transform]) -> None:
-        self._library, self._transforms = library, transforms
-        self._halved = next((t for t in self._transforms if t.kind == "rfft"), None)
+    def __init__(
+        self, library: HostLibrary, transforms: Sequence[Transform], *, scales: bool = True, at_home: bool = False
+    ) -> None:
+        self._library, self._transforms, self._scales, self._at_home = library, transforms, scales, at_home
+        self._halved = _halved(transforms)
         self.axes = tuple({t.axis for t in self._transforms})
-        self.in_place = not self._halved and not any(t.truncates for t in self._transforms)
+        self.in_place = not (at_home or self._halved or any(t.truncates for t in self._transforms))
         self.order = ()
 
     def result(self, form: Form) -> Form:
@@ -93,24 +128,38 @@ class _Tiled(Pass):
         lengths = {t.axis % ndim: t.wide for t in transforms}
         shape = tuple(lengths.get(axis, length) for axis, length in enumerate(src.shape))
         wide = Form(shape, complex_dtype(src.dtype) if self._halved else src.dtype)
-        transform = _TileTransform(transforms, ndim, src.dtype, library.norm)
+        transform = _TileTransform(transforms, ndim, src.dtype, library.norm, self._scales)
+        steps = _tile_shape(wide, list(lengths))
+        tiles = list(_tiles(shape, steps, list(lengths)))
+        streaming = dst.form.nbytes >= _STREAMING_BYTES and dst != src and dst.strides[-1] == dst.dtype.itemsize
+
+        if self._at_home:
+            inverse = transforms[0].inverse
+            home = dst if inverse else src
+            if self._halved:
+                strides = *home.strides[:-1], wide.dtype.itemsize
+                home = View(home.area, home.offset - home.dtype.itemsize, shape, strides, wide.dtype)
+
+            def run_at_home(memory: Memory) -> None:
+                work, other = home.on_host(memory), (src if inverse else dst).on_host(memory)
+                for tile, _ in tiles:
+                    transform(None if inverse else other[tile], other[tile] if inverse else None, work[tile], streaming)
+
+            return [run_at_home]
 
         fits = wide.nbytes <= _WHOLE_BYTES and dst.form == wide and dst.strides[-1] == wide.dtype.itemsize
         if fits and not any(t.truncates for t in self._transforms):
 
             def run_in_result(memory: Memory) -> None:
                 result = dst.on_host(memory)
-                transform(result, result if dst == src else src.on_host(memory), result, False)
+                transform(None, None if dst == src else src.on_host(memory), result, False)
 
             return [run_in_result]
 
-        steps = _tile_shape(wide, list(lengths))
         padded = (*steps[:-1], steps[-1] + library.padding(steps[-1], wide.dtype.itemsize))
         nbytes = math.prod(padded) * wide.dtype.itemsize
         if nbytes > library.tile.nbytes:
             library.tile = host_array((nbytes,), library.tile.dtype)
-        streaming = dst.form.nbytes >= _STREAMING_BYTES and dst != src and dst.strides[-1] == dst.dtype.itemsize
-        tiles = list(_tiles(shape, steps, list(lengths)))
 
         def run_in_tiles(memory: Memory) -> None:
             result, source = dst.on_host(memory), src.on_host(memory)
@@ -124,9 +173,11 @@ class _Tiled(Pass):
 class _TileTransform:
     """The transforms of one tile. The halved axis, if any, is the last."""
 
-    def __init__(self, transforms: Sequence[Transform], ndim: int, dtype: np.dtype[Any], norm: str) -> None:
-        self._norm, self._real = norm, real_dtype(dtype)
-        self._halved = next((t for t in transforms if t.kind == "rfft"), None)
+    def __init__(
+        self, transforms: Sequence[Transform], ndim: int, dtype: np.dtype[Any], norm: str, scales: bool
+    ) -> None:
+        self._norm, self._real, self._halved = norm, real_dtype(dtype), _halved(transforms)
+        self._factor = _halving_factor(self._halved, norm) if self._halved and scales else 1.0
         self._starts_packed = self._halved is not None and dtype.kind == "f"
         compact = {t.axis: t for t in transforms if t.inverse and t.truncates}
         self._loads = _parts(compact, ndim)
@@ -138,10 +189,10 @@ class _TileTransform:
                 compact[transform.axis] = transform
         self._stores = _parts(compact, ndim)
 
-    def __call__(self, dst: Array, src: Array, work: Array, streaming: bool) -> None:
-        """`work` has the wide spectrum's shape, and may be `dst`, and `src` too."""
+    def __call__(self, dst: Array | None, src: Array | None, work: Array, streaming: bool) -> None:
+        """`work` has the wide spectrum's shape. It stands for `src` or `dst` if that is None."""
         data = self._packed(work) if self._starts_packed else work
-        if data is not src:
+        if src is not None:
             for compact, wide in self._loads:
                 data[wide] = src[compact]
         for transform, parts in self._steps:
@@ -149,7 +200,7 @@ class _TileTransform:
                 self._transform(transform, (work if transform.kind == "rfft" else data)[wide])
             if transform.kind == "rfft":
                 data = self._packed(work) if transform.inverse else work
-        if work is not dst:
+        if dst is not None:
             for compact, wide in self._stores:
                 if streaming:
                     _host.stream_array(dst[compact], data[wide])
@@ -184,17 +235,16 @@ class _TileTransform:
             data[(..., transform.nyquist, *trailing)] = 0
 
     def _halve(self, transform: Transform, data: Array) -> None:
-        row, packed, factor = data.view(self._real), self._packed(data), transform.scale(self._norm)
+        row, packed = data.view(self._real), self._packed(data)
         if transform.inverse:
             row[..., 1] = row[..., 0]
             _in_place(scipy.fftpack.irfft, packed)
-            factor *= transform.length  # irfft divides by it
         else:
             _in_place(scipy.fftpack.rfft, packed)
             row[..., 0], row[..., 1], row[..., transform.length + 1 :] = row[..., 1], 0, 0
-        if abs(factor - 1) > 1e-15:  # last, or irfft's sums could overflow
+        if self._factor != 1:  # last, or irfft's sums could overflow
             result = packed if transform.inverse else row
-            result *= factor
+            result *= self._factor
 
 
 def _parts(compact: Mapping[int, Transform], ndim: int) -> list[Part]:

@@ -94,6 +94,17 @@ class Library(abc.ABC):
         """The part of the norm that the passes of these transforms leave out."""
         return 1.0
 
+    def home(self, transforms: Sequence[Transform], form: Form, start: Start) -> View:
+        """Where a slice of a fused function should lie on the grid's side of these transforms."""
+        return dense(*start, form)
+
+    def fused_passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], *, at_home: bool) -> list[Pass]:
+        """The passes for such a slice. If it is `at_home`, they may overwrite it, and the gaps between its rows."""
+        return self.passes(transforms, dtype)
+
+    def fused_missing_scale(self, transforms: Sequence[Transform]) -> float:
+        return self.missing_scale(transforms)
+
     def clear(self, axis: int, indices: range) -> Pass:
         """Sets these indices to zero, in place. Needed only if passes resize."""
         raise NotImplementedError

@@ -1,15 +1,18 @@
-"""The fused kernels' library of numbers, on a GPU, against NumPy."""
+"""Every loop of every function that can be fused, against NumPy: the kernels' on a GPU, and the strips' on the host."""
 
 import fused_numbers
 import numpy as np
 import pytest
 from support import ON_STANDIN
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow]
+from shmem.fft import Plan
+
+pytestmark = [pytest.mark.slow, pytest.mark.any_route]
 
 THREADS = 128
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(ON_STANDIN, reason="a unit test runs the same code on the host")
 def test_every_loop_gives_on_the_device_what_numpy_gives(world):
     if world.rank != 0:
@@ -24,4 +27,19 @@ def test_every_loop_gives_on_the_device_what_numpy_gives(world):
 
     # CuPy tells both compilers to flush the subnormal numbers of float32.
     wrong = [line for name in fused_numbers.NAMES for line in fused_numbers.differences(name, run, subnormals=False)]
+    assert not wrong, "\n".join(wrong)
+
+
+def test_every_loop_gives_on_the_host_what_numpy_gives(world):
+    if world.device.backend != "host" or world.size > 1:
+        pytest.skip("needs one rank on the host")
+    with Plan(world, (2, 2), "f8") as plan:
+
+        def run(number, operands, out):
+            name, _, output = fused_numbers.loops()[number]
+            function = (lambda a: a.astype(output)) if name == "cast" else getattr(np, name)
+            out[...] = plan.fuse(function)(*(array[None] for array in operands))[0]
+
+        names = ["cast", *sorted(fused_numbers.UFUNCS)]
+        wrong = [line for name in names for line in fused_numbers.differences(name, run)]
     assert not wrong, "\n".join(wrong)
