@@ -5,7 +5,8 @@ import types
 import numpy as np
 
 from shmem.bench import equations
-from shmem.fft._fused import calls, visits
+from shmem.fft._fused import visits
+from shmem.fft._fused.arguments import Arguments
 from shmem.fft._fused.graph import graph_of
 from shmem.fft._fused.launches import Launcher
 from shmem.fft._fused.lowering import KEPT, Operand, view_of
@@ -41,7 +42,7 @@ def kernels_of(function, shape, dtype, modes, arguments, target, *, grid=None, k
     plan.forward = lambda u: trace.transform(u, None, inverse=False)
     plan.backward = lambda u: trace.transform(u, None, inverse=True)
     given = [trace.new_array(None, "", (*leading, *ends[at][0].shape), ends[at][1]) for at, leading in arguments]
-    calls.rebuilt(function(plan, *given), trace.deliver)
+    Arguments(trace).deliver(function(plan, *given))
 
     graph = graph_of(trace.entries, list(trace.results), len(shape))
     timetable = timetable_of(graph)

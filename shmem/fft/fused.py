@@ -7,16 +7,14 @@ from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-import numpy as np
-
 from shmem._engine import entry
 from shmem._engine.entry import Call
 from shmem._protocol.signature import Op
 from shmem._waiting.progress import Steps
 from shmem.fft._fused import calls
+from shmem.fft._fused.arguments import Arguments
 from shmem.fft._fused.refusals import refusal
-from shmem.fft._fused.stand_in import StandIn
-from shmem.fft._fused.trace import WEAK, Trace
+from shmem.fft._fused.trace import Trace
 
 if TYPE_CHECKING:
     from shmem.fft.plan import Plan
@@ -61,40 +59,35 @@ class Fused(Generic[Parameters, Result]):
             return self._function(*args, **kwargs)
         try:
             trace = Trace(state.backend, plan._open().ends, plan)
-            returned = self._record(trace, args, kwargs)
+            arguments = Arguments(trace)
+            returned = self._record(trace, arguments, args, kwargs)
         except Exception as error:
             entry.run(state, Op.FUSED, None, functools.partial(_fail, error))  # which tells the other ranks
             raise
 
-        def prepare(call: Call) -> Steps[Any]:
-            return calls.prepare_function(plan._open(), call, trace, returned)
-
-        result: Result = plan._run(Op.FUSED, None, prepare)
+        arrays = plan._run(Op.FUSED, None, lambda call: calls.prepare_function(plan._open(), call, trace))
         self._report = trace.report
+        result: Result = arguments.conclude(returned, arrays)
         return result
 
-    def _record(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    def _record(self, trace: Trace, arguments: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         """Runs the function on stand-ins."""
-
-        def take(value: Any, name: object) -> Any:
-            kind = type(value)
-            if kind in WEAK:
-                return value
-            if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic):
-                return trace.operand(value) if kind is StandIn else trace.array(value, f"argument {name}")
-            return calls.rebuilt(value, lambda item: take(item, name)) if issubclass(kind, calls.CONTAINERS) else value
-
-        positional = [take(value, number) for number, value in enumerate(args, 1)]
-        named = {name: take(value, name) for name, value in kwargs.items()}
+        positional = [arguments.take(value, number) for number, value in enumerate(args, 1)]
+        named = {name: arguments.take(value, name) for name, value in kwargs.items()}
+        arguments.watch(getattr(self._function, "__self__", None))
         state = self._plan._state
         try:
+            for array in trace.arrays:  # which the function may also reach by another name
+                trace.locks.add(array)
             state.set_trace(trace)
-            return calls.rebuilt(self._function(*positional, **named), trace.deliver)
+            arguments.deliver(returned := self._function(*positional, **named))
+            return returned
         except ValueError as error:
             raise trace.locks.explain(error) from error.__cause__
         finally:
             state.set_trace(None)
             trace.close()
+            arguments.check_attributes()
 
 
 def _fail(error: Exception, call: Call) -> Steps[None]:

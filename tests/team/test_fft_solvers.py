@@ -455,7 +455,7 @@ def test_a_failure_in_one_ranks_pointwise_work_raises_on_all(world):
         pytest.skip("a kernel raises no error")
     with Plan(world, (8, 8), "c8") as plan:
         exponents = np.full(plan.input.shape, -1 if world.rank == 0 else 2)
-        with pytest.raises(shmem.MismatchError if world.rank else ValueError, match="rank 0|negative integer powers"):
+        with pytest.raises(shmem.MismatchError if world.rank else ValueError, match=r"rank 0|negative integer powers"):
             plan.fuse(lambda n: n**n)(exponents)
         check_convolve(plan)
 

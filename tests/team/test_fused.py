@@ -1,6 +1,9 @@
 """Fused functions against the same functions run plainly: solvers, kinds of arguments, reductions and graphs."""
 
+import collections
+import gc
 import re
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -236,6 +239,49 @@ def test_keywords_and_tuples(plan):
     checked(rate=0.25, name="no array", v=u, pair=(w, v))
 
 
+def test_changes_to_lists_and_dicts_reach_the_caller(plan):
+    def step(state, levels):
+        state["u"] = plan.backward(2 * plan.forward(state["u"]))
+        state["time"] += 0.5
+        levels.reverse()
+        levels[0] += 1
+
+    u, old, new = (field(plan, seed=seed) for seed in range(3))
+    state, levels, expected = collections.defaultdict(float, u=u), [old, new], new + 1
+    plan.fuse(step)(state, levels)
+    assert state["time"] == 0.5 and np.allclose(*map(plan.team.device.to_host, (state["u"], 2 * u)), atol=1e-5)
+    assert levels[0] is new and levels[1] is old
+    assert_same(plan.team, new, plan.team.device.to_host(expected))
+
+
+@pytest.mark.any_route
+def test_a_call_keeps_no_argument(plan):
+    fused, state = plan.fuse(lambda state: plan.forward(state["u"])), {"u": field(plan)}
+    fused(state)
+    gc.disable()
+    try:
+        fused(state)
+        plan.team.barrier()
+        gone = weakref.ref(state.pop("u"))
+        assert gone() is None
+    finally:
+        gc.enable()
+
+
+def test_a_total_for_each_component(plan):
+    block = tuple(range(1, 1 + len(plan.input.shape)))
+    Checked(plan, lambda plan, u: ((u * u).sum(axis=block), u.sum(axis=block, keepdims=True)), size=1)(field(plan, 8))
+
+
+@pytest.mark.any_route
+def test_the_dtype_of_a_ufunc_is_that_of_its_result(plan):
+    def function(plan, s):
+        return np.abs(s, dtype="f8"), np.less(s.real, 0, dtype=bool), np.multiply(s, 2, dtype="c16")
+
+    Checked(plan, function)(spectrum(plan))
+
+
+@pytest.mark.any_route
 def test_kinds_of_arrays(plan):
     """Each is read and updated. The last round has another kind on each rank."""
     checked, rng = Checked(plan, relax), np.random.default_rng(plan.team.rank)

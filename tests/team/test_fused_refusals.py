@@ -166,6 +166,46 @@ def test_a_stand_in_goes_to_another_plan_or_to_the_team(world, plan, other, name
 
 
 @pytest.mark.any_route
+def test_changing_an_argument_or_a_view_by_another_name(plan):
+    u, (a, b) = field(plan), field(plan, 2)
+
+    def clear(array):
+        def function(v):
+            result = plan.forward(v * a * b)
+            array[...] = 0
+            return result
+
+        return plan.fuse(function)
+
+    for array in u, b:
+        with refused(plan, TypeError, u, b, match="change a real array"):
+            clear(array)(u)
+
+
+def test_stand_ins_in_attributes(plan):
+    class Solver:
+        def step(self):
+            self.time, self.u = 1, plan.backward(plan.forward(self.u))
+
+        method = plan.fuse(step)
+
+    solver = Solver()
+    solver.time, solver.u = 0, (u := field(plan))
+    for step in solver.method, plan.fuse(solver.step):
+        with refused(plan, TypeError, u, match="set the attribute u"):
+            step()
+        assert solver.u is u and solver.time == 0
+    with refused(plan, TypeError, u, match="return arrays in a SimpleNamespace"):
+        after_an_update(plan, lambda v: types.SimpleNamespace(v=v))(u)
+
+
+def test_exponents_that_would_put_other_transforms_together_on_each_rank(plan):
+    need_ranks(plan.team, 2)
+    u, fused = field(plan), plan.fuse(lambda u, p: (plan.forward(u**p), plan.forward(u), plan.forward(u**2)))
+    with refused(plan, shmem.MismatchError, u):
+        fused(u, 1 + plan.team.rank % 2)
+
+
 def test_a_stand_in_from_an_earlier_call(plan):
     u, earlier = field(plan), types.SimpleNamespace()
 

@@ -17,14 +17,12 @@ from shmem.fft import _operands
 from shmem.fft._fused import functions, host, lowering, visits  # noqa: F401 (`functions` registers itself)
 from shmem.fft._fused.graph import graph_of
 from shmem.fft._fused.lowering import FIRST_ARRAY, FusedProgram, Given, Operand
-from shmem.fft._fused.stand_in import StandIn
 from shmem.fft._fused.tape import Entry, Shape
 from shmem.fft._fused.trace import Trace, product_shape
 from shmem.fft._fused.turns import timetable_of
 from shmem.fft._implementation import Implementation, cliques_of
 from shmem.fft._local.gpu import GpuLibrary
 
-CONTAINERS = (tuple, list, dict)
 _WORD = (1 << 64) - 1
 
 
@@ -33,19 +31,6 @@ class _LacksWorkspace(Exception):
 
     def __init__(self, nbytes: int, signature: Signature, detail: str) -> None:
         self.nbytes, self.signature, self.detail = nbytes, signature, detail
-
-
-def rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
-    """The value with each of its items converted, through tuples, lists and dicts. One with no change is kept."""
-    if not isinstance(value, CONTAINERS):
-        return convert(value)
-    items = list(value.values()) if isinstance(value, dict) else value
-    new = [rebuilt(item, convert) for item in items]
-    if all(a is b for a, b in zip(new, items, strict=True)):
-        return value
-    if isinstance(value, dict):
-        return dict(zip(value, new, strict=True))
-    return value._make(new) if hasattr(value, "_make") else type(value)(new)
 
 
 def _deeds(entries: Sequence[Entry], block_axes: int) -> list[object]:
@@ -70,8 +55,13 @@ def _build(
     graph = graph_of(trace.entries, results, trace.block_axes)
     timetable = timetable_of(graph)
     counts = [(sweep.inverse, len(sweep.transforms)) for sweep in timetable.sweeps]
+    # Which transforms are merged can depend on constants, and ranks must put the same ones in the same fields.
+    fields = {
+        node: (number, n) for number, sweep in enumerate(timetable.sweeps) for n, node in enumerate(sweep.transforms)
+    }
+    places = list(map(fields.get, graph.transforms))
     if detail is None:
-        deeds = fingerprint(_deeds(trace.entries, trace.block_axes), results)
+        deeds = fingerprint(_deeds(trace.entries, trace.block_axes), results, places)
         transforms = sum(count for _, count in counts)
         detail = f"a function of {len(trace.entries)} operations and {transforms} transforms (variant {deeds:016x})"
     detail += f" to {implementation.name}"
@@ -114,8 +104,8 @@ def _check_apart(trace: Trace, buffers: Sequence[Buffer]) -> None:
                 )
 
 
-def prepare_function(implementation: Implementation, call: Call, trace: Trace, returned: object) -> Steps[Any]:
-    """`returned` is what the function has returned, with the trace's results in it."""
+def prepare_function(implementation: Implementation, call: Call, trace: Trace) -> Steps[dict[int, Array]]:
+    """Its steps return the trace's results, by their numbers."""
     if trace.results:
         call.stay()
     buffers = [
@@ -123,7 +113,7 @@ def prepare_function(implementation: Implementation, call: Call, trace: Trace, r
         for number, array in enumerate(trace.arrays)
     ]
     _check_apart(trace, buffers)
-    return _prepare(implementation, call, trace, buffers, returned)
+    return _prepare(implementation, call, trace, buffers, lambda results: results)
 
 
 def prepare_convolution(
@@ -157,9 +147,9 @@ def prepare_convolution(
     returned = trace.convolve(given, operand, target)
     detail = f"arrays with leading axes {batch}" if batch else "an array"
     detail += f" and a factor with leading axes {leading}" * (leading != batch)
-    return _prepare(
-        implementation, call, trace, buffers, trace.deliver(returned) if out is None else out, copied, detail
-    )
+    if out is None:
+        trace.deliver(returned)
+    return _prepare(implementation, call, trace, buffers, lambda new: next(iter(new.values()), out), copied, detail)
 
 
 def _prepare(
@@ -167,7 +157,7 @@ def _prepare(
     call: Call,
     trace: Trace,
     given: Sequence[Buffer],
-    returned: object,
+    finish: Callable[[dict[int, Array]], Any],
     copied: frozenset[int] | set[int] = frozenset(),
     detail: str | None = None,
 ) -> Steps[Any]:
@@ -219,7 +209,7 @@ def _prepare(
         for number in trace.written.intersection(originals):
             backend.copy([(originals[number].region(), buffers[number].region(), given[number].nbytes)], call.stream)
             call.ordered()
-        return rebuilt(returned, lambda item: new[item.number] if type(item) is StandIn else item)
+        return finish(new)
 
     return steps()
 

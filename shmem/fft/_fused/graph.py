@@ -63,6 +63,8 @@ class Graph(NamedTuple):
     sinks: list[Sink]
     batch: Shape
     block_axes: int
+    transforms: list[int]
+    """The node of each field that the function transformed, in its order."""
 
     def axes_of(self, shape: Shape) -> list[int | None]:
         """For each axis of the batch and the block, that of an array of this shape, if it has it."""
@@ -210,7 +212,7 @@ class _Player:
 
     def __init__(self, entries: Sequence[Entry], block_axes: int) -> None:
         self.builder, self._entries = _Builder(), entries
-        self.graph = Graph(self.builder.nodes, [], _batch(entries, block_axes), block_axes)
+        self.graph = Graph(self.builder.nodes, [], _batch(entries, block_axes), block_axes, [])
         self._values: list[tuple[Cells, str | None]] = []
         for operation, attribute, operands, shape, character in entries:
             self._shape, self._dtype, self._leading = shape, np.dtype(character), self.leading_of(shape)
@@ -316,7 +318,9 @@ class _Player:
         return self._folded(attribute, number, None, np.dtype("f4") if self._dtype == "f2" else self._dtype)
 
     def _forward(self, _: None, number: int, name: str = "forward") -> Cells:
-        return _each(functools.partial(self.builder.add, name, self._dtype), self.read(number))
+        cells = _each(functools.partial(self.builder.add, name, self._dtype), self.read(number))
+        self.graph.transforms.extend(cells.ravel().tolist())
+        return cells
 
     def _backward(self, _: None, number: int) -> Cells:
         return self._forward(None, number, "backward")

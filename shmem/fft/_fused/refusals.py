@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 _LIBRARIES = ("shmem", "numpy", "cupy")
+_WRITEABLE = 0x400
 _IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _CHANGE = "change a real array after it has been an operand, since that is read only when the function returns"
 
@@ -39,11 +40,16 @@ class Locks:
         for each in array, getattr(array, "base", array):
             if type(each) is self._device_class:
                 each.__class__ = _locked(each.__class__)
-            elif isinstance(each, np.ndarray) and each.flags.writeable and _can_unlock(each):
+            elif isinstance(each, np.ndarray) and _is_writeable(each) and self._can_unlock(each):
                 each.flags.writeable = False
             else:
                 continue
             self._arrays.append(each)
+
+    def _can_unlock(self, array: Any) -> bool:
+        base = array.base
+        is_ours = isinstance(base, np.ndarray) and (_is_writeable(base) or any(base is a for a in self._arrays))
+        return bool(array.flags.owndata or is_ours)
 
     def release(self) -> None:
         for each in sorted(self._arrays, key=lambda array: array.base is not None):  # NumPy wants the owners first
@@ -59,9 +65,9 @@ class Locks:
         return refusal(_CHANGE, reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
-def _can_unlock(array: Any) -> bool:
-    base = array.base
-    return array.flags.owndata or (isinstance(base, np.ndarray) and base.flags.writeable)
+def _is_writeable(array: Any) -> bool:
+    """By its bit, since the flag's name warns for what `np.broadcast_arrays` returns."""
+    return bool(array.flags.num & _WRITEABLE)
 
 
 @functools.cache

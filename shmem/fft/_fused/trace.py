@@ -128,13 +128,10 @@ class Trace:
     def refusal(self, operation: str) -> TypeError:
         return refusal(f"make another call of the team, such as {operation}")
 
-    def deliver(self, value: object) -> object:
-        """Takes an item of what the function has returned."""
-        if type(value) is StandIn:
-            if value.trace is not self:
-                raise refusal("return a stand-in of another call")
-            self.results[value.number] = value.shape, value.dtype
-        return value
+    def deliver(self, value: StandIn) -> None:
+        if value.trace is not self:
+            raise refusal("return a stand-in of another call")
+        self.results[value.number] = value.shape, value.dtype
 
     # Operands
 
@@ -243,7 +240,10 @@ class Trace:
         """With NumPy's keywords."""
         where, casting = options.pop("where", True), options.pop("casting", "same_kind")
         if (dtype := options.pop("dtype", None)) is not None:
-            values = [x if type(x) in WEAK else self.copy(self.stand_in(x), checked(dtype)) for x in values]
+            given: list[Any] = [x if type(x) in WEAK else self.stand_in(x) for x in values]
+            kinds: Any = (*(type(x) if type(x) in WEAK else x.dtype for x in given), None)
+            loop = ufunc.resolve_dtypes(kinds, signature=(*[None] * len(given), checked(dtype)), casting=casting)
+            values = [x if type(x) in WEAK else self.copy(x, to) for x, to in zip(given, loop, strict=False)]
         if options or (where is not True and not out):
             raise refusal(f"pass {next(iter(options), 'where= without out')}= to np.{ufunc.__name__}")
         result = self.apply(ufunc, *values)

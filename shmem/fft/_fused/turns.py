@@ -122,7 +122,7 @@ def turns_of(
     for sink in graph.sinks:
         turn = turns[earliest[sink.node]] if earliest[sink.node] >= 0 else last_for(sink.shape, turns)
         if sink.fold:
-            turn.totals.append((view_of(sink.slot), sink))
+            turn.totals.append((view_of(sink.slot)._replace(shape=(), strides=()), sink))
         else:
             turn.stores.append((view_of(sink.slot), sink.node))
 
