@@ -9,6 +9,7 @@
 #include <cstring>
 #include <functional>
 
+#include "host/host_copy.h"
 #include "python/binding.h"
 #include "python/host_module.h"
 
@@ -24,7 +25,7 @@ char* start_of(Place place) { return reinterpret_cast<char*>(place.first); }
 template <size_t kSize>
 void copy_row(char* to, npy_intp to_step, const char* from, npy_intp from_step, npy_intp count) {
   if (to_step == kSize && from_step == kSize) {
-    std::memcpy(to, from, count * kSize);
+    host_copy({{to, nullptr, 0}, {const_cast<char*>(from), nullptr, 0}, int64_t(count * kSize)}, false);
   } else {
     for (npy_intp i = 0; i < count; ++i) std::memcpy(to + i * to_step, from + i * from_step, kSize);
   }
