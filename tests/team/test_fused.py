@@ -240,15 +240,17 @@ def test_keywords_and_tuples(plan):
 
 
 def test_changes_to_lists_and_dicts_reach_the_caller(plan):
-    def step(state, levels):
+    def step(state, levels, history):
         state["u"] = plan.backward(2 * plan.forward(state["u"]))
         state["time"] += 0.5
         levels.reverse()
         levels[0] += 1
+        history.append(levels[0] - 1)
 
     u, old, new = (field(plan, seed=seed) for seed in range(3))
     state, levels, expected = collections.defaultdict(float, u=u), [old, new], new + 1
-    plan.fuse(step)(state, levels)
+    plan.fuse(step)(state, levels, history := [])
+    assert_same(plan.team, history[0], plan.team.device.to_host(expected - 1))
     assert state["time"] == 0.5 and np.allclose(*map(plan.team.device.to_host, (state["u"], 2 * u)), atol=1e-5)
     assert levels[0] is new and levels[1] is old
     assert_same(plan.team, new, plan.team.device.to_host(expected))

@@ -35,9 +35,6 @@ def _fill(container: Any, keys: Iterable[object], items: list[Any]) -> Any:
 
 
 def _with_items(container: Any, items: list[Any]) -> Any:
-    """One like it, or itself if these are its items."""
-    if _are_same(items, _items(container)):
-        return container
     if isinstance(container, tuple):
         return getattr(container, "_make", type(container))(items)
     return _fill(copy.copy(container), container, items)
@@ -47,7 +44,8 @@ def rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
     """The value with each of its items converted, through tuples, lists and dicts."""
     if not isinstance(value, _CONTAINERS):
         return convert(value)
-    return _with_items(value, [rebuilt(item, convert) for item in _items(value)])
+    items = [rebuilt(item, convert) for item in _items(value)]
+    return value if _are_same(items, _items(value)) else _with_items(value, items)
 
 
 def _has_stand_in(value: object) -> bool:
@@ -55,7 +53,7 @@ def _has_stand_in(value: object) -> bool:
 
 
 class Arguments:
-    """Arrays become stand-ins. A list or dict that holds any becomes a copy, whose changes are written back."""
+    """Arrays become stand-ins. A list or dict becomes a copy, whose changes are written back."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -81,8 +79,9 @@ class Arguments:
             return value
         elif (taken := self._taken.get(id(value))) is None:
             items = [self.take(item, name) for item in _items(value)]
-            taken = self._taken[id(value)] = _with_items(value, items)
-            if taken is not value:
+            is_kept = issubclass(kind, tuple) and _are_same(items, _items(value))
+            taken = self._taken[id(value)] = value if is_kept else _with_items(value, items)
+            if not issubclass(kind, tuple):
                 self._copies.append((taken, list(taken), items))
         self._originals[id(taken)] = value
         return taken

@@ -228,11 +228,13 @@ def _concatenate(trace: Trace, arrays: Any, axis: int | None = 0, out: object = 
     return _join(trace, "concatenate", arrays, axis, out, dtype)
 
 
-@_numpy("split", "array_split")
-def _split(trace: Trace, ary: StandIn, indices_or_sections: Any, axis: int = 0) -> list[StandIn]:
+def _split(split: Any, trace: Trace, ary: StandIn, indices_or_sections: Any, axis: int = 0) -> list[StandIn]:
     axis = _leading_axis(trace, axis, ary.ndim, "np.split")
-    parts = np.array_split(np.arange(ary.shape[axis]), indices_or_sections)
+    parts = split(np.arange(ary.shape[axis]), indices_or_sections)
     return [ary[(*[slice(None)] * axis, slice(p[0], p[-1] + 1) if p.size else slice(0))] for p in parts]
+
+
+FUNCTIONS.update({name: functools.partial(_split, getattr(np, name)) for name in ("split", "array_split")})
 
 
 @_numpy("unstack")

@@ -21,6 +21,8 @@ from shmem.fft._planning.problem import real_dtype
 MOST_FIELDS = 1024
 """In one array, not counting batch axes."""
 
+_MOST_FACTORS = 32  # of an exponent that is found to be imaginary
+
 TRANSFORMS = ("forward", "backward")
 IDENTITIES = {"add": 0, "multiply": 1, "logical_or": False, "logical_and": True}
 
@@ -179,18 +181,18 @@ class _Builder:
                 return "real"
             return only_parts.get(attribute) if operation == "scalar" else None
 
-        def angle_of(number: int) -> int | None:
+        def angle_of(number: int, depth: int) -> int | None:
             operation, dtype, operands, _ = self.nodes[number]
-            if part := only_part(number):
+            if (part := only_part(number)) or not depth:
                 return self.part(number, part) if part == "imag" else None
-            if operation in ("negative", "cast") and (inner := angle_of(operands[0])) is not None:
+            if operation in ("negative", "cast") and (inner := angle_of(operands[0], depth - 1)) is not None:
                 return self.add(operation, real_dtype(dtype), inner)
             for factor, other in (operands, operands[::-1]) if operation == "multiply" else ():
-                if only_part(factor) == "real" and (inner := angle_of(other)) is not None:
+                if only_part(factor) == "real" and (inner := angle_of(other, depth - 1)) is not None:
                     return self.add("multiply", real_dtype(dtype), inner, self.part(factor, "real"))
             return None
 
-        angle = angle_of(number)
+        angle = angle_of(number, _MOST_FACTORS)
         return self.add("exp", dtype, number) if angle is None else self.add("phase", dtype, angle)
 
     def _power(self, base: int, exponent: int, dtype: np.dtype[Any]) -> int:

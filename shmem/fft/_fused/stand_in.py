@@ -154,8 +154,9 @@ def _add_operators() -> None:
         refused(name, f"take {name}() of an array, whose values are not known while it runs")
     for name in "matmul", "rmatmul", "imatmul":
         refused(name, "use matmul, the operator @")
+    conversion = "turn a stand-in into a real array, as np.asarray or an assignment to a closed-over array would"
     for name in "array", "dlpack", "dlpack_device":
-        refused(name, "turn a stand-in into a real array, as np.asarray or an assignment to a closed-over array would")
+        refused(name, f"{conversion}. Join stand-ins with np.stack")
 
 
 _add_operators()

@@ -62,10 +62,10 @@ def _common_dtype(*kinds: Any) -> np.dtype[Any]:
 
 
 @functools.lru_cache(maxsize=64)
-def checked(dtype: Any) -> np.dtype[Any]:
+def checked(dtype: Any, owner: str = "") -> np.dtype[Any]:
     found: np.dtype[Any] = np.dtype(dtype)
     if not found.isnative or found.str[1:] not in C_TYPES:
-        raise refusal(f"compute with the dtype {found}")
+        raise refusal(f"compute with the dtype {found}" + f" of {owner}" * bool(owner))
     return found
 
 
@@ -148,7 +148,7 @@ class Trace:
         number = len(self.arrays)
         self.arrays.append(value)
         self.names.append(name)
-        return self.record("array", number, (), shape, checked(dtype), owner or number)
+        return self.record("array", number, (), shape, checked(dtype, name), owner or number)
 
     def table(self, line: Buffer) -> StandIn:
         """An array of the plan's own. The function gets a copy, which it may change."""
