@@ -90,11 +90,23 @@ def test_fields_that_take_turns_in_shared_memory(world, launches):
 
 @pytest.mark.gpu
 @pytest.mark.slow
+def test_tiles_that_begin_before_their_rows(world, launches):
+    """The second half of 129 modes begins one element into a cache line."""
+    if world.size != 4:
+        pytest.skip("needs 4 ranks")
+    with Plan(world, (6, 384, 384), "f4", modes=(4, 8, 256), grid=(2, 2, 1), norm="ortho") as plan:
+        report_after_checks(plan, lambda plan, u, v: plan.forward(plan.backward(u) * plan.backward(v)), 1)
+    if world.route(world.rank ^ 1) == "direct":
+        assert {each.padding[0] for launch in launches for each in launch.kernel.phases} == {0, world.rank % 2}
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.skipif(ON_STANDIN, reason="takes the stand-in minutes")
 @pytest.mark.parametrize(
     ("function", "fields", "block", "dtype", "expected"),
     [
-        (stage, 3, (48, 192, 192), "f4", "pointwise work in registers"),
+        (stage, 3, (48, 48, 768), "f4", "pointwise work in registers"),
         (stage, 3, (48, 192, 192), "f8", "for 6 fields"),
         (Magnetohydrodynamics.right_hand_side, 6, (48, 192, 192), "f4", "pointwise work in shared memory"),
         (Vorticity.right_hand_side, 1, (512, 2304), "f8", "for 4 fields"),

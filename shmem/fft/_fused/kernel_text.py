@@ -59,6 +59,8 @@ class Route(NamedTuple):
     table: NDArray[np.int64]
     inner: Shape
     outer: Shape
+    lead: int
+    """If all rows begin equally far into a cache line, by how many elements."""
 
 
 class Access(NamedTuple):
@@ -90,11 +92,20 @@ class Placed(NamedTuple):
         return self.phase.move and self.phase.move.line.transform.axis % len(self.steps)
 
     @property
+    def padding(self) -> tuple[int, int]:
+        """Idle lines before and after a row. They let tiles store whole cache lines, if few are needed for that."""
+        tile, row, route = self.phase.tile, self.steps[-1], self.result and self.result.route
+        if not tile or self.axis == len(self.steps) - 1:
+            return 0, 0
+        for before in (route.lead % tile.lines if route and self.counts[-1] == 1 else 0), 0:
+            if (4 if before else 8) * (before + (after := -(before + row) % tile.lines)) <= row:
+                return before, after
+        return 0, 0
+
+    @property
     def pitch(self) -> int:
-        """The lines of a row. It is rounded up where that lets tiles begin where rows do."""
-        tile, row = self.phase.tile, self.steps[-1]
-        padding = -row % tile.lines if tile and self.axis != len(self.steps) - 1 else 0
-        return row + padding if 8 * padding <= row else row
+        """The lines of a row."""
+        return self.steps[-1] + sum(self.padding)
 
     def lines(self, graph: Graph) -> int:
         """Of a tile. Each point of a pointwise phase counts as one."""
@@ -270,7 +281,8 @@ class _PhaseText:
         for axis in reversed(self._axes):
             length, step, last = phase.shape[axis], placed.steps[axis], axis == len(placed.steps) - 1
             pitch = self._size(("pitch", axis), placed.pitch if last else step)
-            lines.append(f"in{axis} = number % {pitch}, number /= {pitch};")
+            lead = f" - {self._size('lead', placed.padding[0])}" if last and placed.padding[0] else ""
+            lines.append(f"in{axis} = number % {pitch}{lead}, number /= {pitch};")
             size, start = self._size(("step", axis), step), "0"
             if placed.counts[axis] > 1:
                 count = self._size(("slices", axis), placed.counts[axis])

@@ -181,7 +181,10 @@ class Launcher:
             start = self.workspace_of(piece.holder) + piece.view.offset
             table[indices, 0] = start + np.arange(len(indices)) * piece.view.strides[axis]
             table[indices, 1] = np.array([width, field], np.uint32).view(np.int64)[0]
-        return Route(table, inner, outer)
+        views = [piece.view for piece in pieces]
+        leads = {view.offset % LINE_BYTES // view.dtype.itemsize for view in views}
+        is_even = len(leads) == 1 and not any(n % LINE_BYTES for view in views for n in view.strides[:-1])
+        return Route(table, inner, outer, leads.pop() if is_even else 0)
 
     def _shared_bytes(self, phases: Sequence[Phase]) -> int:
         threads = max(phase.threads for phase in phases)

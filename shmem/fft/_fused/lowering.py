@@ -127,7 +127,7 @@ class _Builder:
             if not isinstance(stop, Visit):
                 self.steps.append(stop)
             elif stop.work and all(map(all, stop.shapes)):
-                self.steps += self._visit(stop, room_bytes // 4 if backend.cupy else _HOST_SLICE_BYTES)
+                self.steps += self._visit(stop, room_bytes // 2 if backend.cupy else _HOST_SLICE_BYTES)
         return turns
 
     def _visit(self, visit: Visit, slice_bytes: int) -> Iterator[Launch | slices.Step]:
