@@ -26,8 +26,10 @@ Result = TypeVar("Result")
 class Fused(Generic[Parameters, Result]):
     """A function whose transforms and pointwise work run as a few kernels. `Plan.fuse` makes one.
 
-    A call returns what the function would, to rounding, and changes its arguments as the function would. It is
-    collective, and runs on the current stream.
+    Parameters
+    ----------
+    plan : Plan
+    function : callable
     """
 
     def __init__(self, plan: Plan, function: Callable[Parameters, Result]) -> None:
@@ -52,6 +54,13 @@ class Fused(Generic[Parameters, Result]):
         return f"{self}: {self._report}"
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        """Run the function on `args` and `kwargs`, on the current stream. Collective.
+
+        Returns
+        -------
+        object
+            What the function would return, to rounding, with new arrays. Its arguments change as they would.
+        """
         plan, state = self._plan, self._plan._state
         if (outer := state.trace()) is not None:
             if outer.plan is not plan:
