@@ -89,7 +89,8 @@ activate_venv() {
 
 source_digest() (
   cd "$root"
-  find pyproject.toml native shmem -type f ! -name '*.pyc' ! -name '*.so' -print0 | sort -z | xargs -0 cksum | cksum
+  find pyproject.toml native shmem -name __pycache__ -prune -o -type f ! -name '*.so' -print0 |
+    sort -z | xargs -0 cksum | cksum
 )
 
 # install_wheel FILE EXTRAS [REQUIREMENT...]: pip alone would keep an earlier build of the same version.
