@@ -32,8 +32,6 @@ from shmem.team import Team, _state_of
 _CACHED_CHUNK = 1 << 20  # bytes that a core's cache holds between a transform and its exchange
 _CHUNKS = (1, 2, 4, 8, 32, 128)
 _GPU_CHUNK_MEGABYTES = 128  # a smaller chunk's waits take longer than the transforms that it hides
-_PRUNED_RUN = 32  # contiguous elements that a pruned plan's transpose should move at least
-_PRUNED_MEGABYTES = 4  # of a block, below which its further launches cost more than it saves
 _GENERATED_ELEMENTS = 1 << 15  # in the whole array, below which compiling would never pay
 _MAX_GRIDS = 4
 _ROUNDS = 5
@@ -69,19 +67,10 @@ def default_recipe(
     megabytes = _megabytes(problem, state.size)
     if kernels and not any(Line(t, problem.dtype, problem.norm).is_supported for t in problem.transforms.values()):
         kernels = None
-    pruned = bool(state.backend.cupy) and not kernels and can_prune(problem, grid)
-    pruned = pruned and problem.spectrum.shape[-2] // state.size >= _PRUNED_RUN and megabytes >= _PRUNED_MEGABYTES
     if state.distant or via:
         chunks = megabytes // (_GPU_CHUNK_MEGABYTES if state.backend.cupy else 4)
-        return Recipe(grid, min(max(chunks, 1), 4), via, pruned=pruned, kernels=kernels)
-    return Recipe(grid, 1 if state.backend.cupy else min(max(megabytes, 1), 256), pruned=pruned, kernels=kernels)
-
-
-def can_prune(problem: Problem, grid: Cut) -> bool:
-    """Whether the last three axes are truncated Fourier axes, of which only the first is split."""
-    path = stages.stages(problem, grid)
-    truncated = [[t.axis for t in stage.transforms if t.is_fourier and t.truncates] for stage in path]
-    return len(problem.axes) == 3 and truncated == [[-1, -2], [-3]] and stages.ranks_of(grid) > 1
+        return Recipe(grid, min(max(chunks, 1), 4), via, kernels=kernels)
+    return Recipe(grid, 1 if state.backend.cupy else min(max(megabytes, 1), 256), kernels=kernels)
 
 
 class Tuner:
@@ -121,8 +110,6 @@ class Tuner:
         uses_mpi = state.distant or best.via
         if uses_mpi and best.chunks > 1 and len(stages.stages(problem, best.grid, self._output)) > 2:
             best = self._best_of([best._replace(landings=2)])
-        if state.backend.cupy and not best.kernels and can_prune(problem, best.grid):
-            best = self._best_of([best._replace(pruned=not best.pruned)])
         self._arrays.clear()
         return Outcome(best, self._seconds, faster_grid)
 

@@ -15,7 +15,7 @@ LENGTHS = [n for n in range(2, 4097) if tiling.is_smooth(n)]
 
 
 def along(axis, length, kind="fft", modes=None, inverse=False):
-    return Transform(axis, TransformKind(kind), length, modes or length, inverse)
+    return Transform(axis, TransformKind(kind), length, modes or length, length, inverse)
 
 
 def design(kind, dtype, *transforms, target=AMD):

@@ -217,7 +217,7 @@ class _TileTransform:
         return work.view(self._real)[..., 1 : self._halved.length + 1]
 
     def _transform(self, transform: Transform, data: Array) -> None:
-        axis, kind, _, _, inverse = transform
+        axis, kind, inverse = transform.axis, transform.kind, transform.inverse
         trailing = (slice(None),) * (-1 - axis)
         if inverse and transform.truncates:
             data[(..., slice(transform.dropped.start, transform.dropped.stop), *trailing)] = 0

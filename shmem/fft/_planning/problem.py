@@ -77,8 +77,22 @@ def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(dtype.char.lower())
 
 
+class Wired(NamedTuple):
+    """Whether the source and the result of some transforms in double precision are stored in single, as they travel."""
+
+    source: bool = False
+    result: bool = False
+
+
+NOT_WIRED = Wired()
+
+
+def single_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.complex64 if dtype.kind == "c" else np.float32)
+
+
 class Transform(NamedTuple):
-    """The transform along one axis, with its truncation.
+    """The transform along one axis, with its padding and its truncation.
 
     The spectrum is *wide* while it has all the modes that the transform yields, and *compact* with only the kept ones.
     """
@@ -88,6 +102,8 @@ class Transform(NamedTuple):
     kind: TransformKind
     length: int
     modes: int
+    support: int
+    """The first points of the grid, beyond which the field is zero. Only these are stored."""
     inverse: bool = False
 
     @property
@@ -97,6 +113,10 @@ class Transform(NamedTuple):
     @property
     def truncates(self) -> bool:
         return self.modes < self.length
+
+    @property
+    def pads(self) -> bool:
+        return self.support < self.length
 
     @property
     def wide(self) -> int:
@@ -142,7 +162,7 @@ class Transform(NamedTuple):
 
     def result(self, form: Form) -> Form:
         form = form._replace(dtype=self.result_dtype(form.dtype))
-        return form.with_length(self.axis, self.length if self.inverse else self.compact)
+        return form.with_length(self.axis, self.support if self.inverse else self.compact)
 
     def wavenumbers(self, indices: slice) -> NDArray[np.int64]:
         k = np.arange(indices.start, indices.stop, dtype=np.int64)
@@ -196,7 +216,7 @@ class Problem:
         found = {}
         for axis, name, modes in zip(self.axes, self.kinds, self.modes, strict=True):
             kind = RFFT if axis == self.halved else TransformKind(name)
-            found[axis] = Transform(axis - len(self.shape), kind, self.shape[axis], modes)
+            found[axis] = Transform(axis - len(self.shape), kind, self.shape[axis], modes, self.shape[axis])
         return found
 
     @property

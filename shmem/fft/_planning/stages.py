@@ -6,11 +6,12 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmem.fft._planning.problem import FFT, RFFT, Form, Problem, Transform, transformed
+from shmem.fft._planning.problem import FFT, NOT_WIRED, RFFT, Form, Problem, Transform, Wired, transformed
 from shmem.layout._blocks import Decomposition, GridDecomposition, TableDecomposition, common, divisors, extents
 
 Grid = tuple[int, ...]
@@ -26,9 +27,17 @@ class Stage:
     transforms: tuple[Transform, ...]
     before: Form
     after: Form
+    """Both have the dtype that they are stored in."""
+    wired: Wired = NOT_WIRED
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of its source, in the precision that it computes in."""
+        return np.promote_types(self.before.dtype, np.float64) if self.wired.source else self.before.dtype
 
     def reversed(self) -> Stage:
-        return Stage(self.cut, tuple(t.reversed() for t in reversed(self.transforms)), self.after, self.before)
+        transforms = tuple(t.reversed() for t in reversed(self.transforms))
+        return Stage(self.cut, transforms, self.after, self.before, Wired(self.wired.result, self.wired.source))
 
     def describe(self) -> str:
         ndim = len(self.before.shape)

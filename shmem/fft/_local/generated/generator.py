@@ -14,7 +14,7 @@ from shmem.fft._local.generated import source
 from shmem.fft._local.generated.launches import GeneratedPass
 from shmem.fft._local.generated.source import Kernel, Line, Target
 from shmem.fft._local.runtime import Runtime
-from shmem.fft._planning.problem import Transform
+from shmem.fft._planning.problem import NOT_WIRED, Transform, Wired
 
 _LEAST_LAG = 3  # planes
 _RING_BYTES = 17 << 20  # beyond which the misses of an H100's cache cost more than a longer lag saves
@@ -53,7 +53,9 @@ class Generator:
     def nbytes(self) -> int:
         return self._ring.nbytes if self._ring else 0
 
-    def take(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> GeneratedPass | None:
+    def take(
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED
+    ) -> GeneratedPass | None:
         """A pass for the first of these transforms, or the first two."""
         lines: list[Line] = []
         for transform in itertools.takewhile(lambda t: t.axis not in self._choices.library_axes, transforms[:2]):
