@@ -7,10 +7,11 @@ import importlib
 import importlib.util
 import sys
 import time
+from pathlib import Path
 
 import shmem
 from shmem import system
-from shmem.bench import options
+from shmem.bench import options, ratios
 from shmem.bench.report import Report, describe_setting
 from shmem.bench.run import FirstInit, Run, host_bytes
 
@@ -30,13 +31,19 @@ def _measure(chosen: argparse.Namespace) -> tuple[Report, bool]:
         return report, world.rank == 0
 
 
+def _load(path: Path) -> Report:
+    report = Report.load(path)
+    ratios.summarize(report)
+    return report
+
+
 def main(arguments: list[str] | None = None) -> None:
     chosen = options.parse(arguments)
     if chosen.plot and not importlib.util.find_spec("matplotlib"):
         sys.exit("shmem.bench: --plot needs matplotlib: pip install 'shmem[plot]'. Or save --json, and --load it later")
     if chosen.load:
         try:
-            reports, speaks = [Report.load(path) for path in chosen.load], True
+            reports, speaks = [_load(path) for path in chosen.load], True
         except ValueError as error:
             sys.exit(f"shmem.bench: {error}")
     else:

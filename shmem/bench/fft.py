@@ -14,22 +14,22 @@ import numpy as np
 import shmem
 from shmem import Array
 from shmem.bench.fields import Field
-from shmem.bench.options import Grid3
+from shmem.bench.options import Grid
 from shmem.bench.plain_mpi import Swap
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
 
 _GPU_SHAPES = (
-    Grid3((512, 512, 512), "complex64"),
-    Grid3((512, 512, 512), "float32"),
-    Grid3((512, 512, 512), "complex64", pencils=True),
-    Grid3((500, 384, 270), "complex64"),
+    Grid((512, 512, 512), "complex64"),
+    Grid((512, 512, 512), "float32"),
+    Grid((512, 512, 512), "complex64", pencils=True),
+    Grid((500, 384, 270), "complex64"),
 )
-_HOST_SHAPES = (Grid3((256, 256, 256), "complex128"),)
+_HOST_SHAPES = (Grid((256, 256, 256), "complex128"),)
 
 
 class Case:
-    def __init__(self, run: Run, grid: Grid3) -> None:
+    def __init__(self, run: Run, grid: Grid) -> None:
         self._run, self._grid, self._field = run, grid, Field(run, grid)
         self._fft = importlib.import_module("cupyx.scipy.fft" if run.on_gpu else "scipy.fft")
         self._first = self._fft.rfftn if self._field.dtype.kind == "f" else self._fft.fftn
@@ -47,10 +47,9 @@ class Case:
         ]
 
     def _ours(self, *, tune: bool = False) -> Contender:
-        run, (shape, dtype, pencils) = self._run, self._grid
+        run, (shape, dtype, _) = self._run, self._grid
         start = time.perf_counter()
-        grid = (*self._grid.ranks(run.size), 1) if pencils else None
-        plan = shmem.fft.Plan(run.world, shape, dtype, grid=grid, tune=tune)
+        plan = shmem.fft.Plan(run.world, shape, dtype, grid=self._grid.plan_grid(run.size), tune=tune)
         figures = {"planning_seconds": time.perf_counter() - start, "workspace_bytes": plan.workspace_bytes}
         u, out = self._field.block("field", plan.input.slices), run.xp.empty(plan.output.shape, plan.output_dtype)
         call, poison = functools.partial(plan.forward, u, out), functools.partial(out.fill, np.nan)
@@ -66,19 +65,19 @@ class Case:
         run, fft, first = self._run, self._fft.fft, self._first
         p, q = self._grid.ranks(run.size)
         shape, dtype = self._field.spectrum_shape, self._field.complex_dtype
-        if min(shape[0], shape[1]) < p or min(shape[1], shape[2]) < q:
+        if min(shape[0], shape[1]) < p or min(shape[1], shape[-1]) < q:
             raise Unavailable("a rank would be empty")
-        u = self._field.block("field", shmem.Layout(run.world, self._grid.shape, (p, q, 1)).slices)
-        slices = shmem.Layout(run.world, shape, (1, p, q)).slices
+        u = self._field.block("field", shmem.Layout(run.world, self._grid.shape, (p, q, 1)[: len(shape)]).slices)
+        slices = shmem.Layout(run.world, shape, (1, p, q)[: len(shape)]).slices
         row, column = run.comm.Split(run.rank // q, run.rank), run.comm.Split(run.rank % q, run.rank)
-        local = (*u.shape[:2], shape[2])
+        local, inner = (*u.shape[:-1], shape[-1]), tuple(range(1, len(shape)))
         in_row = Swap(run, row, local, dtype, split=2, join=1) if q > 1 else None
         in_column = Swap(run, column, in_row.result.shape if in_row else local, dtype, split=1, join=0)
         result: list[Array] = [in_column.result]
 
         def call() -> None:
             result.clear()
-            part = fft(in_row(first(u, axes=(2,))), axis=1, overwrite_x=True) if in_row else first(u, axes=(1, 2))
+            part = fft(in_row(first(u, axes=(2,))), axis=1, overwrite_x=True) if in_row else first(u, axes=inner)
             result.append(fft(in_column(part), axis=0, overwrite_x=True))
 
         def poison() -> None:

@@ -5,30 +5,35 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import scipy.fft
 
 from shmem import Array
 from shmem.bench import data, limit
-from shmem.bench.options import Grid3
+from shmem.bench.options import Grid
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
 
 _TERMS = 2
-_PLANES = 64  # at a time, which bounds the temporaries
-_WHOLE = (slice(None),) * 3
+_ELEMENTS = 1 << 22  # at a time, which bounds the temporaries
+_ROUNDINGS = {2: 40, 3: 20}
+"""The tolerance, in roundings of the largest value. With two axes that stands less far above the typical value."""
 
 
 class Field:
     """A sum of outer products of random lines, so that its spectrum is the same sum of the lines' spectra.
 
     With `modes` it has no others, so that a round trip gives it back. With `cosine` the first axis has a DCT.
+    With `remember` each block is computed once, and stays in memory. Whoever asks for one must then not change it.
     """
 
-    def __init__(self, run: Run, grid: Grid3, modes: Sequence[int] | None = None, *, cosine: bool = False) -> None:
-        self._run, self.grid = run, grid
+    def __init__(
+        self, run: Run, grid: Grid, modes: Sequence[int] | None = None, *, cosine: bool = False, remember: bool = False
+    ) -> None:
+        self._run, self.grid, self._remember = run, grid, remember
+        self._blocks: dict[tuple[str, tuple[range, ...]], Array] = {}
         self.dtype, self.complex_dtype = np.dtype(grid.dtype), np.promote_types(grid.dtype, np.complex64)
         self._lines: dict[str, list[Array]] = {"field": [], "full": [], "kept": []}
         is_real = self.dtype.kind == "f"
@@ -38,38 +43,67 @@ class Field:
                 full[:, (m + 1) // 2 : n - (m - 1) // 2] = 0
             line = np.fft.ifft(full).real if is_real else np.fft.ifft(full)
             k = np.rint(np.fft.fftfreq(m) * m).astype(int)
-            if is_real and axis == 2:
+            if is_real and axis == len(grid.shape) - 1:
                 full, k = full[:, : n // 2 + 1], np.arange(m // 2 + 1)
             elif cosine and axis == 0:
                 full = scipy.fft.dct(line)
             for name, values in ("field", line), ("full", full), ("kept", full[:, k]):
                 self._lines[name].append(values)
         self.spectrum_shape = tuple(lines.shape[1] for lines in self._lines["kept"])
+        self._full_shape = tuple(lines.shape[1] for lines in self._lines["full"])
         self.nbytes = math.prod(self.spectrum_shape) * self.complex_dtype.itemsize // run.size
 
-    def block(self, what: str, slices: Sequence[slice] = _WHOLE) -> Array:
-        """Compute part of the "field", of its "kept" modes, or of its "full" spectrum."""
+    def block(self, what: str, slices: Sequence[slice] | None = None) -> Array:
+        """Compute all or part of the "field", of its "kept" modes, or of its "full" spectrum."""
+        ranges = self._ranges(what, slices)
+        if not self._remember:
+            return self._compute(what, ranges)
+        if (what, ranges) not in self._blocks:
+            self._blocks[what, ranges] = self._compute(what, ranges)
+        return self._blocks[what, ranges]
+
+    def _ranges(self, what: str, slices: Sequence[slice] | None) -> tuple[range, ...]:
+        cuts = slices or [slice(None)] * len(self.grid.shape)
+        return tuple(range(lines.shape[1])[cut] for lines, cut in zip(self._lines[what], cuts, strict=True))
+
+    def _compute(self, what: str, ranges: Sequence[range]) -> Array:
         xp, dtype = self._run.xp, self.dtype if what == "field" else self.complex_dtype
-        x, y, z = (xp.asarray(lines[:, cut], dtype) for lines, cut in zip(self._lines[what], slices, strict=True))
-        result = xp.zeros((x.shape[1], y.shape[1], z.shape[1]), dtype)
+        x, *others = (
+            xp.asarray(lines[:, own.start : own.stop], dtype)
+            for lines, own in zip(self._lines[what], ranges, strict=True)
+        )
+        result = xp.zeros(tuple(map(len, ranges)), dtype)
         for term in range(_TERMS):
-            plane = y[term, :, None] * z[term]
-            for start in range(0, len(result), _PLANES):
-                result[start : start + _PLANES] += x[term, start : start + _PLANES, None, None] * plane
+            first = x[term].reshape(-1, *[1] * len(others))
+            rest = others[0][term] if len(others) == 1 else others[0][term, :, None] * others[1][term]
+            for rows in _pieces(result.shape):
+                result[rows] += first[rows] * rest
         return result
 
-    def count_wrong(self, found: Array, what: str, slices: Sequence[slice] = _WHOLE, rounds: float = 1) -> int:
-        """Compare with `block`. Rounding errors grow with the `rounds` that the data has been through."""
+    def count_wrong(
+        self,
+        found: Array,
+        what: str,
+        slices: Sequence[slice] | None = None,
+        rounds: float = 1,
+        precision: str | None = None,
+    ) -> int:
+        """Compare with `block`. Rounding errors grow with the `rounds` that the data has been through.
+
+        `precision` is the coarsest dtype that the data has passed through, if that is not its own.
+        """
         size = math.prod(float(abs(lines).max()) for lines in self._lines[what])
-        tolerance = 20 * rounds * float(np.finfo(self.dtype).eps) * size
-        rows = range(self._lines[what][0].shape[1])[slices[0]]
-        if len(found) != len(rows):
+        tolerance = _ROUNDINGS[len(self.grid.shape)] * rounds * float(np.finfo(precision or self.dtype).eps) * size
+        ranges = self._ranges(what, slices)
+        if found.shape != tuple(map(len, ranges)):
             return max(int(found.size), 1)
         wrong = 0
-        for start in range(0, len(rows), _PLANES):
-            part = rows[start : start + _PLANES]
-            expected = self.block(what, (slice(part.start, part.stop), *slices[1:]))
-            wrong += data.count_wrong(self._run.xp, found[start : start + _PLANES], expected, tolerance)
+        for rows in _pieces(found.shape):
+            if self._remember:
+                expected = self.block(what, slices)[rows]
+            else:
+                expected = self._compute(what, (ranges[0][rows], *ranges[1:]))
+            wrong += data.count_wrong(self._run.xp, found[rows], expected, tolerance)
         return wrong
 
     def alone(self, work: str = "forward") -> list[Entry]:
@@ -78,33 +112,65 @@ class Field:
         name = f"{library}, one process" + f", {work}" * (work != "forward")
         return [Entry(name, functools.partial(self._alone, work), "limit")] * self._run.on_gpu
 
+    def _library_plan(self, *, inverse: bool) -> Callable[[Array, Array], object]:
+        """Plan as CuPy does. The result takes a source and a target, and only executes the plan."""
+        cufft = importlib.import_module("cupy.cuda.cufft")
+        letters = [{"f": "R", "d": "D", "F": "C", "D": "Z"}[dtype.char] for dtype in (self.dtype, self.complex_dtype)]
+        sides = [(self.grid.shape, 1, 1), (self._full_shape, 1, 1)]
+        if inverse:
+            letters.reverse()
+            sides.reverse()
+        kind = getattr(cufft, "CUFFT_" + "2".join(letters))
+        execute = cufft.PlanNd(self.grid.shape, *sides[0], *sides[1], kind, 1, "C", -1, None).fft
+        direction = cufft.CUFFT_INVERSE if inverse else cufft.CUFFT_FORWARD
+        return lambda source, target: execute(source, target, direction)
+
     def _alone(self, work: str) -> Contender:
         """At its best: planned, into arrays that exist, and with no pass for scaling."""
-        run, is_real, points = self._run, self.dtype.kind == "f", math.prod(self.grid.shape)
-        if is_real and (work == "backward" or run.device.backend == "hip"):
-            raise Unavailable("it overwrites its input, so calls cannot be repeated")
+        run, xp, points = self._run, self._run.xp, math.prod(self.grid.shape)
+        if self.dtype.kind == "f" and run.device.backend == "hip":
+            raise Unavailable("its real plans overwrite their input, and in several axes some give wrong results")
         if run.rank:
             return limit.idle()
-        planner, xp = importlib.import_module("cupyx.scipy.fftpack").get_fft_plan, run.xp
         if work == "backward":
-            spectrum, u = self.block("full"), xp.empty(self.grid.shape, self.dtype)
-            spectrum /= points
-            call = functools.partial(planner(spectrum).fft, spectrum, u, 1)
-            return Contender(call, lambda: u.fill(np.nan), lambda: self.count_wrong(u, "field"))
+            return self._backward_alone()
 
-        u = self.block("field")
-        spectrum = xp.empty([lines.shape[1] for lines in self._lines["full"]], self.complex_dtype)
-        there = planner(u, value_type="R2C" if is_real else "C2C")
-        call = functools.partial(there.fft, u, spectrum, -1)
+        u, spectrum = self.block("field"), xp.empty(self._full_shape, self.complex_dtype)
+        call = functools.partial(self._library_plan(inverse=False), u, spectrum)
         if work == "forward":
             check = functools.partial(self.count_wrong, spectrum, "full")
             return Contender(call, lambda: spectrum.fill(np.nan), check, note=limit.handicap(run))
 
-        back = planner(spectrum, self.grid.shape, value_type="C2R") if is_real else there
+        back = self._library_plan(inverse=True)
         factor, result = xp.full(spectrum.shape, 1 / points, np.finfo(self.dtype).dtype), xp.empty_like(u)
 
         def convolve() -> None:
             call()
-            back.fft(xp.multiply(spectrum, factor, out=spectrum), result, 1)
+            back(xp.multiply(spectrum, factor, out=spectrum), result)
 
         return Contender(convolve, lambda: result.fill(np.nan), lambda: self.count_wrong(result, "field"))
+
+    def _backward_alone(self) -> Contender:
+        """A transform to real numbers overwrites its input. That costs the next call no time, but spoils its result."""
+        xp, given = self._run.xp, self.block("full")
+        spectrum, u = xp.empty_like(given), xp.empty(self.grid.shape, self.dtype)
+        call = functools.partial(self._library_plan(inverse=True), spectrum, u)
+
+        def poison() -> None:
+            xp.multiply(given, 1 / math.prod(self.grid.shape), out=spectrum)
+            u.fill(np.nan)
+
+        def count_wrong() -> int:
+            if self.dtype.kind == "f":
+                poison()
+                call()
+            return self.count_wrong(u, "field")
+
+        poison()
+        return Contender(call, poison, count_wrong, note=limit.handicap(self._run))
+
+
+def _pieces(shape: Sequence[int]) -> list[slice]:
+    """Cut the first axis into pieces of about `_ELEMENTS`."""
+    rows = max(_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
+    return [slice(start, start + rows) for start in range(0, shape[0], rows)]

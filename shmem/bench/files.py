@@ -18,11 +18,11 @@ import numpy as np
 
 import shmem
 from shmem import Array
-from shmem.bench.options import Grid3
+from shmem.bench.options import Grid
 from shmem.bench.run import Entry, Run, host_bytes
 from shmem.bench.timing import Contender
 
-_SHAPES = (Grid3((512, 512, 1024), "float64"),)
+_SHAPES = (Grid((512, 512, 1024), "float64"),)
 _GRIDS = (0, 1, 1), (1, 0, 0), (1, 1, 0)  # slabs, pencils, and the shortest runs in the file
 _PRIME = 8_388_593  # float32 holds all integers up to twice this
 

@@ -15,13 +15,13 @@ import numpy as np
 import shmem
 from shmem import Array, system
 from shmem.bench import data
-from shmem.bench.options import Grid3
+from shmem.bench.options import Grid
 from shmem.bench.plain_mpi import buffer
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
 
-_GPU_SHAPES = (Grid3((256, 256, 256), "float64"),)
-_HOST_SHAPES = (Grid3((128, 128, 128), "float64"), Grid3((16, 16, 16), "float64"))
+_GPU_SHAPES = (Grid((256, 256, 256), "float64"),)
+_HOST_SHAPES = (Grid((128, 128, 128), "float64"), Grid((16, 16, 16), "float64"))
 _GRID = (0, 0, 1)
 _Step = Callable[[], object]
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 SUITES = (
     *("alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"),
-    *("scale", "spectral", "solver", "files", "halo", "migrate"),
+    *("scale", "spectral", "sweep", "solver", "files", "halo", "migrate"),
 )
 """Each is a module of this package with a function `suite(run)`."""
 OPERATIONS = ("barrier", "alltoall", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoallv")
@@ -31,13 +31,15 @@ CONTENDERS = {
     "shmem4py": "on the host; needs the launcher of the OpenSHMEM that it was built with",
     "nvshmem": "through nvshmem4py's bindings; may hang where ranks share a GPU",
 }
+_THREE_AXES = ("transpose", "scaling", "solver", "files", "halo")
+"""The suites that refuse a shape with two axes."""
 _OPT_IN = {"plain", "shmem4py", "nvshmem"}
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
-_DTYPES = ("float32", "float64", "complex64", "complex128")
+DTYPES = ("float32", "float64", "complex64", "complex128")
 
 
-class Grid3(NamedTuple):
-    """A three-dimensional array, and how it is cut."""
+class Grid(NamedTuple):
+    """An array with two or three axes, and how it is cut."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -47,6 +49,10 @@ class Grid3(NamedTuple):
         """Return the numbers of ranks along the first two axes. Pencils are as square as `size` ranks allow."""
         q = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0) if self.pencils else 1
         return size // q, q
+
+    def plan_grid(self, size: int) -> tuple[int, ...] | None:
+        """Return the `grid` of a plan on `size` ranks. Unless pencils were asked for, the plan chooses."""
+        return (*self.ranks(size), 1) if self.pencils else None
 
     def label(self, size: int) -> str:
         """Describe the case on `size` ranks."""
@@ -62,13 +68,16 @@ def _size(text: str) -> int:
     return nbytes
 
 
-def _grid(text: str) -> Grid3:
-    match = re.fullmatch(rf"([1-9]\d*)(?:x([1-9]\d*)x([1-9]\d*))?(?::({'|'.join(_DTYPES)}))?(:pencils)?", text)
+def _grid(text: str) -> Grid:
+    match = re.fullmatch(rf"([1-9]\d*)((?:x[1-9]\d*){{0,2}})(?::({'|'.join(DTYPES)}))?(:pencils)?", text)
     if not match:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not N or NxNxN, then optionally :DTYPE ({', '.join(_DTYPES)}) and :pencils"
+            f"{text!r} is not N, NxN or NxNxN, then optionally :DTYPE ({', '.join(DTYPES)}) and :pencils"
         )
-    return Grid3(tuple(int(match[i] or match[1]) for i in (1, 2, 3)), match[4] or "complex64", bool(match[5]))
+    lengths = (match[1] + match[2]).split("x") if match[2] else [match[1]] * 3
+    if match[4] and len(lengths) == 2:
+        raise argparse.ArgumentTypeError(f"{text!r} has two axes, and pencils need three")
+    return Grid(tuple(map(int, lengths)), match[3] or "complex64", bool(match[4]))
 
 
 def _one_of(names: Collection[str]) -> Callable[[str], str]:
@@ -117,10 +126,12 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add(
         "--shapes",
         type=_list_of(_grid),
-        help="for transpose, fft, scaling and solver, such as 512,256:float64:pencils,500x384x270",
+        help="such as 512,256:float64:pencils,500x384x270; for fft, spectral and sweep also 8192x8192:float32",
     )
+    add("--count", type=_positive(int), default=60, metavar="N", help="for sweep: random shapes (%(default)s)")
+    add("--seed", type=int, default=0, metavar="N", help="for sweep: which random shapes (%(default)s)")
     add("--particles", type=_positive(int), metavar="N", help="for migrate: particles on each rank")
-    add("--budget", type=_positive(float), default=1.0, metavar="SECONDS", help="timing per case (%(default)s)")
+    add("--budget", type=_positive(float), metavar="SECONDS", help="timing per case (1; for sweep 0.2)")
     add("--samples", type=_positive(int), default=7, metavar="N", help="samples per contender (%(default)s)")
     add("--with", dest="added", type=names, default=[], metavar="NAMES", help="contenders to add")
     add("--without", type=names, default=[], metavar="NAMES", help="contenders to leave out")
@@ -132,5 +143,9 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     if options.load and (options.suites or options.json):
         parser.error("--load measures nothing, so it takes neither suites nor --json")
     options.suites = list(dict.fromkeys(options.suites or ["alltoall"]))
+    if any(len(grid.shape) == 2 for grid in options.shapes or ()):
+        for name in options.suites:
+            if name in _THREE_AXES:
+                parser.error(f"{name} needs shapes with three axes. Only fft, spectral and sweep take two")
     options.contenders = {*(options.only or CONTENDERS.keys() - _OPT_IN), *options.added} - set(options.without)
     return options

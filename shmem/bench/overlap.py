@@ -86,7 +86,7 @@ def _measure(run: Run, case: str, nbytes: int, name: str, transfer: Contender) -
         return Contender(call, poison, count_wrong, transfer.device)
 
     pilot = contender(True, 0), contender(False, 8)
-    timing.measure(run.world, pilot, run.options.budget / 5, 3)
+    timing.measure(run.world, pilot, run.budget / 5, 3)
     steps = max(round(8 * min(pilot[0].samples) / min(pilot[1].samples)), 1)
     entries = [
         Entry(f"{name} beside compute", lambda: contender(True, steps)),

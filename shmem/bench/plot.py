@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from shmem.bench import ratios
+from shmem.bench.options import DTYPES
 from shmem.bench.report import Report, Row
 
-_SWEEPS = ("alltoall", "collectives")
+_BY_SIZE = ("alltoall", "collectives")
 _COLOURS = (*(f"C{i}" for i in range(10)), "indigo", "gold", "lightgreen", "salmon", "teal", "tan", "magenta")
 
 
@@ -41,7 +44,7 @@ def _times(rows: Sequence[Row], scale: float) -> tuple[list[float], list[list[fl
     return medians, [[abs(time - median) for time, median in zip(end, medians, strict=True)] for end in ends]
 
 
-def _sweep(rows: list[Row], title: str, colours: dict[str, str], axes: Any) -> None:
+def _curves(rows: list[Row], title: str, colours: dict[str, str], axes: Any) -> None:
     for name in _unique(row.contender for row in rows):
         own = sorted((row for row in rows if row.contender == name), key=lambda row: row.nbytes)
         width = 2.5 if name == "shmem" else 1.2
@@ -73,6 +76,35 @@ def _bars(rows: list[Row], title: str, colours: dict[str, str], axes: Any) -> No
         axes.set_xscale("log")
 
 
+def _shapes(rows: list[Row], title: str, colours: dict[str, str], axes: Any) -> None:
+    """Each shape of the sweep as a point: its time as a multiple of the library's, forward and backward together."""
+    library = ratios.library(rows)
+    found = ratios.by_shape(rows, ratios.DEFAULT, library)
+    for (i, dtype), (ndim, marker) in itertools.product(enumerate(DTYPES), [(2, "s"), (3, "o")]):
+        own = [shape for shape in found if shape.dtype == dtype and len(shape.lengths) == ndim]
+        if own:
+            points = [math.prod(shape.lengths) for shape in own]
+            style = {"marker": marker, "edgecolors": f"C{i}", "facecolors": f"C{i}" if ndim == 3 else "none"}
+            axes.scatter(points, [found[shape] for shape in own], label=f"{ndim}-D {dtype}", linewidths=1.5, **style)
+    mean, worst = statistics.geometric_mean(found.values()), max(found, key=found.__getitem__)
+    axes.axhline(1, color="black", lw=1)
+    axes.axhline(mean, color="grey", lw=1, ls="--", label=f"geometric mean {mean:.2f}")
+    axes.set_xscale("log", base=2)
+    axes.set(ylabel=f"shmem / {library.partition(',')[0]}, forward and backward", title=title)
+    axes.set(xlabel=f"points; the worst of {len(found)} shapes is {worst}, at {found[worst]:.2f}")
+    axes.set_ylim(0, 1.1 * max(found[worst], 1))
+    axes.grid(alpha=0.3)
+    axes.legend(
+        fontsize="small",
+        ncols=5,
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.14),
+        columnspacing=0.6,
+        handletextpad=0.2,
+        frameon=False,
+    )
+
+
 def _startup(reports: Sequence[Report], value: Callable[[Row], float], label: str, axes: Any) -> None:
     lines: dict[str, list[tuple[int, float]]] = {}
     for report in reports:
@@ -95,7 +127,9 @@ def draw(reports: Sequence[Report], path: Path) -> None:
         right = [row for row in report.rows if row.samples and not row.wrong and row.suite != "startup"]
         for subject in _unique(map(_subject, right)):
             rows = [row for row in right if _subject(row) == subject]
-            kind = _sweep if rows[0].suite in _SWEEPS and len({row.case for row in rows}) > 1 else _bars
+            kind = _curves if rows[0].suite in _BY_SIZE and len({row.case for row in rows}) > 1 else _bars
+            if ratios.by_shape(rows, ratios.DEFAULT, ratios.library(rows)):
+                kind = _shapes
             panels.append(functools.partial(kind, rows, _title(subject, report.setting), colours))
     if any(row.suite == "startup" for report in reports for row in report.rows):
         panels += [

@@ -38,6 +38,8 @@ class Row:
     skipped: str = ""
     note: str = ""
     figures: dict[str, float] = field(default_factory=dict)
+    details: str = ""
+    """Saved, but too long to print."""
 
 
 def describe_setting(world: shmem.Team) -> dict[str, Any]:
@@ -102,8 +104,8 @@ class Report:
         self.setting, self._speaks, self._path = setting, speaks, path
         self.rows: list[Row] = []
         for name, value in setting.items():
-            self._say(f"{name.replace('_', ' ') + ':':20}{value}")
-        self._say(f"\n{'':42}{'median':>11}{'min, max':>13}{'GB/s/rank':>11}{'/ shmem':>10}  check")
+            self.say(f"{name.replace('_', ' ') + ':':20}{value}")
+        self.say(f"\n{'':42}{'median':>11}{'min, max':>13}{'GB/s/rank':>11}{'/ shmem':>10}  check")
 
     @classmethod
     def load(cls, path: Path) -> Report:
@@ -120,13 +122,14 @@ class Report:
 
     def add(self, row: Row) -> None:
         if not self.rows or (self.rows[-1].suite, self.rows[-1].case) != (row.suite, row.case):
-            self._say(f"{row.suite}: {row.case}")
+            self.say(f"{row.suite}: {row.case}")
         self.rows.append(row)
-        self._say(_line(row))
+        self.say(_line(row))
         if self._speaks and self._path:
-            saved = {"setting": self.setting, "rows": [dataclasses.asdict(row) for row in self.rows]}
+            saved = {"setting": self.setting, "rows": [vars(row) for row in self.rows]}
             self._path.write_text(json.dumps(saved, indent=1) + "\n")
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
+        """Print a line that is not saved."""
         if self._speaks:
             print(text, flush=True)

@@ -16,7 +16,7 @@ import numpy as np
 import shmem
 from shmem import Array, system
 from shmem.bench import data, timing
-from shmem.bench.options import Grid3
+from shmem.bench.options import Grid
 from shmem.bench.report import Report, Row
 from shmem.bench.timing import Contender
 
@@ -62,10 +62,12 @@ class Run:
         self.sharing = system.describe_rank(world).gpu_shared_by
         """The ranks on this rank's GPU. A host rank has a core of its own."""
         self.other_routes = ("mpi", "staged") if self.on_gpu else ("mpi",)
+        self.budget: float = options.budget or 1.0
+        """The seconds for which a case is timed."""
         self.cleanup = contextlib.ExitStack()
         self._forced: dict[str, shmem.Team] = {}
 
-    def shapes(self, defaults: Sequence[Grid3]) -> list[Grid3]:
+    def shapes(self, defaults: Sequence[Grid]) -> list[Grid]:
         """Return `--shapes` or the defaults, without repeats: on a prime number of ranks, pencils are slabs."""
         return list({grid.label(self.size): grid for grid in self.options.shapes or defaults}.values())
 
@@ -101,15 +103,17 @@ class Run:
         for row in self.measure(suite, case, nbytes, entries):
             self.report.add(row)
 
-    def measure(self, suite: str, case: str, nbytes: int, entries: Sequence[Entry]) -> Iterator[Row]:
+    def measure(
+        self, suite: str, case: str, nbytes: int, entries: Sequence[Entry], budget: float | None = None
+    ) -> Iterator[Row]:
         """Like `compare`, but yield the rows unreported. Ratios are to the first entry."""
         wanted = [entry for entry in entries if entry.option is None or entry.option in self.options.contenders]
         with system.progress_bar(self.world, desc=f"{suite}: {case}", unit=" samples", leave=False) as bar:
             made = {entry.name: self._make(entry) for entry in wanted}
             ready = {name: contender for name, contender in made.items() if isinstance(contender, Contender)}
-            budget, samples = self.options.budget, self.options.samples
+            samples = self.options.samples
             bar.reset(len(ready) * (1 + samples))
-            timing.measure(self.world, list(ready.values()), budget, samples, bar.update)
+            timing.measure(self.world, list(ready.values()), budget or self.budget, samples, bar.update)
         yardsticks = {e.yardstick: ready[e.name].seconds for e in wanted if e.yardstick and e.name in ready}
         for name, contender in made.items():
             row = Row(suite, case, name, nbytes)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 from shmem.bench import alltoall, fft, transpose
-from shmem.bench.options import Grid3
+from shmem.bench.options import Grid
 from shmem.bench.report import Row, bytes_text
 from shmem.bench.run import Entry, Run
 from shmem.bench.timing import Contender
@@ -20,7 +20,7 @@ def _alltoall(run: Run, nbytes: int, factor: int) -> _Case:
     return f"{bytes_text(nbytes)} per peer", nbytes * run.size, alltoall.entries(run, nbytes)[0]
 
 
-def _on_grid(run: Run, entries: Callable[[Grid3], list[Entry]], grid: Grid3, factor: int) -> _Case:
+def _on_grid(run: Run, entries: Callable[[Grid], list[Entry]], grid: Grid, factor: int) -> _Case:
     grid = grid._replace(shape=(factor * grid.shape[0], *grid.shape[1:]))
     return grid.label(run.size), transpose.local_bytes(run, grid), entries(grid)[0]
 
@@ -45,7 +45,7 @@ def suite(run: Run) -> None:
         ("alltoall", functools.partial(_alltoall, run, nbytes))
         for nbytes in run.options.sizes or [(8 if run.on_gpu else 2) << 20]
     ]
-    for grid in run.shapes([Grid3((256 if run.on_gpu else 128,) * 3, "complex64")]):
+    for grid in run.shapes([Grid((256 if run.on_gpu else 128,) * 3, "complex64")]):
         cases.append(("transpose", functools.partial(_on_grid, run, functools.partial(transpose.entries, run), grid)))
         cases.append(("fft", functools.partial(_on_grid, run, lambda grid: fft.Case(run, grid).entries(), grid)))
     memory = "device_bytes" if run.on_gpu else "host_bytes"

@@ -15,7 +15,7 @@ import numpy as np
 from shmem import Array, system
 from shmem.bench import data, equations, solver_peers
 from shmem.bench.equations import Equation, Magnetohydrodynamics, NavierStokes, Vorticity
-from shmem.bench.options import Grid3
+from shmem.bench.options import Grid
 from shmem.bench.report import Row
 from shmem.bench.run import Entry, Run
 from shmem.bench.separable import Box, Separable, pieces
@@ -27,7 +27,7 @@ _SMALL_MODES = 32  # on a grid that is large enough for generated kernels
 _CALLS_PER_SAMPLE = 21
 
 
-def _plan(run: Run, grid: Grid3, box: Box) -> Plan:
+def _plan(run: Run, grid: Grid, box: Box) -> Plan:
     ranks = (*grid.ranks(run.size), 1) if grid.pencils else None
     modes = box.modes if box.modes != box.points else None
     return Plan(run.world, box.points, box.dtype, grid=ranks, modes=modes, norm="forward")
@@ -58,7 +58,7 @@ class _Footprint:
         return {name: self._run.comm.allreduce(nbytes) / spectrum for name, nbytes in mine.items()}
 
 
-def _transforms_alone(run: Run, grid: Grid3, box: Box, back: int, forth: int) -> Entry:
+def _transforms_alone(run: Run, grid: Grid, box: Box, back: int, forth: int) -> Entry:
     """List one batched call in each direction, between symmetric arrays."""
 
     def make() -> Contender:
@@ -88,7 +88,7 @@ def _transforms_alone(run: Run, grid: Grid3, box: Box, back: int, forth: int) ->
     return Entry(f"its {back + forth} transforms alone", make, "transforms", "transforms")
 
 
-def _fused_right_hand_side(run: Run, grid: Grid3, equation: Equation) -> Contender:
+def _fused_right_hand_side(run: Run, grid: Grid, equation: Equation) -> Contender:
     xp, footprint = run.xp, _Footprint(run)
     plan = _plan(run, grid, equation.box)
     state, out = (xp.zeros((len(equation.state), *plan.output.shape), plan.output_dtype) for _ in range(2))
@@ -110,7 +110,7 @@ def _fused_right_hand_side(run: Run, grid: Grid3, equation: Equation) -> Contend
     )
 
 
-def _right_hand_side(kind: Callable[[Box], Equation], title: str, run: Run, grid: Grid3) -> None:
+def _right_hand_side(kind: Callable[[Box], Equation], title: str, run: Run, grid: Grid) -> None:
     equation = kind(Box.dealiased(grid.shape, grid.dtype))
     entries = [
         Entry(_FUSED, functools.partial(_fused_right_hand_side, run, grid, equation)),  # first, for its footprint
@@ -126,7 +126,7 @@ def _right_hand_side(kind: Callable[[Box], Equation], title: str, run: Run, grid
     run.compare("solver", f"{title}, {grid.label(run.size)}, on a 3/2 grid", 0, entries)
 
 
-def _fused_split_step(run: Run, grid: Grid3, box: Box) -> Contender:
+def _fused_split_step(run: Run, grid: Grid, box: Box) -> Contender:
     xp, footprint = run.xp, _Footprint(run)
     plan = _plan(run, grid, box)
     psi, step = xp.zeros(plan.input.shape, box.dtype), equations.split_step(plan)
@@ -155,7 +155,7 @@ def _fused_split_step(run: Run, grid: Grid3, box: Box) -> Contender:
     return contender
 
 
-def _gross_pitaevskii(run: Run, grid: Grid3) -> None:
+def _gross_pitaevskii(run: Run, grid: Grid) -> None:
     box = Box(grid.shape, grid.shape, grid.dtype)
     fused = Entry(_FUSED, functools.partial(_fused_split_step, run, grid, box))
     entries = [fused, _transforms_alone(run, grid, box, 1, 1)]
@@ -165,7 +165,7 @@ def _gross_pitaevskii(run: Run, grid: Grid3) -> None:
 class _Stage:
     """A fused stage of Runge-Kutta on a plan of its own. Its calls are timed one by one, from an idle device."""
 
-    def __init__(self, run: Run, grid: Grid3) -> None:
+    def __init__(self, run: Run, grid: Grid) -> None:
         self._run, self._grid = run, grid
         self._equation = NavierStokes(Box.dealiased(grid.shape, grid.dtype))
         self.plan = plan = _plan(run, grid, self._equation.box)
@@ -212,14 +212,14 @@ class _Stage:
         run.report.add(row)
 
 
-def _first_call(run: Run, grid: Grid3) -> None:
+def _first_call(run: Run, grid: Grid) -> None:
     stage = _Stage(run, grid)
     with stage.plan:
         note = "this includes compiling any kernel that the disk cache lacks" if run.on_gpu else ""
         stage.report("first call", [stage.seconds(wait=True)], 1, note)
 
 
-def _repeated_call(run: Run, grid: Grid3) -> None:
+def _repeated_call(run: Run, grid: Grid) -> None:
     stage = _Stage(run, grid)
     with stage.plan:
         stage.seconds(wait=True)
@@ -233,19 +233,19 @@ def _repeated_call(run: Run, grid: Grid3) -> None:
 class _Case(NamedTuple):
     """What measures a case, and its default lengths and dtypes."""
 
-    measure: Callable[[Run, Grid3], None]
+    measure: Callable[[Run, Grid], None]
     on_gpu: list[tuple[int, str]]
     on_host: list[tuple[int, str]]
     axes: int = 3
     is_real: bool = True
 
-    def grids(self, run: Run) -> list[Grid3]:
+    def grids(self, run: Run) -> list[Grid]:
         """Return the grids to measure. Of a dtype in `--shapes` only the precision counts."""
         grids = {}
-        defaults = [Grid3((n, n, n), dtype) for n, dtype in (self.on_gpu if run.on_gpu else self.on_host)]
+        defaults = [Grid((n, n, n), dtype) for n, dtype in (self.on_gpu if run.on_gpu else self.on_host)]
         for shape, dtype, pencils in run.shapes(defaults):
             element = np.finfo(dtype).dtype if self.is_real else np.promote_types(dtype, np.complex64)
-            grid = Grid3(shape[: self.axes], element.name, pencils and self.axes == 3)
+            grid = Grid(shape[: self.axes], element.name, pencils and self.axes == 3)
             grids[grid.label(run.size)] = grid
         return list(grids.values())
 

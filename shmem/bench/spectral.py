@@ -14,29 +14,29 @@ import numpy as np
 
 import shmem
 from shmem.bench.fields import Field
-from shmem.bench.options import Grid3
+from shmem.bench.options import Grid
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
 
-_GPU_SHAPES = (Grid3((512, 512, 512), "complex64"), Grid3((512, 512, 512), "float64"))
-_HOST_SHAPES = (Grid3((256, 256, 256), "float64"),)
+_GPU_SHAPES = (Grid((512, 512, 512), "complex64"), Grid((512, 512, 512), "float64"))
+_HOST_SHAPES = (Grid((256, 256, 256), "float64"),)
 _COSINE = ("dct2", "fft", "fft")
 
 
 class Case:
-    def __init__(self, run: Run, grid: Grid3, modes: tuple[int, ...] | None = None, cosine: bool = False) -> None:
+    def __init__(self, run: Run, grid: Grid, modes: tuple[int, ...] | None = None, cosine: bool = False) -> None:
         self._run, self._grid, self._modes, self._cosine = run, grid, modes, cosine
         self.field = Field(run, grid, modes, cosine=cosine)
 
     def ours(self, work: str = "both", *, keep_all: bool = False, tune: bool = False) -> Contender:
-        run, (shape, dtype, pencils) = self._run, self._grid
+        run, (shape, dtype, _) = self._run, self._grid
         plan = shmem.fft.Plan(
             run.world,
             shape,
             dtype,
-            grid=(*self._grid.ranks(run.size), 1) if pencils else None,
+            grid=self._grid.plan_grid(run.size),
             modes=None if keep_all else self._modes,
-            kinds=_COSINE if self._cosine else None,
+            kinds=_COSINE[: len(shape)] if self._cosine else None,
             tune=tune,
         )
         modes, wrong_in = "full" if keep_all else "kept", self.field.count_wrong
@@ -88,8 +88,8 @@ class Case:
         elif self._cosine and dtype.startswith("float"):
             # Its cosine transforms take only real data, so they come first: the order of `axes` is right to left.
             pair = (functools.partial(function, type=2) for function in (module.fftw.dctn, module.fftw.idctn))
-            grid = (1, p, q) if q > 1 else (1, p, 1)
-            options |= {"axes": ((1,), (2,), (0,)), "transforms": {(0,): tuple(pair)}, "grid": grid, "collapse": False}
+            grid, axes = (1, p, q)[: len(shape)], (*((axis,) for axis in range(1, len(shape))), (0,))
+            options |= {"axes": axes, "transforms": {(0,): tuple(pair)}, "grid": grid, "collapse": False}
         else:
             raise Unavailable("its cosine transforms take only real data")
         plan = module.PFFT(run.comm, self._modes or shape, **options)
@@ -115,7 +115,7 @@ class Case:
         return contender
 
 
-def _padded(run: Run, kept: Grid3) -> None:
+def _padded(run: Run, kept: Grid) -> None:
     case = Case(run, kept._replace(shape=tuple(3 * m // 2 for m in kept.shape)), kept.shape)
     entries = [
         Entry("shmem", case.ours),
@@ -131,7 +131,7 @@ def _padded(run: Run, kept: Grid3) -> None:
         run.compare("spectral", f"{label}, forward", case.field.nbytes, entries)
 
 
-def _cosine(run: Run, grid: Grid3) -> None:
+def _cosine(run: Run, grid: Grid) -> None:
     case = Case(run, grid, cosine=True)
     entries = [
         Entry("shmem", case.ours),
@@ -141,7 +141,7 @@ def _cosine(run: Run, grid: Grid3) -> None:
     run.compare("spectral", f"{grid.label(run.size)}, DCT on the first axis, and back", case.field.nbytes, entries)
 
 
-def _plain(run: Run, grid: Grid3) -> None:
+def _plain(run: Run, grid: Grid) -> None:
     case = Case(run, grid)
     for title, works, peers in [
         ("each direction", ("forward", "backward"), ("forward", "backward")),

@@ -9,20 +9,20 @@ import numpy as np
 
 import shmem
 from shmem.bench import data, limit
-from shmem.bench.options import Grid3
+from shmem.bench.options import Grid
 from shmem.bench.plain_mpi import Swap
 from shmem.bench.run import Entry, Run, Unavailable
 from shmem.bench.timing import Contender
 
 _GPU_SHAPES = (
-    Grid3((512, 512, 512), "complex64"),
-    Grid3((512, 512, 512), "complex64", pencils=True),
-    Grid3((500, 384, 270), "complex64"),
+    Grid((512, 512, 512), "complex64"),
+    Grid((512, 512, 512), "complex64", pencils=True),
+    Grid((500, 384, 270), "complex64"),
 )
-_HOST_SHAPES = (Grid3((256, 256, 256), "complex128"), Grid3((250, 191, 135), "complex128"))
+_HOST_SHAPES = (Grid((256, 256, 256), "complex128"), Grid((250, 191, 135), "complex128"))
 
 
-def entries(run: Run, grid: Grid3) -> list[Entry]:
+def entries(run: Run, grid: Grid) -> list[Entry]:
     p, q = grid.ranks(run.size)
     grids = (p, q, 1), ((p, 1, q) if q > 1 else (1, p, 1))
     whole = data.noise(run.xp, grid.shape, grid.dtype)
@@ -46,7 +46,7 @@ def entries(run: Run, grid: Grid3) -> list[Entry]:
     return [*run.on_each_route(ours), Entry("pack, Alltoall, unpack", recipe, "mpi"), limit.copy(run, values.nbytes)]
 
 
-def local_bytes(run: Run, grid: Grid3) -> int:
+def local_bytes(run: Run, grid: Grid) -> int:
     return math.prod(grid.shape) * np.dtype(grid.dtype).itemsize // run.size
 
 

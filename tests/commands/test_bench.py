@@ -148,7 +148,9 @@ def test_a_broken_peer_is_reported_and_the_run_goes_on(tmp_path):
     [
         (["alltoal"], "'alltoal' is not one of alltoall"),
         (["--sizes", "4K,6"], "'6' is not a positive multiple of 4 bytes"),
-        (["--shapes", "8x8"], "'8x8' is not N or NxNxN"),
+        (["--shapes", "8x8x8x8"], "'8x8x8x8' is not N, NxN or NxNxN"),
+        (["fft", "--shapes", "8x8:pencils"], "pencils need three"),
+        (["fft", "halo", "--shapes", "8,8x8"], "halo needs shapes with three axes"),
         (["--with", "nccl"], "'nccl' is not one of"),
         (["--operations", "gather"], "'gather' is not one of barrier"),
         (["--budget", "0"], "0 is not a positive number"),
