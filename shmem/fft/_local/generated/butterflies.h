@@ -6,6 +6,14 @@ struct alignas(2 * sizeof(Real)) Complex {
   Real re, im;
 };
 
+// What a plan with `wire` stores beside its transposes.
+struct alignas(8) WireComplex {
+  float re, im;
+};
+struct WireReal {
+  float re;
+};
+
 DEVICE Complex operator+(Complex a, Complex b) { return {a.re + b.re, a.im + b.im}; }
 DEVICE Complex operator-(Complex a, Complex b) { return {a.re - b.re, a.im - b.im}; }
 DEVICE Complex operator*(Complex a, Complex b) { return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; }
@@ -46,10 +54,19 @@ DEVICE void prime_dft(Complex* v) {
   }
 }
 
+// The factor of n that goes last: all of its smallest prime, or for a prime power its radix.
+DEVICE constexpr int last_factor(int n) {
+  int prime = 2, power = 1;
+  while (prime < n && n % prime != 0) ++prime;
+  while (n / power % prime == 0) power *= prime;
+  return power < n ? power : n > 4 && prime == 2 ? 4 : prime;
+}
+
+// Factors that are coprime need no twiddles between them, in the order of Good and Thomas.
 template <int N>
 DEVICE void dft(Complex* v) {
-  constexpr int kParts = N > 4 && N % 4 == 0 ? 4 : N % 2 == 0 ? 2 : N % 3 == 0 ? 3 : N % 5 == 0 ? 5 : N;
-  constexpr int kRest = N / kParts;
+  constexpr int kParts = N > 1 ? last_factor(N) : 1, kRest = N / kParts;
+  constexpr bool kCoprime = kRest % kParts != 0 && kParts % (kRest > 1 ? kRest : 2) != 0;
   if constexpr (N == 2) {
     const Complex sum = v[0] + v[1];
     v[1] = v[0] - v[1], v[0] = sum;
@@ -58,17 +75,17 @@ DEVICE void dft(Complex* v) {
 #pragma unroll
     for (int p = 0; p < kParts; ++p) {
 #pragma unroll
-      for (int k = 0; k < kRest; ++k) parts[p][k] = v[k * kParts + p];
+      for (int k = 0; k < kRest; ++k) parts[p][k] = v[(k * kParts + p * (kCoprime ? kRest : 1)) % N];
       dft<kRest>(parts[p]);
     }
 #pragma unroll
     for (int k = 0; k < kRest; ++k) {
       Complex column[kParts];
 #pragma unroll
-      for (int p = 0; p < kParts; ++p) column[p] = rotate<N>(parts[p][k], p * k);
+      for (int p = 0; p < kParts; ++p) column[p] = rotate<N>(parts[p][k], kCoprime ? 0 : p * k);
       dft<kParts>(column);
 #pragma unroll
-      for (int p = 0; p < kParts; ++p) v[p * kRest + k] = column[p];
+      for (int p = 0; p < kParts; ++p) v[p * kRest + k] = column[kCoprime ? (p * kRest + k) % kParts : p];
     }
   } else if constexpr (N > 1) {
     prime_dft<N>(v);

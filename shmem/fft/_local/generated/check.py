@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shmem.fft._local.generated.launches import GeneratedPass
+from shmem.fft._local.generated.launches import GeneratedPass, Pace
 from shmem.fft._local.runtime import Runtime
 from shmem.fft._planning import routing
 from shmem.fft._planning.passes import Library, Pass, chain
@@ -30,7 +30,7 @@ def difference(runtime: Runtime, work: GeneratedPass, library: Library) -> str |
         transform = line.transform
         shape[transform.axis] = transform.compact if transform.inverse else transform.length
     if kernel.kind == "two_axes":
-        work, shape = work.with_lag(_LAG), [_PLANES, *shape]
+        work, shape = work.paced(Pace(_LAG)), [_PLANES, *shape]
     else:
         shape = [*shape[:-1], _LINES] if first.across else [_LINES, *shape]
     form, rng = Form(tuple(shape), first.dtype), np.random.default_rng(0)

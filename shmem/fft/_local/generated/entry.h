@@ -2,10 +2,10 @@
 
 // The tables are parameters, so that compilers know that no store changes them.
 DEVICE void run(const Launch& launch, const Complex* __restrict__ constants, const Route* __restrict__ routes,
-                const Index* __restrict__ peers) {
-  BODY({launch.result, launch.source, constants, {routes, peers}}, launch);
+                const Index* __restrict__ bases) {
+  BODY({launch.result, launch.source, constants, {routes, bases, launch.routes.base_step}}, launch);
 }
 
 extern "C" __global__ void __launch_bounds__(BOUNDS) ENTRY(const Launch launch) {
-  if (may_run(launch.verdict)) run(launch, launch.constants, launch.routes, launch.peers);
+  if (may_run(launch.verdict)) run(launch, launch.constants, launch.routes.table, launch.routes.bases);
 }

@@ -11,8 +11,9 @@ import numpy as np
 
 from shmem._device.arrays import Buffer
 from shmem.fft._local.generated import source
-from shmem.fft._local.generated.launches import GeneratedPass
-from shmem.fft._local.generated.source import Kernel, Line, Target
+from shmem.fft._local.generated.kernels import Kernel
+from shmem.fft._local.generated.launches import GeneratedPass, Pace
+from shmem.fft._local.generated.lines import Line, Target
 from shmem.fft._local.runtime import Runtime
 from shmem.fft._planning.problem import NOT_WIRED, Transform, Wired
 
@@ -62,6 +63,8 @@ class Generator:
             lines.append(Line(transform, lines[0].result_dtype if lines else dtype, self._norm))
         kernel = source.design("two_axes", tuple(lines), self.target) if lines[1:] and self._is_plane(*lines) else None
         kernel = kernel or (source.design("one_axis", (lines[0],), self.target) if lines else None)
+        if lines and not kernel:
+            kernel = source.design("split", (lines[0],), self.target)
         return kernel and GeneratedPass(self, kernel)
 
     def _is_plane(self, first: Line, second: Line) -> bool:
@@ -78,19 +81,22 @@ class Generator:
             self._loaded[kernel] = function, self.upload(constants)
         return self._loaded[kernel]
 
-    def ring(self, nbytes: int) -> Buffer:
+    def slots(self, nbytes: int) -> Buffer:
         """Launches run one after another, so they can share it. An outgrown one stays with its users."""
         if self._ring is None or self._ring.nbytes < nbytes:
             self._ring = self._runtime.allocate(nbytes)
         return self._ring
 
-    def lag(self, kernel: Kernel, tiles: int, plane_bytes: int) -> int:
+    def pace_of_lines(self, kernel: Kernel, lines: int) -> Pace:
+        return Pace(2, 16)
+
+    def pace_of_planes(self, kernel: Kernel, tiles: int, plane_bytes: int) -> Pace:
         """How many planes of so many tiles the second axis must be behind the first, not to wait for it.
 
         Those whose tiles run at once, and half as many again if the ring still stays in the cache.
         """
         running = max(round(self._runtime.multiprocessors * max(kernel.resident, 1) / tiles), _LEAST_LAG)
-        return max(min(running * 3 // 2, round(_RING_BYTES / 2 / plane_bytes)), running)
+        return Pace(max(min(running * 3 // 2, round(_RING_BYTES / 2 / plane_bytes)), running))
 
 
 _generate = functools.lru_cache(maxsize=256)(source.generate)

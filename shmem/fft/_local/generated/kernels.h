@@ -1,4 +1,4 @@
-// The two kinds of kernel. The generator's entry point calls one of them.
+// The kinds of kernel. The generator's entry point calls one of them.
 
 struct Phase {
   Nest nest;
@@ -10,14 +10,15 @@ struct Launch {
   char* result;
   const char* source;
   const unsigned* verdict;
-  const Index* peers;
   const Complex* constants;
-  const Route* routes;
+  Routes routes;
   double scale;
   Phase phases[2];
   Ring ring;
   Index slot_elements;
   Complex* slots;
+  Index width;         // the lines in a slice of a split axis
+  Index phase, slice;  // what this launch does of those, if it has no ring
 };
 
 struct Arrays {
@@ -32,26 +33,25 @@ DEVICE Position position_of(const Worker<Line>& worker, const Phase& phase, unsi
   return Position(phase.nest, tile_number * Line::kLines + worker.line);
 }
 
-// Only complex arrays are routed. One branch for the whole line keeps its loads together.
-template <class Line, bool kRouted = false>
+template <class Line>
 DEVICE void load_from_source(const Worker<Line>& worker, Complex* v, const Arrays& arrays, const Phase& phase,
                              const Position& position) {
   typedef const typename Line::Source Source;
-  if constexpr (!kRouted && sizeof(Source) == sizeof(Complex))
-    if (phase.source.is_routed) return load_from_source<Line, true>(worker, v, arrays, phase, position);
-  const Addresses<Source, kRouted> at((Source*)arrays.source, phase.source, position, arrays.routes);
+  typedef Addresses<Source, Line::kStrided, Line::kSources, kSourcePieces> At;
+  const At at((Source*)arrays.source, phase.source, position, arrays.routes);
   load_line(worker, v, arrays.constants, [&](unsigned i) { return read_once(at(i)); });
 }
 
-template <class Line, bool kRouted = false>
+template <class Line, class Output>
 DEVICE void store_to_result(const Worker<Line>& worker, const Complex* v, const Arrays& arrays, const Phase& phase,
-                            const Position& position, Real scale) {
+                            const Position& position, Real scale, Output output) {
   typedef typename Line::Result Result;
+  typedef Addresses<Result, Line::kStrided, Line::kResults, kResultPieces> At;
   if (!position.exists) return;
-  if constexpr (!kRouted && sizeof(Result) == sizeof(Complex))
-    if (phase.result.is_routed) return store_to_result<Line, true>(worker, v, arrays, phase, position, scale);
-  const Addresses<Result, kRouted> at((Result*)arrays.result, phase.result, position, arrays.routes);
-  store_line(worker, v, arrays.constants, [&](unsigned k, Complex z) { write_once(at(k), z * scale); });
+  const At at((Result*)arrays.result, phase.result, position, arrays.routes);
+  const auto write = [&](Result* place, Complex z) { write_once(place, z * scale); };
+  constexpr bool kLoadsOutputs = kCombines<Line> && Line::kParts > 1;
+  store_located<(kOneQueue && kResultPieces > 0) || kLoadsOutputs>(worker, v, arrays.constants, output, at, write);
 }
 
 template <class Line>
@@ -61,7 +61,7 @@ DEVICE void one_axis(const Arrays& arrays, const Launch& launch) {
   Complex v[Line::kValues];
   load_from_source(worker, v, arrays, launch.phases[0], position);
   transform_line<Line, false>(worker, v, arrays.constants);
-  store_to_result(worker, v, arrays, launch.phases[0], position, launch.scale);
+  store_to_result(worker, v, arrays, launch.phases[0], position, launch.scale, in_tile(worker));
 }
 
 // Both axes of each plane in one launch, through a ring of planes that stays in the cache.
@@ -86,7 +86,72 @@ DEVICE void two_axes(const Arrays& arrays, const Launch& launch) {
     const int step = Second::kAcross ? two.source.step : 1;
     load_line(worker, v, arrays.constants, [&](unsigned i) { return read_shared(line + i * step); });
     transform_line<Second, true>(worker, v, arrays.constants);
-    store_to_result(worker, v, arrays, two, position, launch.scale);
+    /*DISCARD2*/
+    store_to_result(worker, v, arrays, two, position, launch.scale, in_tile(worker));
   }
   finish_task<2>(launch.ring, task);
+}
+
+// A worker's part of a split line, and that line's place in the arrays and in the slot.
+//
+// Neighbouring workers take strided lines that lie side by side, or the parts of one contiguous line.
+template <class Line>
+struct Part {
+  Worker<Line> worker;
+  unsigned line, step;
+  Position position;
+  Complex* room;
+
+  DEVICE Part(const Launch& launch, const Task& task, Worker<Line> given)
+      : worker(given),
+        line(task.number * Line::kLines + given.line),
+        step(Line::kStrided ? launch.width : 1),
+        position(launch.phases[0].nest, 0) {
+    const unsigned width = launch.width, part = Line::kStrided ? line / width : line % Line::kParts;
+    line = Line::kStrided ? line % width : line / Line::kParts;
+    const bool exists = part < Line::kParts && line < width;
+    worker.part = exists ? part : 0, line = exists ? line : 0;
+    position = Position(launch.phases[0].nest, task.slice * width + line);
+    position.exists &= exists;
+    room = launch.slots + task.slot * launch.slot_elements + line * (Line::kStrided ? 1 : Line::kWhole);
+  }
+
+  DEVICE Complex& at(unsigned i) const { return room[i * step]; }
+};
+
+// A long axis as two short passes, slice by slice. Results that combine several of the FFT's take a third.
+template <class First, class Second>
+DEVICE void split(const Arrays& arrays, const Launch& launch) {
+  constexpr int kPhases = 2 + kCombines<Second>;
+  unsigned tiles[kPhases];
+#pragma unroll
+  for (int p = 0; p < kPhases; ++p)
+    tiles[p] = p ? (unsigned(launch.width) * Second::kParts - 1) / Second::kLines + 1
+                 : (unsigned(launch.width) * First::kParts - 1) / First::kLines + 1;
+  const Task task = launch.ring.tickets ? draw_task(launch.ring, tiles)
+                                        : Task{unsigned(launch.phase), unsigned(launch.slice), 0, blockIdx.x, true};
+  const Phase& phase = launch.phases[0];
+  if (task.exists && task.phase == 0) {
+    const Part<First> part(launch, task, Worker<First>());
+    Complex v[First::kValues];
+    load_from_source(part.worker, v, arrays, phase, part.position);
+    transform_line<First, true>(part.worker, v, arrays.constants);
+    const Part<First> end = First::kTurns ? Part<First>(launch, task, part.worker.at_end()) : part;
+    const auto write = [&](int, unsigned k, Complex z) { end.at(end.worker.part * First::kLength + k) = z; };
+    if (end.position.exists) each_output(end.worker, v, write);
+  } else if (task.exists) {
+    const Part<Second> part(launch, task, Worker<Second>());
+    const auto read = [&](unsigned i) { return read_shared(&part.at(i)); };
+    Complex v[Second::kValues];
+    if (kPhases == 2 || task.phase == 1) {
+      load_line(part.worker, v, arrays.constants, read);
+      transform_line<Second, true>(part.worker, v, arrays.constants);
+      /*DISCARD3*/
+      if (kPhases == 3 && part.position.exists)
+        each_output(part.worker, v, [&](int, unsigned k, Complex z) { part.at(k) = z; });
+    }
+    if (kPhases == 2 || task.phase == 2)
+      store_to_result(part.worker, v, arrays, phase, part.position, launch.scale, read);
+  }
+  if (launch.ring.tickets) finish_task<kPhases>(launch.ring, task);
 }

@@ -6,126 +6,20 @@ import functools
 import itertools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmem.fft._local.generated import tiling
+from shmem.fft._local.generated.kernels import Kernel, design, usual_values  # noqa: F401
+from shmem.fft._local.generated.lines import Line, Target  # noqa: F401
 from shmem.fft._local.generated.tiling import Tiling
 from shmem.fft._local.vendor import tables
-from shmem.fft._planning.problem import Transform, complex_dtype
+from shmem.fft._planning.problem import complex_dtype
 
 ENTRY = "shmem_fft"
 _TEMPLATES = ("memory.h", "stockham.h", "transform.h", "ring.h")
-
-Kind = Literal["one_axis", "two_axes"]
-"""The templates in kernels.h."""
-
-
-class Target(NamedTuple):
-    """What a kernel is made for."""
-
-    vendor: str
-    shared_bytes: int
-    """The most that one block can have."""
-    values: int = 0
-    """The most numbers that a thread should hold. With 0 the vendor and the precision decide."""
-
-
-@dataclass(frozen=True)
-class Line:
-    """One transform as an FFT, with the mappings of transform.h on either side."""
-
-    transform: Transform
-    dtype: np.dtype[Any]
-    """Of its input."""
-    norm: str
-
-    @property
-    def across(self) -> bool:
-        return self.transform.axis != -1
-
-    @property
-    def is_halved(self) -> bool:
-        """Whether pairs of real numbers pass as complex ones."""
-        transform = self.transform
-        return transform.kind == "rfft" and not self.across and transform.length % 2 == 0
-
-    @property
-    def result_dtype(self) -> np.dtype[Any]:
-        return self.transform.result_dtype(self.dtype)
-
-    @property
-    def length(self) -> int:
-        """Of the FFT."""
-        kind, length = self.transform.kind, self.transform.length
-        return kind.period(length) if kind.number == 1 else length // (1 + self.is_halved)
-
-    @property
-    def is_supported(self) -> bool:
-        return 1 < self.length <= tiling.MAX_LENGTH and tiling.is_smooth(self.length)
-
-    @property
-    def mappings(self) -> tuple[str, str]:
-        """Before the FFT and after it."""
-        if not self.transform.is_fourier:
-            return "kTable", "kTable"
-        if self.transform.inverse:
-            return "kHalf" if self.is_halved else "kHermitian" if self.transform.kind == "rfft" else "kPlain", "kPlain"
-        return "kPlain", "kHalf" if self.is_halved else "kPlain"
-
-
-class Kernel(NamedTuple):
-    kind: Kind
-    lines: tuple[Line, ...]
-    tilings: tuple[Tiling, ...]
-    threads: int
-    shared_bytes: int
-    resident: int
-    """Blocks on a multiprocessor, as a hint to NVIDIA's compiler. 0 leaves it open."""
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return complex_dtype(self.lines[0].dtype)
-
-    def __str__(self) -> str:
-        names = (f"{'i' * t.inverse}{t.kind} of {t.length}" for t in (line.transform for line in self.lines))
-        return f"{' and '.join(names)} in {self.lines[0].dtype}"
-
-
-def usual_values(vendor: str, dtype: np.dtype[Any]) -> int:
-    """As many as fill 64 registers. AMD's shared memory holds fewer tiles, so each needs more threads."""
-    return (256 if vendor == "cuda" else 128) // complex_dtype(dtype).itemsize
-
-
-@functools.lru_cache(maxsize=256)
-def design(kind: Kind, lines: tuple[Line, ...], target: Target) -> Kernel | None:
-    """None if the generator has no kernel for these transforms."""
-    if not all(line.is_supported for line in lines):
-        return None
-    itemsize = complex_dtype(lines[0].dtype).itemsize
-    values = target.values or usual_values(target.vendor, lines[0].dtype)
-
-    def choose(line: Line, threads: int = 0) -> Tiling | None:
-        can_halve, room = line.mappings[1] == "kPlain", target.shared_bytes
-        return tiling.choose(
-            line.length, itemsize, values, room, across=line.across, can_halve=can_halve, threads=threads
-        )
-
-    leader = max(lines, key=lambda line: line.across)
-    if (first := choose(leader)) is None:
-        return None
-    threads = first.threads * first.lines
-    tilings = tuple(filter(None, (first if line is leader else choose(line, threads) for line in lines)))
-    if len(tilings) < len(lines):
-        return None
-    shared_bytes = max(each.shared_bytes(itemsize) for each in tilings)
-    most = max(each.values for each in tilings)
-    resident = tiling.resident_blocks(threads, tiling.registers(most, itemsize), shared_bytes, target.shared_bytes)
-    return Kernel(kind, lines, tilings, threads, shared_bytes, resident * (target.vendor == "cuda"))
 
 
 def _roots(numerators: Any, denominator: int) -> NDArray[np.complex128]:
@@ -162,21 +56,32 @@ def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, sta
         first, fourier, last = tables.detour(transform, line.norm, real=False)
         before, after, inverse = _terms(first, dtype), _terms(last, dtype), fourier.inverse
         terms = [1 + bool((table.sources[:, 1] >= 0).any()) for table in (first, last)]
-    elif line.is_halved:
-        roots = -1j * _roots(np.arange(line.length + 1), transform.length)
+    elif "kHalf" in (load, store):
+        roots = -1j * _roots(np.arange(line.whole + 1), transform.length)
         before, after = (roots.conj().astype(dtype), after) if inverse else (before, roots.astype(dtype))
+    parts = line.whole // line.length
+    if load == "kBetween":
+        roots = _roots(np.outer(np.arange(line.length), np.arange(parts)).ravel(), line.whole)
+        before = (roots.conj() if inverse else roots).astype(dtype)
+    if store == "kBetween":
+        after = after[:0]
+    points = transform.support // (1 + line.is_halved)
     if transform.kind == "rfft":
         dropped = range(dropped.start, transform.length + 1)
     twiddles = _twiddles(tile.radices).astype(dtype)
 
     numbers = {
         "kLength": line.length,
+        "kWhole": line.whole,
+        "kParts": parts,
+        "kSupport": points,
         "kStages": len(tile.radices),
         "kThreads": tile.threads,
         "kLines": tile.lines,
         "kValues": tile.values,
         "kSlots": tile.slots,
-        "kResults": transform.length if transform.inverse else transform.compact,
+        "kSources": transform.compact if transform.inverse else points,
+        "kResults": points if transform.inverse else transform.compact,
         "kDropFrom": dropped.start,
         "kDropTo": dropped.stop,
         "kShift": transform.wide - transform.compact,
@@ -188,6 +93,8 @@ def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, sta
     }
     flags = {
         "kAcross": line.across,
+        "kStrided": line.is_strided,
+        "kTurns": line.turns,
         "kInHalves": tile.in_halves,
         "kHasIdleThreads": has_idle_threads,
         "kInverseFft": inverse,
@@ -196,7 +103,8 @@ def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, sta
     spans = list(itertools.accumulate(tile.radices[:-1], operator.mul, initial=1))
     every, gaps = zip(*tile.gaps, strict=True)
     source, result = (
-        "Real" if side.kind == "f" and not line.is_halved else "Complex" for side in (line.dtype, line.result_dtype)
+        element_type(side.kind == "f" and not line.is_halved, is_wired)
+        for side, is_wired in zip(line.stored, line.wired, strict=True)
     )
     members = [
         f"typedef {source} Source",
@@ -209,6 +117,11 @@ def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, sta
     ]
     text = f"struct Line{number} {{\n" + "".join(f"  {member};\n" for member in members) + "};\n"
     return text, np.concatenate([twiddles, before, after])
+
+
+def element_type(is_real: bool, is_wired: bool) -> str:
+    """Its name in butterflies.h."""
+    return ("Wire" if is_wired else "") + ("Real" if is_real else "Complex")
 
 
 def _braces(items: Any) -> str:
@@ -253,7 +166,9 @@ def generate(kernel: Kernel) -> tuple[str, NDArray[Any]]:
     """The source, and the array to pass as `constants`."""
     idle = [tile.threads * tile.lines < kernel.threads for tile in kernel.tilings]
     text, constants = preamble(kernel.dtype, list(zip(kernel.lines, kernel.tilings, idle, strict=True)))
-    bounds = f"{kernel.threads}, {kernel.resident}" if kernel.resident else kernel.threads
+    bounds = f"{kernel.threads}, {kernel.resident}" if kernel.vendor == "cuda" else kernel.threads
+    text += "constexpr unsigned kSourcePieces = {}, kResultPieces = {};\n".format(*kernel.pieces)
+    text += f"constexpr bool kOneQueue = {str(kernel.vendor == 'hip').lower()};\n"
     lines = ", ".join(f"Line{number}" for number in range(len(kernel.lines)))
     text += f"#define ENTRY {ENTRY}\n#define BOUNDS {bounds}\n#define BODY {kernel.kind}<{lines}>\n"
     return text + _template("kernels.h") + _template("entry.h"), constants

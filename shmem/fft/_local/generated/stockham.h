@@ -4,17 +4,34 @@
 
 extern __shared__ Complex tile[];
 
+// Tells the compiler a bound, from which it often knows the piece or the mode that an index belongs to.
+template <unsigned kBound>
+DEVICE unsigned below(unsigned number) {
+#if defined(__CUDA_ARCH__) || defined(__AMDGCN__)
+  __builtin_assume(number < kBound);
+#endif
+  return number;
+}
+
 // A thread's line of the tile, and its number among that line's threads.
 // Neighbouring threads take neighbouring addresses: lines that lie side by side, or the elements of one line.
 template <class Line>
 struct Worker {
-  int line, number, start = 0;
+  unsigned line, number, start = 0;
+  unsigned part = 0;  // which of a split line's parts its line is
 
-  DEVICE explicit Worker(unsigned thread = threadIdx.x) {
-    line = Line::kAcross ? thread % Line::kLines : thread / Line::kThreads;
-    number = Line::kAcross ? thread / Line::kLines : thread % Line::kThreads;
+  DEVICE explicit Worker(unsigned thread = threadIdx.x, bool across = Line::kAcross) {
+    if (!Line::kHasIdleThreads) thread = below<Line::kLines * Line::kThreads>(thread);
+    line = across ? thread % Line::kLines : thread / Line::kThreads;
+    number = across ? thread / Line::kLines : thread % Line::kThreads;
     if (Line::kHasIdleThreads && thread >= Line::kLines * Line::kThreads) line = 0, number = 1 << 20;
   }
+
+  // The worker that this thread is in the last stage. A line that turns is read across and written along.
+  DEVICE Worker at_end() const { return Line::kTurns ? Worker(threadIdx.x, false) : *this; }
+
+  // The index in the whole line of its element i. The parts interleave.
+  DEVICE unsigned whole(unsigned i) const { return Line::kParts > 1 ? i * Line::kParts + below<Line::kParts>(part) : i; }
 
   // The same thread in a further tile, which lies behind this one in shared memory.
   DEVICE Worker beyond(int tiles) const {
@@ -28,7 +45,7 @@ struct Worker {
   DEVICE int slot(unsigned i) const {
     constexpr unsigned kEvery = Line::kGapEvery[kStage], kGap = Line::kGaps[kStage];
     if constexpr (kGap > 0) i += i / kEvery * kGap;
-    return start + (Line::kAcross ? i * Line::kLines + line : line * Line::kSlots + i);
+    return start + (Line::kAcross && !Line::kTurns ? i * Line::kLines + line : line * Line::kSlots + i);
   }
 
   // Calls visit(index) for one of its share of so many indices, if it has that one.
@@ -110,10 +127,11 @@ DEVICE void run_stages(const Worker<Line>& worker, Complex* v, const Complex* tw
   using This = Stage<Line, kStage>;
   This::template compute<kFields>(worker, v, twiddles);
   if constexpr (kStage + 1 < Line::kStages) {
+    const Worker<Line> next = kStage + 2 == Line::kStages ? worker.at_end() : worker;
     const auto pass = [&](auto write, auto read) {
       This::outputs(worker, in_each_field<kFields, kStage>(worker, v, write));
       __syncthreads();
-      Stage<Line, kStage + 1>::inputs(worker, in_each_field<kFields, kStage>(worker, v, read));
+      Stage<Line, kStage + 1>::inputs(next, in_each_field<kFields, kStage>(next, v, read));
     };
     if (kBusy) __syncthreads();
     if constexpr (Line::kInHalves) {  // real parts, then imaginary ones, in half the memory
@@ -124,6 +142,6 @@ DEVICE void run_stages(const Worker<Line>& worker, Complex* v, const Complex* tw
     } else {
       pass([](Complex& z, int at) { tile[at] = z; }, [](Complex& z, int at) { z = tile[at]; });
     }
-    run_stages<Line, true, kFields, kStage + 1>(worker, v, twiddles);
+    run_stages<Line, true, kFields, kStage + 1>(next, v, twiddles);
   }
 }

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_LENGTH = 4096
 LINE_BYTES = 128
 """A cache line, which a tile of strided lines should span."""
 
-_PRIMES = (2, 3, 5, 7)
+_PRIMES = (2, 3, 5, 7, 11, 13)
 MAX_THREADS = 1024
 _USUAL_THREADS = 256
 _FEWEST_VALUES = 8  # of a thread
@@ -32,6 +31,8 @@ class Tiling(NamedTuple):
     """For the results of each stage in shared memory: after how many slots some stay unused, and how many do."""
     in_halves: bool
     """Real and imaginary parts pass through shared memory in turn."""
+    turns: bool = False
+    """The lines are read across and written along."""
 
     @property
     def values(self) -> int:
@@ -43,7 +44,7 @@ class Tiling(NamedTuple):
     def slots(self) -> int:
         """Of each line in shared memory."""
         length = math.prod(self.radices)
-        return length + max(length // every * gap for every, gap in self.gaps)
+        return length + max(length // every * gap for every, gap in self.gaps) | self.turns
 
     def shared_bytes(self, itemsize: int) -> int:
         return self.lines * self.slots * itemsize // (1 + self.in_halves)
@@ -110,9 +111,10 @@ def _threads_of_line(
         excess = max(per_line * width - (threads or _USUAL_THREADS), 0) if width > 1 else 0
         return not reads_sectors, len(radices), excess, -per_line
 
-    values = max(values, _FEWEST_VALUES)
+    fewest = max(_FEWEST_VALUES, *(prime for prime in _PRIMES if length % prime == 0))
+    values = max(values, fewest)
     most = max(values, 20 if itemsize == 8 else 12)
-    for counts in range(_FEWEST_VALUES, values + 1), range(values + 1, most + 1):
+    for counts in range(fewest, values + 1), range(values + 1, most + 1):
         choices = (_stages(length, count) for count in counts)
         if fitting := [choice for choice in choices if choice[1] * width <= (threads or MAX_THREADS)]:
             return min(fitting, key=merit)
