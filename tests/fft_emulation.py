@@ -42,12 +42,11 @@ template <class... A> void launch(void (*kernel)(A...), Triple grid, Triple bloc
   InOrder{run, take<A>(*next++)...};
 }
 """
-VARIANTS = [(real, *parts) for real in "fd" for parts in itertools.product((1, 2), repeat=2)] + [("f", 4, 4)]
+VARIANTS = [(real, *parts) for real in "fd" for parts in itertools.product((1, 2), repeat=2)]
 
 
 def kernel_names(source_parts, result_parts):
-    gathers = ["gather_across", "gather_along", "gather_turning"] * (source_parts <= 2)
-    return gathers + ["make_hermitian"] * (source_parts == 2) + ["push_scaled"] * (source_parts == result_parts)
+    return ["gather_across", "gather_along", "gather_turning"] + ["make_hermitian"] * (source_parts == 2)
 
 
 @functools.cache
@@ -146,7 +145,7 @@ def emulate_gpu(monkeypatch, team, quirks, small_bytes=0):
         made = EmulatedRuntime(quirks) if on_host else runtime.Runtime(state.backend)
         if not on_host and quirks != runtime.Quirks():
             made.quirks = quirks
-        library = GpuLibrary(made, norm, recipe.pruned)
+        library = GpuLibrary(made, norm)
         library.small_bytes = small_bytes or 1
         return library
 

@@ -51,7 +51,7 @@ def make_library(state: TeamState, norm: str, recipe: Recipe) -> Library:
     if state.backend.cupy:
         runtime = Runtime(state.backend)
         generated = recipe.kernels and generator.Generator(runtime, norm, recipe.kernels, state.direct)
-        return GpuLibrary(runtime, norm, recipe.pruned, generated)
+        return GpuLibrary(runtime, norm, generated)
     from shmem.fft._local.host import HostLibrary  # SciPy is slow to load, and a GPU program does not need it
 
     return HostLibrary(norm)

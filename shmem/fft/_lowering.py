@@ -55,8 +55,6 @@ def lower(
         elif isinstance(step, Fence):
             program.exchange(Schedule(fences=True))
             areas[-1] = verdict
-        elif step.scale != 1:
-            add_actions(program, areas, library.push_scaled(_sends(step), step.src, step.scale))
         else:
             transpose = (
                 _schedule(step, via),
@@ -120,13 +118,9 @@ def _call_back(executor: _host.Executor, areas: Sequence[Span], action: Action, 
         given.failure = error
 
 
-def _sends(step: TransposeChunk) -> list[Parcel]:
-    return list(step.transposition.sends(step.axis, step.indices))
-
-
 def _schedule(step: TransposeChunk, via: str | None) -> Schedule:
     """Its receives count from the start of the destination's view, and its sends from that of the source's area."""
-    dst, src, sends = step.dst, step.src, _sends(step)
+    dst, src, sends = step.dst, step.src, list(step.transposition.sends(step.axis, step.indices))
     axes = memory_order(len(src.shape), step.order)
 
     def box(part: Parcel, view: View, offset: int) -> Box:

@@ -63,7 +63,7 @@ def random_plan(team, rng):
 def vary_the_steps(monkeypatch, rng):
     """Small arrays take the steps of large ones: chunks, slices, and little room."""
     choices = int(rng.choice([1, 2, 3, 20])), rng.choice([None, None, None, "staged"]), int(rng.integers(1, 3))
-    pruned, small_bytes, plain = bool(rng.integers(2)), int(rng.choice([1, 1, 1 << 20])), _implementation.make_library
+    small_bytes, plain = int(rng.choice([1, 1, 1 << 20])), _implementation.make_library
 
     def make_library(*arguments):
         library = plain(*arguments)
@@ -72,15 +72,8 @@ def vary_the_steps(monkeypatch, rng):
 
     def recipe(state, problem, grid, kernels):
         chunks, via, landings = choices
-        return Recipe(
-            grid,
-            chunks,
-            via,
-            landings if via or state.distant else 1,
-            pruned and len(problem.shape) > 2 and not kernels,
-            kernels,
-            smallest_message=1,
-        )
+        landings = landings if via or state.distant else 1
+        return Recipe(grid, chunks, via, landings, kernels, smallest_message=1)
 
     monkeypatch.setattr(_tuning, "default_recipe", recipe)
     monkeypatch.setattr(_implementation, "make_library", make_library)

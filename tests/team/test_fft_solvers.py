@@ -47,9 +47,8 @@ def test_every_kind_and_norm(world, monkeypatch, kind, gpu_steps):
 
 
 @pytest.mark.parametrize(("dtype", "batch"), [("f4", ()), ("c16", (2,))])
-def test_a_pruned_plan_of_several_tiles(world, monkeypatch, dtype, batch):
+def test_gathers_of_several_tiles(world, monkeypatch, dtype, batch):
     emulate_gpu(monkeypatch, world, Quirks())
-    monkeypatch.setattr(_tuning, "default_recipe", lambda _, __, grid, ___: Recipe(grid, 1, pruned=True))
     with Plan(world, (6, 54, 102), dtype, modes=(4, 36, 68)) as plan:
         check(plan, rounds=1, batch=batch)
         check_convolve(plan, batch=batch)

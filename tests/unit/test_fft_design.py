@@ -12,6 +12,7 @@ from shmem.fft._local.generated.generator import Choices, Generator
 from shmem.fft._local.gpu import GpuLibrary
 from shmem.fft._local.host import HostLibrary
 from shmem.fft._local.runtime import ROCM_QUIRKS, Quirks
+from shmem.fft._local.vendor.gather import Gather
 from shmem.fft._planning import stages
 from shmem.fft._planning.design import design_of
 from shmem.fft._planning.passes import Local
@@ -91,7 +92,7 @@ def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=Fals
     quirks = ROCM_QUIRKS if library == "rocfft" else Quirks()
     runtime, size = EmulatedRuntime(quirks), math.prod(grid)
     generator = Generator(runtime, "backward", Choices(227 << 10), range(size)) if library == "generated" else None
-    made = HostLibrary("backward") if on_host else GpuLibrary(runtime, "backward", False, generator)
+    made = HostLibrary("backward") if on_host else GpuLibrary(runtime, "backward", generator)
     cliques = np.arange(size) // (4 if uses_mpi else size) if generator else None
     setting = Setting(rank, math.prod(grid), uses_mpi, on_host and not uses_mpi, not on_host and not uses_mpi, cliques)
     recipe, path = Recipe(grid, chunks if uses_mpi else 64 if on_host else 1), stages.stages(case, grid)
@@ -160,8 +161,8 @@ def test_a_pencil_among_many_ranks_talks_to_its_row_and_column_in_large_messages
         assert min(8 * math.prod(part.shape) for parts in transfers(design) for part in parts) >= 32 << 10
 
 
-@pytest.mark.parametrize("dtype", ["f4", "c8"])
-def test_backward_on_a_node_makes_no_more_passes_than_forward(dtype):
-    forward, backward = designs(problem((512,) * 3, dtype), (4, 1, 1), "cufft")
-    touched = [sum(s.dst.form.nbytes for _, s in d.steps if isinstance(s, Local)) for d in (forward, backward)]
-    assert np.isclose(*touched, rtol=0.01)
+@pytest.mark.parametrize(("kinds", "own_passes"), [(None, 1), (("fft", "fft", "dct2"), 0)])
+def test_the_norm_has_a_pass_of_its_own_only_if_no_other_takes_it_for_free(kinds, own_passes):
+    found = designs(problem((512,) * 3, kinds=kinds), (4, 1, 1), "cufft")
+    gathers = [[s for _, s in d.steps if isinstance(s, Local) and isinstance(s.work, Gather)] for d in found]
+    assert [sum(step.dst == step.src for step in steps) for steps in gathers] == [0, own_passes]

@@ -21,25 +21,19 @@ from shmem.fft._local.vendor.gather import Gather
 from shmem.fft._planning.passes import Library, Pass
 from shmem.fft._planning.problem import Transform, complex_dtype, real_dtype
 from shmem.fft._planning.stages import Stage
-from shmem.fft._planning.transposes import Parcel
-from shmem.fft._planning.views import Action, View
 
 _sound: set[tuple[int, Kernel]] = set()
 """The kernels that have passed their check, with their device."""
 
 
 class GpuLibrary(Library):
-    """In the library the last two or three axes share a plan, which is fast but transforms dropped modes too.
-
-    With `pruned`, which needs three axes or more, the last axis is truncated first. That pass also turns the last
-    axis but one innermost, where its transform is up to three times as fast. The first axis's truncation turns it back.
-    """
+    """In the library the last two or three axes share a plan, which is fast but transforms dropped modes too."""
 
     small_bytes = 4 << 20
     slice_bytes = 1 << 40
 
-    def __init__(self, runtime: Runtime, norm: str, pruned: bool, generator: Generator | None = None) -> None:
-        self.runtime, self._norm, self._pruned, self.generator = runtime, norm, pruned, generator
+    def __init__(self, runtime: Runtime, norm: str, generator: Generator | None = None) -> None:
+        self.runtime, self._norm, self.generator = runtime, norm, generator
         self._vendor_library = "hipFFT" if runtime.vendor == "hip" else "cuFFT"
         self.label = self._vendor_library + " or generated kernels" * bool(generator)
         self._plans: weakref.WeakValueDictionary[Batch, LibraryPlan] = weakref.WeakValueDictionary()
@@ -61,7 +55,7 @@ class GpuLibrary(Library):
                 raise
             except Exception as error:  # CuPy's classes for the compiler's and the driver's errors have no other base
                 return f"the kernel for {work.kernel} cannot be loaded: {str(error)[:1000]}"
-        reference = GpuLibrary(self.runtime, self._norm, pruned=False)
+        reference = GpuLibrary(self.runtime, self._norm)
         for work in new:
             if difference := check.difference(self.runtime, work, reference):
                 return f"the kernel for {work.kernel} {difference}"
@@ -84,9 +78,6 @@ class GpuLibrary(Library):
 
     def clear(self, axis: int, indices: range) -> Pass:
         return Gather(self.runtime, tables.zeros(indices), axis)
-
-    def push_scaled(self, parts: Sequence[Parcel], src: View, scale: float) -> list[Action]:
-        return gather.push_scaled(self.runtime, parts, src, scale)
 
     def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
         """The library takes what lies between the generator's transforms."""
@@ -126,17 +117,13 @@ class GpuLibrary(Library):
         return (
             (outer.axis, outer.kind, outer.inverse) == (inner.axis - 1, "fft", inner.inverse)
             and (inner.kind == "fft" or (inner.kind == "rfft" and not self.runtime.quirks.real_plans_in_one_axis))
-            and not self._pruned
             and min(outer.length, inner.length) > 1
         )
 
     def _fourier(self, transforms: Sequence[Transform]) -> list[Pass]:
         if all(transform.kind == "fft" and transform.length == 1 for transform in transforms):
             return []
-        work = Fourier(transforms, self.runtime.quirks, self._plan_for, partial(gather.make_hermitian, self.runtime))
-        if self._pruned and work.axes in ((-3,), (-2,)):
-            work.order = (-3, -1)
-        return [work]
+        return [Fourier(transforms, self.runtime.quirks, self._plan_for, partial(gather.make_hermitian, self.runtime))]
 
     def _plan_for(self, batch: Batch) -> LibraryPlan:
         return self._plans.get(batch) or self._plans.setdefault(batch, self.runtime.plan(batch))

@@ -31,7 +31,7 @@ class Design(NamedTuple):
 
 
 def design_of(task: Task) -> Design:
-    works = with_norm(task, [stage_work(task, number) for number in range(len(task.stages))])
+    works, scale = with_norm(task, [stage_work(task, number) for number in range(len(task.stages))])
     handovers = plan_handovers(task, works)
     chunks = [plan_chunks(task, works[n], works[n + 1], handover) for n, handover in enumerate(handovers)]
     places = place(task, works, handovers, chunks)
@@ -45,6 +45,8 @@ def design_of(task: Task) -> Design:
         else:
             steps += ((n, step) for step in _handed_over(task, works[n], handover, places[n]))
     steps += ((len(handovers), step) for step in _last(task, works[-1], handovers, places[-1]))
+    if scale != 1 and (scaling := task.library.copy().scaled(scale)):
+        steps.append((len(handovers), Local(scaling, task.output, task.output, task.everything)))
     steps = [(n, step) for n, step in steps if not isinstance(step, Local) or all(step.dst.shape)]
 
     views = [view for _, s in steps if isinstance(s, Local | TransposeChunk) for view in (s.dst, s.src)]
@@ -83,7 +85,7 @@ def _exchanged(
     transposition = Transposition(task.setting.rank, task.batch, at.landing.dtype, handover.sender, handover.receiver)
     overlaps = task.setting.uses_mpi and count > 1
     order = () if handover.axis is None else handover.receiver.order
-    held: list[PlannedStep] = [Fence()] if work.scale != 1 else []  # a kernel that scales has no handshake of its own
+    held: list[PlannedStep] = []
     for number, (indices, result) in enumerate(zip(chunks.parts, at.results, strict=True)):
         if overlaps and chunks.rooms:
             yield Finish(chunks.rooms - 1)
@@ -105,14 +107,12 @@ def _exchanged(
         if task.setting.pushes and following.passes and 0 < number < count - 1:
             manner = "push"
         packed = packing is not None
-        held.append(TransposeChunk(transposition, axis, indices, at.landing, result, manner, work.scale, order, packed))
+        held.append(TransposeChunk(transposition, axis, indices, at.landing, result, manner, order, packed))
         if number == count - 1 or not at.source.overlaps(at.landing):  # or it would land on what is not yet transformed
             yield from held
             held = []
     if overlaps:
         yield Finish(0)
-    if work.scale != 1:
-        yield Fence()
     for transform in following.wide_before:
         yield _clearing(task, at.landing, transform.axis, transform.dropped)
 
@@ -126,8 +126,6 @@ def _last(task: Task, work: Work, handovers: Sequence[Handover], at: Placement) 
         yield Fence()  # the next call may write the workspace before any handshake
     elif work.passes or at.source != task.output:
         yield from with_temporaries(task, work.passes, task.output, at.source, at)
-    if work.scale != 1 and (scaling := task.library.copy().scaled(work.scale)):
-        yield Local(scaling, task.output, task.output, task.everything)
 
 
 def _to_peers(task: Task, block: View, axis: int | None, mine: Storage, theirs: Storage) -> routing.Routing:

@@ -31,8 +31,6 @@ class Work(NamedTuple):
     passes: tuple[Pass, ...]
     wide_before: tuple[Transform, ...]
     wide_after: tuple[Transform, ...]
-    scale: float = 1.0
-    """A factor that the transpose after it applies. The last stage takes a further pass for it."""
 
     @property
     def in_place(self) -> bool:
@@ -64,20 +62,15 @@ def stage_work(task: Task, number: int) -> Work:
     return Work(number, stage, tuple(passes), tuple(before), tuple(after))
 
 
-def with_norm(task: Task, works: Sequence[Work]) -> Sequence[Work]:
-    """Gives the norm's factor to the first pass that takes it for free, or else to a transpose or the last stage."""
+def with_norm(task: Task, works: Sequence[Work]) -> tuple[Sequence[Work], float]:
+    """Gives the norm's factor to the first pass that takes it for free. Also returns the factor that is left."""
     scale = task.library.missing_scale([transform for stage in task.stages for transform in stage.transforms])
-    if scale == 1:
-        return works
-    for work in works:
+    for work in works if scale != 1 else ():
         for index, plain in enumerate(work.passes):
             if scaled := plain.scaled(scale):
                 passes = (*work.passes[:index], scaled, *work.passes[index + 1 :])
-                return [each._replace(passes=passes) if each is work else each for each in works]
-    taker = works[-1]
-    if task.setting.queues and task.setting.size > 1 and task.block_bytes > task.library.small_bytes:
-        taker = next((work for work, following in itertools.pairwise(works) if following.passes), taker)
-    return [each._replace(scale=scale) if each is taker else each for each in works]
+                return [each._replace(passes=passes) if each is work else each for each in works], 1.0
+    return works, scale
 
 
 def plan_handovers(task: Task, works: Sequence[Work]) -> list[Handover]:

@@ -15,7 +15,6 @@ import numpy as np
 from shmem.fft._planning.problem import Form, Transform
 from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.stages import Stage
-from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import INPUT, Action, Order, View, aligned, axis_to_cut, dense, equal_parts
 
 Where = tuple[slice, ...]
@@ -107,10 +106,6 @@ class Library(abc.ABC):
 
     def clear(self, axis: int, indices: range) -> Pass:
         """Sets these indices to zero, in place. Needed only if passes resize."""
-        raise NotImplementedError
-
-    def push_scaled(self, parts: Sequence[Parcel], src: View, scale: float) -> list[Action]:
-        """Stores the parts of `src`, scaled, into the peers' workspaces. Needed only if a scale is missing."""
         raise NotImplementedError
 
     def padding(self, length: int, itemsize: int) -> int:

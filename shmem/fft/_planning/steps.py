@@ -28,8 +28,6 @@ class Recipe(NamedTuple):
     """An MPI route for the transposes, in place of the team's routes."""
     landings: int = 1
     """With 2, a transpose lands beside the one before it, so that the stage between them can overlap it too."""
-    pruned: bool = False
-    """For slabs on a GPU: whether the last axis is truncated before the next one is transformed."""
     kernels: Choices | None = None
     """None leaves all transforms to the FFT library."""
     smallest_message: int = 32 << 10
@@ -37,7 +35,7 @@ class Recipe(NamedTuple):
 
     def __str__(self) -> str:
         chunks = f"{self.chunks} chunks" if self.chunks > 1 else "1 chunk"
-        options = "2 landings" if self.landings == 2 else None, "pruned" if self.pruned else None, self.kernels
+        options = "2 landings" if self.landings == 2 else None, self.kernels
         return ", ".join([name_cut(self.grid), chunks, f"{self.via or 'team'} route", *map(str, filter(None, options))])
 
 
@@ -98,7 +96,6 @@ class TransposeChunk(NamedTuple):
     src: View
     manner: Literal["exchange", "begin", "push"]
     """It is waited for at once, or by a later `Finish`, or stored into the peers with no handshake."""
-    scale: float
     order: Order
     """The order of the axes in which a box's elements travel."""
     packed: bool
