@@ -23,8 +23,12 @@ def processor_name() -> str:
 
 def cores_near(bus: str) -> frozenset[int]:
     """The cores in the NUMA domain of the device with this PCI address, or none if Linux does not say."""
+    folder = Path(PCI_FOLDER, bus.lower())
+    if not folder.exists():
+        # A partitioned MI300 reports each partition as a PCI function, but Linux knows only function 0.
+        folder = Path(PCI_FOLDER, re.sub(r"\.\w$", ".0", bus.lower()))
     try:
-        text = Path(PCI_FOLDER, bus.lower(), "local_cpulist").read_text()  # such as 48-63,112-127
+        text = (folder / "local_cpulist").read_text()  # such as 48-63,112-127
     except OSError:
         return frozenset()
     runs = re.findall(r"(\d+)(?:-(\d+))?", text)

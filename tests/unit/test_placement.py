@@ -48,6 +48,14 @@ def test_cores_in_order_get_the_gpus_of_the_guide(frontier):
     assert frontier([[64 + 49]]) == [0]
 
 
+def test_the_partitions_of_a_gpu_lie_where_its_function_0_does(frontier, tmp_path):
+    partitions = [f"{bus[:-1]}{function}" for bus in (BUSES[0], BUSES[4]) for function in range(3)]
+    assert frontier([[1], [2], [3], [49], [50]], visible=lambda rank: partitions) == [3, 4, 5, 0, 1]
+    (tmp_path / "0000:c1:00.1").mkdir()
+    (tmp_path / "0000:c1:00.1" / "local_cpulist").write_text("7\n")
+    assert machine.cores_near("0000:C1:00.1") == {7}  # a function that Linux knows speaks for itself
+
+
 def test_two_ranks_to_a_gpu(frontier):
     chosen = frontier([[4 * rank + 1] for rank in range(16)])
     assert sorted(chosen) == sorted(2 * list(range(8)))
