@@ -12,45 +12,55 @@ from shmem.fft._local.generated.launches import GeneratedPass, Pace
 from shmem.fft._local.runtime import Runtime
 from shmem.fft._planning import routing
 from shmem.fft._planning.passes import Library, Pass, chain
-from shmem.fft._planning.problem import Form
+from shmem.fft._planning.problem import Form, transformed
+from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.transposes import Parcel
 from shmem.fft._planning.views import INPUT, OUTPUT, WORKSPACE, Memory, dense
 
 _LINES = 19  # more than a tile of strided ones, and no multiple of it
 _LAG = 1  # the shortest, at which blocks wait for each other most
 _PLANES = 4 * _LAG  # twice the ring, so that every slot is used again
+_WIDTH = 3  # lines of a slice, which likewise makes twice as many slices as slots
 _TOLERANCE = 64  # in units of the precision's epsilon, where rounding gives about 2
 
 
 def difference(runtime: Runtime, work: GeneratedPass, library: Library) -> str | None:
-    """What is wrong, if anything. `library` has no generator."""
+    """What is wrong with the pass's kernel, if anything. `library` has no generator."""
     kernel, first = work.kernel, work.kernel.lines[0]
     shape = [1] * -min(work.axes)
-    for line in reversed(kernel.lines):
-        transform = line.transform
-        shape[transform.axis] = transform.compact if transform.inverse else transform.length
+    for transform in work.transforms:
+        shape[transform.axis] = transform.compact if transform.inverse else transform.support
     if kernel.kind == "two_axes":
-        work, shape = work.paced(Pace(_LAG)), [_PLANES, *shape]
+        shape = [_PLANES, *shape]
     else:
-        shape = [*shape[:-1], _LINES] if first.across else [_LINES, *shape]
-    form, rng = Form(tuple(shape), first.dtype), np.random.default_rng(0)
-    values = _noise(rng, form)
+        shape = [*shape[:-1], _LINES] if first.is_strided else [_LINES, *shape]
+    source = Form(tuple(shape), first.stored[0])
+    result, values = work.result(source), _noise(np.random.default_rng(0), source)
+    precise = transformed(Form(source.shape, first.dtype), work.transforms)
+    passes = library.passes(work.transforms, first.dtype)
+    expected = _run(runtime, library, passes, values.astype(first.dtype), precise).reshape(precise.shape)
 
-    def result_of(passes: Sequence[Pass]) -> Any:
-        return _run(runtime, library, passes, values, work.result(form))
-
-    expected = result_of(library.passes([line.transform for line in kernel.lines], first.dtype))
-    variants: list[Pass] = [work]
-    if work.store_axis is not None:
-        whole = dense(OUTPUT, 0, work.result(form))
-        corner = (0,) * len(shape)
-        packing = routing.to_send_buffer([Parcel(0, whole.shape, corner)], work.store_axis, whole, (), corner)
-        variants.append(work.routed(stores=packing))
-    for variant in variants:
-        error = math.sqrt((abs(result_of([variant]) - expected) ** 2).sum() / (abs(expected) ** 2).sum())
-        if not error <= _TOLERANCE * np.finfo(first.dtype).eps:
+    loads, values = _in_pieces(values, work.axes[0], kernel.pieces[0])
+    stores, expected = _in_pieces(expected.astype(result.dtype), work.axes[-1], kernel.pieces[1])
+    for lag in {"one_axis": [0], "two_axes": [_LAG], "split": [0, _LAG]}[kernel.kind]:
+        found = _run(runtime, library, [work.routed(loads, stores).paced(Pace(lag, _WIDTH))], values, result)
+        error = math.sqrt((abs(found - expected.ravel()) ** 2).sum() / (abs(expected) ** 2).sum())
+        if not error <= _TOLERANCE * np.finfo(result.dtype).eps:
             return f"differs from the FFT library by {error:.1e} of the result"
     return None
+
+
+def _in_pieces(array: Any, axis: int, count: int) -> tuple[Routing | None, Any]:
+    """The array cut along an axis, with one piece behind the other as in a send buffer."""
+    if not count:
+        return None, array
+    parts, parcels, corner = np.array_split(array, count, axis), [], [0] * array.ndim
+    for part in parts:
+        parcels.append(Parcel(0, part.shape, tuple(corner)))
+        corner[axis] += part.shape[axis]
+    buffer = dense(OUTPUT, 0, Form(array.shape, array.dtype))
+    packed = np.concatenate([part.ravel() for part in parts]).reshape(array.shape)
+    return routing.to_send_buffer(parcels, axis, buffer, (), (0,) * array.ndim), packed
 
 
 def _noise(rng: np.random.Generator, form: Form) -> Any:

@@ -27,6 +27,8 @@ class Choices(NamedTuple):
 
     shared_bytes: int
     """The most that a block can have on every rank."""
+    cache_bytes: int = 0
+    """Of the smallest L2 cache."""
     values: int = 0
     """As in `Target`."""
     two_axes: bool = True
