@@ -327,7 +327,8 @@ def _fold(halo: Halo, x: torch.Tensor) -> torch.Tensor:
 # Transforms
 #
 # The adjoint of a plan's forward transform F is P B S, where B is the backward transform, and P and S are real diagonal
-# matrices on the physical and the spectral side. That of B is then S⁻¹ F P⁻¹. Truncation commutes with S.
+# matrices on the physical and the spectral side. That of B is then S⁻¹ F P⁻¹. Truncation commutes with S,
+# and padding with P: the adjoint of padding is cropping, which B does. Rounding on the wire counts as the identity.
 
 _HALVED_POINTS = {"dct1": (0, -1), "dct3": (0,), "dst3": (-1,)}
 """Where P differs from 1: the points on a wall, which a mirrored field has only once."""
@@ -381,7 +382,7 @@ def _diagonal_lines(plan: Plan) -> tuple[list[Any], list[Any]]:
     """P and S, without the lines that are all 1 on this rank."""
     gain, physical = 1.0, []
     for axis, kind in zip(plan.axes, plan.kinds, strict=True) if plan.norm != "ortho" else ():
-        n = plan.input.global_shape[axis]
+        n = plan.shape[axis]
         period = n if kind == "fft" else 2 * (n + {"dct1": -1, "dst1": 1}.get(kind, 0))
         gain *= period if plan.norm == "backward" else 1 / period
         physical.append(_line(plan.input, axis, [end % n for end in _HALVED_POINTS.get(kind, ())], 0.5))

@@ -6,7 +6,6 @@ The kernels are compiled as plain C++. NumPy stands in for the FFT library, and 
 import ctypes
 import functools
 import hashlib
-import itertools
 import os
 import shutil
 import subprocess
@@ -42,23 +41,12 @@ template <class... A> void launch(void (*kernel)(A...), Triple grid, Triple bloc
   InOrder{run, take<A>(*next++)...};
 }
 """
-VARIANTS = [(real, *parts) for real in "fd" for parts in itertools.product((1, 2), repeat=2)]
-
-
-def kernel_names(source_parts, result_parts):
-    return ["gather_across", "gather_along", "gather_turning"] + ["make_hermitian"] * (source_parts == 2)
 
 
 @functools.cache
-def compiled_kernels():
-    text = PRELUDE
-    for real, *parts in VARIANTS:
-        space = f"{real}{parts[0]}{parts[1]}"
-        source = runtime.source_text(np.dtype(real), *parts).replace('extern "C"', "")
-        text += f"namespace {space} {{\n{source}}}\n#undef REAL\n#undef SOURCE_PARTS\n#undef RESULT_PARTS\n"
-        for name in kernel_names(*parts):
-            text += f'extern "C" void {name}_{space}(int m, int n, int x, int y, const Word* words) '
-            text += f"{{ launch({space}::{name}, {{m, n}}, {{x, y}}, words); }}\n"
+def compiled_kernel(source, name):
+    text = PRELUDE + source + 'extern "C" void run(int m, int n, int x, int y, const Word* words) '
+    text += f"{{ launch({name}, {{m, n}}, {{x, y}}, words); }}\n"
     digest = hashlib.sha256(text.encode()).hexdigest()[:16]
     path = Path(tempfile.gettempdir()) / f"shmem-fft-kernels-{os.getuid()}-{digest}.so"
     if not path.exists():
@@ -73,7 +61,7 @@ def compiled_kernels():
         ]
         subprocess.run([*command, "-xc++", "-", "-o", draft], input=text, text=True, check=True)
         draft.replace(path)
-    return ctypes.CDLL(str(path))
+    return ctypes.CDLL(str(path)).run
 
 
 class EmulatedPlan:
@@ -122,8 +110,8 @@ class EmulatedRuntime:
     def plan(self, batch):
         return EmulatedPlan(batch, self.quirks)
 
-    def kernel(self, name, real, source_parts, result_parts):
-        function = compiled_kernels()[f"{name}_{real.char}{source_parts}{result_parts}"]
+    def load(self, source, name):
+        function = compiled_kernel(source, name)
 
         def launch(grid, block, arguments, shared_bytes):
             assert 0 < block[0] * block[1] <= 256 and grid[0] > 0 and {*map(type, arguments)} <= {int, float}

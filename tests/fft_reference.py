@@ -15,7 +15,7 @@ def _halved(plan):
 def _axes(plan):
     """The halved one first: each as a negative axis, with its kind, its length, and for each stored mode its index in
     the full spectrum and whether it is kept."""
-    shape, found = plan.input.global_shape, []
+    shape, found = plan.shape, []
     for axis, kind, m in zip(plan.axes, plan.kinds, plan.modes, strict=True):
         n, k = shape[axis], np.arange(m)
         if kind == "fft":
@@ -46,7 +46,7 @@ def backward(plan, spectrum):
         full = np.zeros((*stored.shape[:-1], n // 2 + 1 if kind == "rfft" else n), stored.dtype)
         full[..., k[kept]] = stored[..., kept]
         spectrum = _scipy(kind, True, np.moveaxis(full, -1, axis), n, axis, plan.norm)
-    return spectrum
+    return spectrum[(..., *map(slice, plan.input.global_shape))]
 
 
 def block(whole, layout):
@@ -57,7 +57,7 @@ def assert_close(plan, found, whole, layout, size=0):
     """`size` is that of the values that rounding errors come from, if `whole` has none as large."""
     found = plan.team.device.to_host(found)
     assert found.shape == block(whole, layout).shape
-    tolerance = 40 * np.finfo(found.dtype).eps * max(np.abs(whole).max(initial=0), size)
+    tolerance = 40 * np.finfo(plan.wire).eps * max(np.abs(whole).max(initial=0), size)
     np.testing.assert_allclose(found, block(whole, layout), rtol=0, atol=tolerance)
 
 
@@ -80,7 +80,7 @@ def noise(shape, dtype, *origin):
 
 def _gain(plan, inverse):
     """About how much larger a result is than its source."""
-    points = np.prod([plan.input.global_shape[axis] for axis in plan.axes], dtype=float)
+    points = np.prod([plan.shape[axis] for axis in plan.axes], dtype=float)
     return 1.0 if plan.norm == "ortho" else points ** (-0.5 if inverse == (plan.norm == "backward") else 0.5)
 
 

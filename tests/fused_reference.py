@@ -157,7 +157,7 @@ class Checked:
 
     def __init__(self, plan, function, closed=(), precision=None, size=0):
         self.plan, self.function, self.closed, self.size = plan, function, list(closed), size
-        self.eps = float(np.finfo(precision or plan.input_dtype).eps)
+        self.eps = float(max(np.finfo(precision or plan.input_dtype).eps, np.finfo(plan.wire).eps))
         self.fused = plan.fuse(lambda *args, **kwargs: function(plan, *self.closed, *args, **kwargs))
 
     def __call__(self, *args, **kwargs):
@@ -314,7 +314,7 @@ class _SmallPlan:
 
 def _gains(plan):
     """About how much larger the result of a transform is than its source, by the source's layout."""
-    lengths = [plan.input.global_shape[axis] for axis in plan.axes]
+    lengths = [plan.shape[axis] for axis in plan.axes]
     root = math.sqrt(math.prod(n if kind == "fft" else 2 * n for n, kind in zip(lengths, plan.kinds, strict=True)))
     gain = {"backward": root, "ortho": 1.0, "forward": 1 / root}[plan.norm]
     return {GRID: gain, MODES: 1 / gain}

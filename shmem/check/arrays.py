@@ -82,7 +82,16 @@ def _both_ways(trial: Trial, plan: shmem.fft.Plan, u: Array, spectrum: Array, ba
         trial.expect(f"backward, {u.dtype}", found, (u if back is None else back)[mine], tolerance)
 
 
-def _fourier(trial: Trial, dtype: Any, shape: tuple[int, ...], batch: tuple[int, ...] = (), **options: Any) -> None:
+def _pencils(trial: Trial, shape: tuple[int, ...]) -> shmem.Layout:
+    """A plan that is left to fill in zeros takes slabs, but a layout spreads the ranks over both axes."""
+    return shmem.Layout(trial.world, shape, _PENCIL)
+
+
+def _fourier(
+    trial: Trial, dtype: Any, shape: tuple[int, ...], batch: tuple[int, ...] = (), pencils: bool = False, **options: Any
+) -> None:
+    if pencils:
+        options["grid"] = _pencils(trial, shape)
     u = field_of((*batch, *shape), dtype)
     axes = [axis - len(shape) for axis in options.get("axes", range(len(shape)))]
     transform = scipy.fft.fftn if u.dtype.kind == "c" else scipy.fft.rfftn
@@ -103,7 +112,7 @@ def dealiased(trial: Trial) -> None:
     full, where = scipy.fft.rfftn(u), np.ix_(*kept)
     spectrum, filtered = np.zeros((*modes[:2], modes[2] // 2 + 1), complex), np.zeros_like(full)
     spectrum[where] = filtered[where] = full[where]
-    with shmem.fft.Plan(trial.world, shape, np.float64, modes=modes, grid=_PENCIL) as plan:
+    with shmem.fft.Plan(trial.world, shape, np.float64, modes=modes, grid=_pencils(trial, shape)) as plan:
         _both_ways(trial, plan, u, spectrum, scipy.fft.irfftn(filtered, shape))
 
 
@@ -143,13 +152,13 @@ CHECKS: dict[str, Check] = {
     "save, load": files,
     "halos": halos,
     "FFT: complex slabs": _plan(np.complex64, grid=_SLAB),
-    "FFT: complex pencils": _plan(np.complex128, grid=_PENCIL, norm="ortho"),
+    "FFT: complex pencils": _plan(np.complex128, pencils=True, norm="ortho"),
     "FFT: real slabs": _plan(np.float64, grid=_SLAB, output_grid=_SLAB),
-    "FFT: real pencils, odd": _plan(np.float32, (17, 22, 15), grid=_PENCIL, batch=(3,)),
+    "FFT: real pencils, odd": _plan(np.float32, (17, 22, 15), pencils=True, batch=(3,)),
     "FFT: two axes, tuned": _plan(np.float64, axes=(0, 1), tune=True),
     "FFT: dealiased": dealiased,
     "FFT: cosines, sines": cosines_and_sines,
     "FFT: in place, convolve": in_place_and_convolve,
-    "large FFT: pencils": _plan(np.complex64, _LARGE, grid=_PENCIL),
+    "large FFT: pencils": _plan(np.complex64, _LARGE, pencils=True),
     "large FFT: convolve": functools.partial(in_place_and_convolve, shape=_LARGE),
 }

@@ -88,7 +88,7 @@ class Implementation:
     def __init__(self, team: Team, problem: Problem, recipe: Recipe, output: Cut | None) -> None:
         self.problem, self._state, self._output_cut = problem, _state_of(team), output
         self.path = stages.stages(problem, recipe.grid, output)
-        self.input = Layout._of(team, stages.blocks_of(recipe.grid, problem.shape))
+        self.input = Layout._of(team, stages.blocks_of(recipe.grid, problem.field.shape))
         self.output = Layout._of(team, stages.blocks_of(output or self.path[-1].cut, problem.spectrum.shape))
         self.ends = (self.input, problem.dtype), (self.output, problem.spectrum.dtype)
         self._ends = {Op.FORWARD: self.ends, Op.BACKWARD: self.ends[::-1]}

@@ -66,7 +66,7 @@ class Plan:
     team : Team
         The ranks that hold the array.
     shape : sequence of int
-        The shape of the whole input, with two or more axes.
+        The shape of the whole grid, with two or more axes. Without `support` it is the input's.
     dtype : dtype
         The input's: float32, float64, complex64 or complex128. A real one halves the last "fft" axis of `axes` to
         `n // 2 + 1`. Without such an axis the output is real too.
@@ -76,27 +76,37 @@ class Plan:
         The input's ranks per axis, where 0 means "choose", or its layout. By default slabs while the ranks fit the
         axis, then pencils. Only this and `output_grid` can split an axis that is not transformed.
     norm : {"backward", "ortho", "forward"}
-        As in `scipy.fft`. It scales by the lengths in `shape`, whatever `modes` is.
+        As in `scipy.fft`. It scales by the lengths in `shape`, whatever `modes` and `support` are.
     tune : bool
         Time the candidates on this machine, and keep the fastest. `report` shows them. An axis that is whole in
         `input` or `output` without tuning stays whole.
-    modes : sequence of int, optional
-        For each of `axes`, how many modes to keep. The output is then that of a plan of this size. `forward` drops
-        the other modes, and `backward` takes them as zero. If fewer than all are kept and their number is even, the
-        Nyquist mode counts as dropped. A cosine or sine axis keeps its first coefficients.
+    modes : sequence of int or None, optional
+        For each of `axes`, how many modes to keep, or None for all. The output is then that of a plan of this size.
+        `forward` drops the other modes, and `backward` takes them as zero. If fewer than all are kept and their number
+        is even, the Nyquist mode counts as dropped. A cosine or sine axis keeps its first coefficients.
     kinds : sequence of str, optional
         For each of `axes`: "fft" (the default), "dct1" to "dct4" or "dst1" to "dst4", as `scipy.fft` defines them.
     output_grid : sequence of int or Layout, optional
         Like `grid`, for the output. By default the output stays where the last transform leaves it, unless that
         splits an untransformed axis that is whole in the input.
+    support : sequence of int or None, optional
+        For each of `axes`, the input's length, or None for all of the axis. Beyond it the field is zero, and is never
+        stored, sent or transformed. `forward` is then NumPy's with `s=shape`, and `backward` returns the first points.
+        The output has the default layout of the plan without `support`.
+    wire : {None, "float32"}
+        With "float32", a double-precision plan rounds all that its transposes move to single precision, which halves
+        their bytes at a relative error near 3e-8 for each. It still computes in double precision. The largest value
+        must lie between 1e-37 * N and 1e38 / N, for a grid of N points. The plan's own precision has no effect.
 
     Attributes
     ----------
     input, output : Layout
         Which block of the array and of the spectrum each rank holds.
     input_dtype, output_dtype : numpy.dtype
-    team, axes, norm, modes, kinds
+    team, shape, axes, norm, modes, kinds, support
         As given, with the defaults filled in.
+    wire : numpy.dtype
+        The precision of the transposes: float32 or float64.
 
     Raises
     ------
@@ -118,6 +128,13 @@ class Plan:
     >>> with shmem.fft.Plan(world, (12, 12, 12), "float64", modes=(8, 8, 8), kinds=("dct2", "fft", "fft")) as plan:
     ...     plan.output.global_shape
     (8, 8, 5)
+
+    A field that is padded with zeros along two axes:
+
+    >>> with shmem.fft.Plan(world, (16, 12, 10), "float64", support=(8, 6, None)) as plan:
+    ...     spectrum = plan.forward(world.device.xp.asarray(whole[plan.input.slices]))
+    ...     np.allclose(plan.output.gather(spectrum), np.fft.rfftn(whole, plan.shape, plan.axes))
+    True
     """
 
     def __init__(
@@ -130,16 +147,18 @@ class Plan:
         grid: Sequence[int] | Layout | None = None,
         norm: str = "backward",
         tune: bool = False,
-        modes: Sequence[int] | None = None,
+        modes: Sequence[int | None] | None = None,
         kinds: Sequence[str] | None = None,
         output_grid: Sequence[int] | Layout | None = None,
+        support: Sequence[int | None] | None = None,
+        wire: Any = None,
     ) -> None:
         self.team, self._state = team, _state_of(team)
         self._implementation: Implementation | None = None
 
         def check(call: Call) -> Steps[_Checked]:
-            problem = as_problem(shape, dtype, axes, norm, modes, kinds)
-            first = _as_cut(grid, "grid", team, problem.shape)
+            problem = as_problem(shape, dtype, axes, norm, modes, kinds, support, wire)
+            first = _as_cut(grid, "grid", team, problem.field.shape)
             last = _as_cut(output_grid, "output_grid", team, problem.spectrum.shape)
             cut = "grid open" if tune and not first else stages.name_cut(first or stages.grids(problem, team.size)[0])
             output = f", output {stages.name_cut(last)}" if last else ""
@@ -174,10 +193,13 @@ class Plan:
         self.output: Layout = output_grid if isinstance(output_grid, Layout) else implementation.output
         self.input_dtype: np.dtype[Any] = self._problem.dtype
         self.output_dtype: np.dtype[Any] = self._problem.spectrum.dtype
+        self.shape: tuple[int, ...] = self._problem.shape
         self.axes: tuple[int, ...] = self._problem.axes
         self.norm: str = self._problem.norm
         self.modes: tuple[int, ...] = self._problem.modes
         self.kinds: tuple[str, ...] = self._problem.kinds
+        self.support: tuple[int, ...] = self._problem.support
+        self.wire: np.dtype[Any] = np.dtype(np.float32) if self._problem.is_wired else real_dtype(self.input_dtype)
         self._kept_tables: dict[tuple[_Lines, np.dtype[Any]], list[Buffer]] = {}
         self._state.dependents.add(self)
 

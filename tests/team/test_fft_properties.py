@@ -48,12 +48,20 @@ def random_plan(team, rng):
     modes = [int(rng.integers(1, shape[axis] + 1)) if rng.random() < truncated else shape[axis] for axis in axes]
     kinds = [str(rng.choice(KINDS[1 + (shape[axis] < 2) :])) if rng.random() < mixed * 0.8 else "fft" for axis in axes]
 
+    padded, wire = rng.choice([0, 0, 0.5, 1]), rng.choice([None, "float32"])
+    support = [int(rng.integers(1, shape[axis] + 1)) if rng.random() < padded else None for axis in axes]
+
+    field = list(shape)
+    for axis, points in zip(axes, support, strict=True):
+        field[axis] = points or shape[axis]
     spectrum, periodic = list(shape), [axis for axis, kind in zip(axes, kinds, strict=True) if kind == "fft"]
     for axis, kept in zip(axes, modes, strict=True):
         spectrum[axis] = kept // 2 + 1 if dtype.kind == "f" and [axis] == periodic[-1:] else kept
-    grid, output_grid = random_cut(team, shape, rng), random_cut(team, spectrum, rng)
-    plan = Plan(team, shape, dtype, axes=axes, norm=norm, modes=modes, kinds=kinds, grid=grid, output_grid=output_grid)
-    assert plan.output.global_shape == tuple(spectrum)
+    grid, output_grid = random_cut(team, field, rng), random_cut(team, spectrum, rng)
+    options = {"axes": axes, "norm": norm, "modes": modes, "kinds": kinds, "support": support, "wire": wire}
+    plan = Plan(team, shape, dtype, grid=grid, output_grid=output_grid, **options)
+    assert (plan.input.global_shape, plan.output.global_shape) == (tuple(field), tuple(spectrum))
+    assert plan.wire == (wire or np.finfo(dtype).dtype)
     assert plan.output_dtype == (np.result_type(dtype, np.complex64) if periodic else dtype)
     for given, layout in (grid, plan.input), (output_grid, plan.output):
         assert given is None or given in (layout, layout.grid)

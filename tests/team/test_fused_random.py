@@ -27,9 +27,12 @@ def random_plan(team, rng):
     kinds = [str(rng.choice(COSINES_AND_SINES)) if rng.random() < mixed else "fft" for _ in axes]
     dtype, norm = str(rng.choice(["f4", "f8", "c8", "c16"])), str(rng.choice(["backward", "ortho", "forward"]))
 
-    spectral_shape = list(shape)
-    for axis, count in zip(axes, modes, strict=True):
-        spectral_shape[axis] = count
+    padded, wire = rng.choice([0, 0.7]), rng.choice([None, "float32"])
+    support = [int(rng.integers(1, shape[axis] + 1)) if rng.random() < padded else shape[axis] for axis in axes]
+
+    field_shape, spectral_shape = list(shape), list(shape)
+    for axis, points, count in zip(axes, support, modes, strict=True):
+        field_shape[axis], spectral_shape[axis] = points, count
     periodic = [axis for axis, kind in zip(axes, kinds, strict=True) if kind == "fft"]
     if periodic and dtype.startswith("f"):
         spectral_shape[periodic[-1]] = spectral_shape[periodic[-1]] // 2 + 1
@@ -39,8 +42,9 @@ def random_plan(team, rng):
             return None
         return uneven(team, lengths) if rng.random() < 0.3 else random_grid(rng, team.size, ndim)
 
-    grid, output_grid = cut(shape, 0.4), cut(spectral_shape, 0.7)
-    return Plan(team, shape, dtype, axes=axes, norm=norm, modes=modes, kinds=kinds, grid=grid, output_grid=output_grid)
+    grid, output_grid = cut(field_shape, 0.4), cut(spectral_shape, 0.7)
+    options = {"axes": axes, "norm": norm, "modes": modes, "kinds": kinds, "support": support, "wire": wire}
+    return Plan(team, shape, dtype, grid=grid, output_grid=output_grid, **options)
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + CASES))

@@ -98,10 +98,10 @@ def _slice(visit: Visit, library: Library, box: Box, dense_bytes: int) -> Iterat
             yield Copies(parts, to_pieces)
 
     def form_at(position: int, side: Side | None, *, after: bool) -> Form:
-        """Of the fields before or after a piece of work."""
+        """Of the fields before or after a piece of work, as they are stored."""
         work = visit.work[position]
         if isinstance(work, Leg):
-            return work.after if after else work.before
+            return work.after.stored(work.wired.result) if after else work.before.stored(work.wired.source)
         if after and position + 1 < len(visit.work):
             return form_at(position + 1, None, after=False)
         assert side is not None
@@ -125,7 +125,7 @@ def _slice(visit: Visit, library: Library, box: Box, dense_bytes: int) -> Iterat
         else:
             assert fields and result
             at_home, where = (result if work.inverse else fields).area == ROOM, (slice(None),) * len(fields.shape)
-            passes = library.fused_passes(work.transforms, work.before.dtype, at_home=at_home)
+            passes = library.fused_passes(work.transforms, work.before.dtype, work.wired, at_home=at_home)
             yield from chain(library, passes, result, fields, (), where, (ROOM, 2 * size), 1 << 62)
         fields = result
     if visit.result is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from shmem.fft._local.generated import source
 from shmem.fft._local.generated.source import Line, Target
 from shmem.fft._local.generated.tiling import LINE_BYTES
 from shmem.fft._planning import routing, stages
-from shmem.fft._planning.problem import RFFT, Form, Transform, transformed
+from shmem.fft._planning.problem import NOT_WIRED, RFFT, Form, Transform, Wired, transformed
 from shmem.fft._planning.stages import Stage
 from shmem.fft._planning.steps import Recipe
 from shmem.fft._planning.views import View, equal_parts
@@ -30,15 +31,17 @@ Side = View | list[Piece]
 
 
 class Leg(NamedTuple):
-    """A stage's transforms in one direction."""
+    """A stage's transforms in one direction. One with no transforms only converts to or from the wire's precision."""
 
     transforms: Sequence[Transform]
     before: Form
-    """Of all fields, which its first axis counts."""
+    """Of all fields, which its first axis counts. It has the precision of the arithmetic, as `after` has."""
+    wired: Wired = NOT_WIRED
+    """The ends at which the fields are stored in single precision. Only the ends of a visit can be."""
 
     @property
     def inverse(self) -> bool:
-        return self.transforms[0].inverse
+        return any(transform.inverse for transform in self.transforms)
 
     @property
     def after(self) -> Form:
@@ -90,7 +93,7 @@ class Way(NamedTuple):
 
 
 def _lines(stage: Stage, norm: str) -> list[Line]:
-    dtypes = itertools.accumulate(stage.transforms, lambda dtype, t: t.result_dtype(dtype), initial=stage.before.dtype)
+    dtypes = itertools.accumulate(stage.transforms, lambda dtype, t: t.result_dtype(dtype), initial=stage.dtype)
     return [Line(transform, dtype, norm) for transform, dtype in zip(stage.transforms, dtypes, strict=False)]
 
 
@@ -100,10 +103,13 @@ def _without_nyquist(path: Sequence[Stage]) -> Sequence[Stage]:
     is_whole = all(isinstance(stage.cut, tuple) and stage.cut[-1] == 1 for stage in path)
     if not (first and (first.kind, first.axis) == (RFFT, -1) and first.nyquist and is_whole and len(path) > 1):
         return path
-    form, shorter = path[0].before, []
+    shape, shorter = path[0].before.shape, []
     for stage in path:
         transforms = tuple(t._replace(modes=t.modes - 1) if t == first else t for t in stage.transforms)
-        shorter.append(Stage(stage.cut, transforms, form, form := transformed(form, transforms)))
+        before = stage.before._replace(shape=shape)
+        shape = transformed(before, transforms).shape
+        after = stage.after._replace(shape=shape)
+        shorter.append(dataclasses.replace(stage, transforms=transforms, before=before, after=after))
     return shorter
 
 
@@ -124,7 +130,11 @@ def way_of(
     def has_kernel(line: Line) -> bool:
         return bool(target and line.transform.axis not in library_axes and source.design("one_axis", (line,), target))
 
-    generated = [target is not None and all(map(has_kernel, _lines(stage, norm))) for stage in path]
+    def has_kernels(stage: Stage) -> bool:
+        only_converts = any(stage.wired) and not stage.transforms
+        return target is not None and not only_converts and all(map(has_kernel, _lines(stage, norm)))
+
+    generated = list(map(has_kernels, path))
     path = _without_nyquist(path) if all(generated) else path
     way = Way(path, generated, [])
     for before, after, is_generated in zip(path, path[1:], generated[1:], strict=False) if leading[0] else ():
@@ -165,8 +175,10 @@ def itinerary(
         for number, following in itertools.zip_longest(numbers, numbers[1:]) if transforms else ():
             stage = way.stages[number].reversed() if inverse else way.stages[number]
             block = extents(stages.blocks_of(stage.cut, stage.before.shape).block_of(rank))
-            if stage.transforms:
-                visit.work.append(Leg(stage.transforms, Form((len(transforms), *batch, *block), stage.before.dtype)))
+            if stage.transforms or any(stage.wired):
+                visit.work.append(
+                    Leg(stage.transforms, Form((len(transforms), *batch, *block), stage.dtype), stage.wired)
+                )
             visit = visit._replace(is_generated=way.generated[number])
             if following is not None:
                 landing = way.landings[min(number, following)]

@@ -19,7 +19,7 @@ from shmem.fft._local.vendor import gather, tables
 from shmem.fft._local.vendor.fourier import Fourier
 from shmem.fft._local.vendor.gather import Gather
 from shmem.fft._planning.passes import Library, Pass
-from shmem.fft._planning.problem import Transform, complex_dtype, real_dtype
+from shmem.fft._planning.problem import NOT_WIRED, Transform, Wired, complex_dtype, result_dtype, single_dtype
 from shmem.fft._planning.stages import Stage
 
 _sound: set[tuple[int, Kernel]] = set()
@@ -27,7 +27,10 @@ _sound: set[tuple[int, Kernel]] = set()
 
 
 class GpuLibrary(Library):
-    """In the library the last two or three axes share a plan, which is fast but transforms dropped modes too."""
+    """In the library the last two or three axes share a plan, which is fast but transforms dropped modes too.
+
+    An outer axis with a support has a plan of its own, so that no line of zeros is transformed.
+    """
 
     small_bytes = 4 << 20
     slice_bytes = 1 << 40
@@ -43,7 +46,7 @@ class GpuLibrary(Library):
         return sum(plan.nbytes for plan in self._plans.values()) + (self.generator.nbytes if self.generator else 0)
 
     def fault(self, stages: Sequence[Stage], turn: int) -> str | None:
-        passes = [work for stage in stages for work in self.passes(stage.transforms, stage.before.dtype)]
+        passes = [work for stage in stages for work in self.passes(stage.transforms, stage.dtype, stage.wired)]
         generated = {p.kernel: p for p in passes if isinstance(p, GeneratedPass)}
         new = [work for kernel, work in generated.items() if (self.runtime.index, kernel) not in _sound]
         if not self.generator or not new:
@@ -64,7 +67,7 @@ class GpuLibrary(Library):
 
     def name(self, stage: Stage) -> str:
         library = self._vendor_library
-        passes = self.passes(stage.transforms, stage.before.dtype)
+        passes = self.passes(stage.transforms, stage.dtype, stage.wired)
         names = [
             library if isinstance(p, Fourier) else "generated" for p in passes if isinstance(p, Fourier | GeneratedPass)
         ]
@@ -73,33 +76,51 @@ class GpuLibrary(Library):
     def missing_scale(self, transforms: Sequence[Transform]) -> float:
         return math.prod(transform.scale(self._norm) for transform in transforms if transform.is_fourier)
 
-    def copy(self) -> Pass:
+    def copy(self) -> Gather:
         return Gather(self.runtime, tables.identity())
 
     def clear(self, axis: int, indices: range) -> Pass:
         return Gather(self.runtime, tables.zeros(indices), axis)
 
-    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
+    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED) -> list[Pass]:
         """The library takes what lies between the generator's transforms."""
-        now = dtype
-        for number, transform in enumerate(transforms):
-            if self.generator and (work := self.generator.take(transforms[number:], now)):
-                rest = self.passes(transforms[number + len(work.kernel.lines) :], work.kernel.lines[-1].result_dtype)
-                return [*self._library_passes(transforms[:number], dtype), work, *rest]
-            now = transform.result_dtype(now)
-        return self._library_passes(transforms, dtype)
+        for number in range(len(transforms)):
+            head, ends = transforms[:number], Wired(wired.source and number == 0, wired.result)
+            if self.generator and (work := self.generator.take(transforms[number:], result_dtype(head, dtype), ends)):
+                done = number + len(work.transforms)
+                rest, now = transforms[done:], result_dtype(transforms[:done], dtype)
+                before = self._library_passes(head, dtype, Wired(source=wired.source)) if head else []
+                return [*before, work, *(self.passes(rest, now, Wired(result=wired.result)) if rest else [])]
+        return self._library_passes(transforms, dtype, wired)
 
-    def _library_passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
+    def _library_passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired) -> list[Pass]:
+        """A gather at either end converts the precision on its way. An FFT there needs a copy that does."""
         passes: list[Pass] = []
+        now = dtype
         for group in self._groups(transforms):
-            if (first := group[0]).is_fourier:
-                resizes = [self._resize(transform) for transform in group if transform.truncates]
-                passes += [*resizes, *self._fourier(group)] if first.inverse else self._fourier(group) + resizes
-                if any(transform.kind == "rfft" for transform in group):
-                    dtype = real_dtype(dtype) if first.inverse else complex_dtype(dtype)
-            else:
-                passes += self._detour(first, dtype)
+            passes += self._fourier_passes(group) if group[0].is_fourier else self._detour(group[0], now)
+            now = result_dtype(group, now)
+        if not passes and wired.source == wired.result:
+            return []
+        if wired.source:
+            first = self._take_gather(passes, 0)
+            passes.insert(0, first.storing(first.result_dtype(dtype)))
+        if wired.result:
+            passes.append(self._take_gather(passes, -1).storing(single_dtype(now)))
         return passes
+
+    def _take_gather(self, passes: list[Pass], end: int) -> Gather:
+        """Removes the gather at that end of the passes. If there is none, a copy stands for it."""
+        if passes and isinstance(found := passes[end], Gather):
+            del passes[end]
+            return found
+        return self.copy()
+
+    def _fourier_passes(self, group: Sequence[Transform]) -> list[Pass]:
+        pads = [self._gather(tables.pad(transform), transform.axis) for transform in group if transform.pads]
+        resizes = [self._resize(transform) for transform in group if transform.truncates]
+        before, after = (resizes, pads) if group[0].inverse else (pads, resizes)
+        return [*before, *self._fourier(group), *after]
 
     def _groups(self, transforms: Sequence[Transform]) -> list[list[Transform]]:
         """Joins those of the last two or three axes, which come in order of their axes or in reverse."""
@@ -117,6 +138,7 @@ class GpuLibrary(Library):
         return (
             (outer.axis, outer.kind, outer.inverse) == (inner.axis - 1, "fft", inner.inverse)
             and (inner.kind == "fft" or (inner.kind == "rfft" and not self.runtime.quirks.real_plans_in_one_axis))
+            and not outer.pads
             and min(outer.length, inner.length) > 1
         )
 
@@ -128,17 +150,16 @@ class GpuLibrary(Library):
     def _plan_for(self, batch: Batch) -> LibraryPlan:
         return self._plans.get(batch) or self._plans.setdefault(batch, self.runtime.plan(batch))
 
-    def _resize(self, transform: Transform) -> Pass:
-        table = tables.resize(transform)
-        work = Gather(self.runtime, table, transform.axis, len(table.to))
+    def _gather(self, table: tables.Table, axis: int, dtype: np.dtype[Any] | None = None) -> Gather:
+        return Gather(self.runtime, table, axis, len(table.to), dtype)
+
+    def _resize(self, transform: Transform) -> Gather:
+        work = self._gather(tables.resize(transform), transform.axis)
         work.resizes = transform
         return work
 
     def _detour(self, transform: Transform, dtype: np.dtype[Any]) -> list[Pass]:
         before, fourier, after = tables.detour(transform, self._norm, real=dtype.kind == "f")
         middle = dtype if fourier.kind == "rfft" and not fourier.inverse else complex_dtype(dtype)
-        return [
-            Gather(self.runtime, before, transform.axis, len(before.to), middle),
-            *self._fourier([fourier]),
-            Gather(self.runtime, after, transform.axis, len(after.to), dtype),
-        ]
+        axis = transform.axis
+        return [self._gather(before, axis, middle), *self._fourier([fourier]), self._gather(after, axis, dtype)]

@@ -15,7 +15,17 @@ from shmem import _host
 from shmem._device.arrays import Array
 from shmem._device.backends.host import host_array
 from shmem.fft._planning.passes import Library, Pass, Start, Where
-from shmem.fft._planning.problem import Form, Transform, complex_dtype, real_dtype, transformed
+from shmem.fft._planning.problem import (
+    NOT_WIRED,
+    Form,
+    Transform,
+    Wired,
+    complex_dtype,
+    real_dtype,
+    result_dtype,
+    single_dtype,
+    transformed,
+)
 from shmem.fft._planning.views import Action, Memory, View, dense
 
 _TILE_BYTES = 1 << 20
@@ -24,7 +34,7 @@ _STREAMING_BYTES = 8 << 20
 _LINES = 8  # side by side at least, for SciPy's vector code
 
 Part = tuple[Where, Where]
-"""A box of the compact spectrum, and its place in the wide one."""
+"""A box of what is stored, and its place in a tile, which has the whole grid or the wide spectrum."""
 
 
 class HostLibrary(Library):
@@ -49,8 +59,25 @@ class HostLibrary(Library):
     def copy(self) -> Pass:
         return _Copy()
 
-    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
-        return [_Tiled(self, group) for group in _groups(transforms, dtype)]
+    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED) -> list[Pass]:
+        return self._passes(transforms, dtype, wired, scales=True, at_home=False)
+
+    def _passes(
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, *, scales: bool, at_home: bool
+    ) -> list[Pass]:
+        if not transforms:
+            return [_Copy(single_dtype(dtype) if wired.result else dtype)] if wired.source != wired.result else []
+        groups, halved, inverse = _groups(transforms, dtype), _halved(transforms), transforms[0].inverse
+        nearest = groups[-1 if inverse else 0]
+        at_home = at_home and (halved is None or (halved.axis == -1 and halved in nearest))
+        # A tile has all points of the grid, in full precision.
+        at_home = at_home and not (wired.result if inverse else wired.source) and not any(t.pads for t in nearest)
+        passes: list[Pass] = []
+        for number, group in enumerate(groups):
+            ends = wired.of_part(number, len(groups))
+            passes.append(_Tiled(self, group, dtype, ends, scales=scales, at_home=at_home and group is nearest))
+            dtype = result_dtype(group, dtype)
+        return passes
 
     def home(self, transforms: Sequence[Transform], form: Form, start: Start) -> View:
         """That of a tile: with padded rows, and real rows packed into those of their spectrum."""
@@ -62,11 +89,10 @@ class HostLibrary(Library):
         itemsize = form.dtype.itemsize
         return View(wide.area, wide.offset + itemsize, form.shape, (*wide.strides[:-1], itemsize), form.dtype)
 
-    def fused_passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], *, at_home: bool) -> list[Pass]:
-        groups, halved = _groups(transforms, dtype), _halved(transforms)
-        nearest = groups[-1 if transforms[0].inverse else 0]
-        at_home = at_home and (halved is None or (halved.axis == -1 and halved in nearest))
-        return [_Tiled(self, group, scales=False, at_home=at_home and group is nearest) for group in groups]
+    def fused_passes(
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, *, at_home: bool
+    ) -> list[Pass]:
+        return self._passes(transforms, dtype, wired, scales=False, at_home=at_home)
 
     def fused_missing_scale(self, transforms: Sequence[Transform]) -> float:
         """That of the halved axis, for which SciPy takes no `norm`."""
@@ -95,28 +121,55 @@ def _groups(transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[list[
 
 
 class _Copy(Pass):
+    """Converts to the dtype, if there is one."""
+
+    def __init__(self, dtype: np.dtype[Any] | None = None) -> None:
+        self._dtype = dtype
+
+    def result(self, form: Form) -> Form:
+        return form if self._dtype is None else form._replace(dtype=self._dtype)
+
     def compile(self, dst: View, src: View, where: Where) -> list[Action]:
-        return [lambda memory: np.copyto(dst.on_host(memory), src.on_host(memory))]
+        store = _store if self._dtype is None else _convert
+        return [lambda memory: store(dst.on_host(memory), src.on_host(memory))]
+
+
+def _store(dst: Array, src: Array) -> None:
+    dst[...] = src
+
+
+def _convert(dst: Array, src: Array) -> None:
+    with np.errstate(all="ignore"):  # as on a GPU. Only some ranks would warn or raise, and underflow is harmless
+        dst[...] = src
 
 
 class _Tiled(Pass):
     """Loads a tile, applies the transforms in place, and stores it.
 
-    The tile holds the wide spectrum. Each transform visits only the parts of it that are kept at that point.
-    With `at_home`, the array on the grid's side lies like such tiles, and serves as them.
+    The tile holds the whole grid or the wide spectrum. Each transform visits only the lines of it that are kept at
+    that point, and are not all zero. With `at_home`, the array on the grid's side lies like such tiles, and serves as
+    them. `dtype` is that of the source in full precision.
     """
 
     def __init__(
-        self, library: HostLibrary, transforms: Sequence[Transform], *, scales: bool = True, at_home: bool = False
+        self,
+        library: HostLibrary,
+        transforms: Sequence[Transform],
+        dtype: np.dtype[Any],
+        wired: Wired,
+        *,
+        scales: bool,
+        at_home: bool,
     ) -> None:
         self._library, self._transforms, self._scales, self._at_home = library, transforms, scales, at_home
-        self._halved = _halved(transforms)
+        self._dtype, self._wired, self._halved = dtype, wired, _halved(transforms)
         self.axes = tuple({t.axis for t in self._transforms})
-        self.in_place = not (at_home or self._halved or any(t.truncates for t in self._transforms))
+        resizes = any(t.truncates or t.pads for t in transforms)
+        self.in_place = not (at_home or self._halved or resizes) and wired.source == wired.result
         self.order = ()
 
     def result(self, form: Form) -> Form:
-        return transformed(form, self._transforms)
+        return transformed(form._replace(dtype=self._dtype), self._transforms).stored(self._wired.result)
 
     def compile(self, dst: View, src: View, where: Where) -> list[Action]:
         library, ndim = self._library, len(src.shape)
@@ -127,11 +180,12 @@ class _Tiled(Pass):
         transforms = [t._replace(axis=axes.index(t.axis) - ndim) for t in self._transforms]
         lengths = {t.axis % ndim: t.wide for t in transforms}
         shape = tuple(lengths.get(axis, length) for axis, length in enumerate(src.shape))
-        wide = Form(shape, complex_dtype(src.dtype) if self._halved else src.dtype)
-        transform = _TileTransform(transforms, ndim, src.dtype, library.norm, self._scales)
+        wide = Form(shape, complex_dtype(self._dtype) if self._halved else self._dtype)
+        transform = _TileTransform(transforms, ndim, self._dtype, library.norm, self._scales)
         steps = _tile_shape(wide, list(lengths))
         tiles = list(_tiles(shape, steps, list(lengths)))
         streaming = dst.form.nbytes >= _STREAMING_BYTES and dst != src and dst.strides[-1] == dst.dtype.itemsize
+        store = _convert if self._wired.result else _host.stream_array if streaming else _store
 
         if self._at_home:
             inverse = transforms[0].inverse
@@ -143,7 +197,7 @@ class _Tiled(Pass):
             def run_at_home(memory: Memory) -> None:
                 work, other = home.on_host(memory), (src if inverse else dst).on_host(memory)
                 for tile, _ in tiles:
-                    transform(None if inverse else other[tile], other[tile] if inverse else None, work[tile], streaming)
+                    transform(None if inverse else other[tile], other[tile] if inverse else None, work[tile], store)
 
             return [run_at_home]
 
@@ -152,7 +206,7 @@ class _Tiled(Pass):
 
             def run_in_result(memory: Memory) -> None:
                 result = dst.on_host(memory)
-                transform(None, None if dst == src else src.on_host(memory), result, False)
+                transform(None, None if dst == src else src.on_host(memory), result, store)
 
             return [run_in_result]
 
@@ -165,7 +219,7 @@ class _Tiled(Pass):
             result, source = dst.on_host(memory), src.on_host(memory)
             room = np.ndarray(padded, wide.dtype, library.tile)
             for tile, used in tiles:
-                transform(result[tile], source[tile], room[used], streaming)
+                transform(result[tile], source[tile], room[used], store)
 
         return [run_in_tiles]
 
@@ -179,17 +233,18 @@ class _TileTransform:
         self._norm, self._real, self._halved = norm, real_dtype(dtype), _halved(transforms)
         self._factor = _halving_factor(self._halved, norm) if self._halved and scales else 1.0
         self._starts_packed = self._halved is not None and dtype.kind == "f"
-        compact = {t.axis: t for t in transforms if t.inverse and t.truncates}
-        self._loads = _parts(compact, ndim)
+        runs = {t.axis: _runs(t, is_spectrum=t.inverse) for t in transforms}
+        self._loads = _parts(runs, ndim)
         self._steps: list[tuple[Transform, list[Part]]] = []
         for transform in transforms:
-            compact.pop(transform.axis, None)
-            self._steps.append((transform, _parts(compact, ndim)))
-            if transform.truncates and not transform.inverse:
-                compact[transform.axis] = transform
-        self._stores = _parts(compact, ndim)
+            del runs[transform.axis]
+            self._steps.append((transform, _parts(runs, ndim)))
+            runs[transform.axis] = _runs(transform, is_spectrum=not transform.inverse)
+        self._stores = _parts(runs, ndim)
 
-    def __call__(self, dst: Array | None, src: Array | None, work: Array, streaming: bool) -> None:
+    def __call__(
+        self, dst: Array | None, src: Array | None, work: Array, store: Callable[[Array, Array], None]
+    ) -> None:
         """`work` has the wide spectrum's shape. It stands for `src` or `dst` if that is None."""
         data = self._packed(work) if self._starts_packed else work
         if src is not None:
@@ -202,10 +257,7 @@ class _TileTransform:
                 data = self._packed(work) if transform.inverse else work
         if dst is not None:
             for compact, wide in self._stores:
-                if streaming:
-                    _host.stream_array(dst[compact], data[wide])
-                else:
-                    dst[compact] = data[wide]
+                store(dst[compact], data[wide])
 
     def _packed(self, work: Array) -> Array:
         """Where the real rows lie.
@@ -221,6 +273,8 @@ class _TileTransform:
         trailing = (slice(None),) * (-1 - axis)
         if inverse and transform.truncates:
             data[(..., slice(transform.dropped.start, transform.dropped.stop), *trailing)] = 0
+        if not inverse and transform.pads:
+            (self._packed(data) if kind == "rfft" else data)[(..., slice(transform.support, None), *trailing)] = 0
         if kind == "fft":
             _in_place(scipy.fft.ifft if inverse else scipy.fft.fft, data, axis=axis, norm=self._norm)
         elif kind == "rfft":
@@ -247,15 +301,15 @@ class _TileTransform:
             result *= self._factor
 
 
-def _parts(compact: Mapping[int, Transform], ndim: int) -> list[Part]:
-    """The boxes that are kept while these axes are truncated."""
-    everything = [(slice(None), slice(None))]
-    runs = [
-        [(slice(a.start, a.stop), slice(b.start, b.stop)) for a, b in compact[axis].runs]
-        if axis in compact
-        else everything
-        for axis in range(-ndim, 0)
-    ]
+def _runs(transform: Transform, *, is_spectrum: bool) -> list[tuple[slice, slice]]:
+    """The stretches of an axis that are stored, each with its place in a tile."""
+    runs = transform.runs if is_spectrum else [(range(transform.support), range(transform.support))]
+    return [(slice(a.start, a.stop), slice(b.start, b.stop)) for a, b in runs]
+
+
+def _parts(by_axis: Mapping[int, list[tuple[slice, slice]]], ndim: int) -> list[Part]:
+    """The boxes that these stretches make, with all of the other axes."""
+    runs = [by_axis.get(axis, [(slice(None), slice(None))]) for axis in range(-ndim, 0)]
     return [(tuple(a for a, _ in box), tuple(b for _, b in box)) for box in itertools.product(*runs)]
 
 

@@ -105,10 +105,6 @@ class Runtime:
         except (self._cufft.CuFFTError, OverflowError) as error:
             raise DeviceError(f"the FFT library made no plan for {count} transforms of {lengths}: {error}") from None
 
-    def kernel(self, name: str, real: np.dtype[Any], source_parts: int, result_parts: int) -> Any:
-        """Loaded now, since a load can wait for a running exchange kernel."""
-        return self.load(source_text(real, source_parts, result_parts), name)
-
     def upload(self, table: Array) -> Buffer:
         """The bytes of a NumPy array, whatever its dtype."""
         return self._backend.upload(np.frombuffer(table.tobytes(), np.uint8))
@@ -134,10 +130,3 @@ def shared_bytes(backend: Backend) -> int:
     if backend.name == "hip":
         return _AMD_SHARED_BYTES
     return int(backend.cupy.cuda.Device(backend.index).attributes["MaxSharedMemoryPerBlockOptin"])
-
-
-def source_text(real: np.dtype[Any], source_parts: int, result_parts: int) -> str:
-    name = "float" if real.itemsize == 4 else "double"
-    return kernels.source(
-        "fft/_local/vendor/gather.hip", REAL=name, SOURCE_PARTS=source_parts, RESULT_PARTS=result_parts
-    )

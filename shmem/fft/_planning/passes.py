@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shmem.fft._planning.problem import Form, Transform
+from shmem.fft._planning.problem import NOT_WIRED, Form, Transform, Wired
 from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.stages import Stage
 from shmem.fft._planning.views import INPUT, Action, Order, View, aligned, axis_to_cut, dense, equal_parts
@@ -75,8 +75,11 @@ class Library(abc.ABC):
         """The memory that it holds itself."""
 
     @abc.abstractmethod
-    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any]) -> list[Pass]:
-        """The passes, possibly none, that apply the transforms to an array of that dtype."""
+    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED) -> list[Pass]:
+        """The passes, possibly none, that apply the transforms to an array of that dtype.
+
+        They compute in its precision, but read and write single precision at the ends that are `wired`.
+        """
 
     @abc.abstractmethod
     def copy(self) -> Pass: ...
@@ -97,9 +100,11 @@ class Library(abc.ABC):
         """Where a slice of a fused function should lie on the grid's side of these transforms."""
         return dense(*start, form)
 
-    def fused_passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], *, at_home: bool) -> list[Pass]:
+    def fused_passes(
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, *, at_home: bool
+    ) -> list[Pass]:
         """The passes for such a slice. If it is `at_home`, they may overwrite it, and the gaps between its rows."""
-        return self.passes(transforms, dtype)
+        return self.passes(transforms, dtype, wired)
 
     def fused_missing_scale(self, transforms: Sequence[Transform]) -> float:
         return self.missing_scale(transforms)

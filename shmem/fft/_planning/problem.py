@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -68,6 +70,10 @@ class Form(NamedTuple):
         axis %= len(self.shape)
         return Form((*self.shape[:axis], length, *self.shape[axis + 1 :]), self.dtype)
 
+    def stored(self, is_wired: bool) -> Form:
+        """The same in single precision, if it is wired."""
+        return Form(self.shape, single_dtype(self.dtype)) if is_wired else self
+
 
 def complex_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.promote_types(dtype, np.complex64)
@@ -82,6 +88,10 @@ class Wired(NamedTuple):
 
     source: bool = False
     result: bool = False
+
+    def of_part(self, number: int, count: int) -> Wired:
+        """For one of so many pieces of work that follow each other."""
+        return Wired(self.source and number == 0, self.result and number == count - 1)
 
 
 NOT_WIRED = Wired()
@@ -190,6 +200,12 @@ def transformed(form: Form, transforms: Iterable[Transform]) -> Form:
     return form
 
 
+def result_dtype(transforms: Iterable[Transform], dtype: np.dtype[Any]) -> np.dtype[Any]:
+    for transform in transforms:
+        dtype = transform.result_dtype(dtype)
+    return dtype
+
+
 def _largest_value(dtype: np.dtype[Any]) -> float:
     return float(np.iinfo(dtype).max if dtype.kind in "iu" else np.finfo(dtype).max)
 
@@ -204,6 +220,9 @@ class Problem:
     norm: str
     modes: tuple[int, ...]
     kinds: tuple[str, ...]
+    support: tuple[int, ...]
+    is_wired: bool
+    """Whether it computes in double precision, and its transposes send single."""
 
     @functools.cached_property
     def halved(self) -> int | None:
@@ -214,14 +233,20 @@ class Problem:
     def transforms(self) -> dict[int, Transform]:
         """The forward transforms, by axis."""
         found = {}
-        for axis, name, modes in zip(self.axes, self.kinds, self.modes, strict=True):
+        for axis, name, modes, support in zip(self.axes, self.kinds, self.modes, self.support, strict=True):
             kind = RFFT if axis == self.halved else TransformKind(name)
-            found[axis] = Transform(axis - len(self.shape), kind, self.shape[axis], modes, self.shape[axis])
+            found[axis] = Transform(axis - len(self.shape), kind, self.shape[axis], modes, support)
         return found
 
-    @property
+    def _with_lengths(self, lengths: Sequence[int]) -> tuple[int, ...]:
+        """The shape, with those lengths along `axes`."""
+        given = dict(zip(self.axes, lengths, strict=True))
+        return tuple(given.get(axis, length) for axis, length in enumerate(self.shape))
+
+    @functools.cached_property
     def field(self) -> Form:
-        return Form(self.shape, self.dtype)
+        """The input, without the zeros beyond its support."""
+        return Form(self._with_lengths(self.support), self.dtype)
 
     @functools.cached_property
     def spectrum(self) -> Form:
@@ -229,10 +254,9 @@ class Problem:
 
     @functools.cached_property
     def unpadded(self) -> Problem:
-        """The problem of the size of the kept modes, which has the same spectrum."""
-        kept = dict(zip(self.axes, self.modes, strict=True))
-        shape = tuple(kept.get(axis, length) for axis, length in enumerate(self.shape))
-        return Problem(shape, self.dtype, self.axes, self.norm, self.modes, self.kinds)
+        """The plain problem of the size of the kept modes, which has the same spectrum."""
+        shape = self._with_lengths(self.modes)
+        return Problem(shape, self.dtype, self.axes, self.norm, self.modes, self.kinds, self.modes, is_wired=False)
 
     def wavenumbers(self, block: Sequence[slice], dtype: np.dtype[Any]) -> list[NDArray[Any]]:
         """For each of `axes`, those of a block of the spectrum."""
@@ -253,10 +277,21 @@ class Problem:
     def __str__(self) -> str:
         modes = f", modes {self.modes}" if self.unpadded.shape != self.shape else ""
         kinds = f", kinds {self.kinds}" if set(self.kinds) != {"fft"} else ""
-        return f"{self.shape} of {self.dtype}, axes {self.axes}, norm {self.norm!r}{modes}{kinds}"
+        support = f", support {self.support}" if self.field.shape != self.shape else ""
+        wire = ", wire float32" if self.is_wired else ""
+        return f"{self.shape} of {self.dtype}, axes {self.axes}, norm {self.norm!r}{modes}{kinds}{support}{wire}"
 
 
-def as_problem(shape: object, dtype: Any, axes: object, norm: object, modes: object, kinds: Any) -> Problem:
+def as_problem(
+    shape: object,
+    dtype: Any,
+    axes: object,
+    norm: object,
+    modes: object,
+    kinds: Any,
+    support: object = None,
+    wire: object = None,
+) -> Problem:
     """Checks the arguments of `Plan`."""
     extents, element = as_shape(shape), np.dtype(dtype)
     ndim = len(extents)
@@ -271,17 +306,39 @@ def as_problem(shape: object, dtype: Any, axes: object, norm: object, modes: obj
         raise ValueError(f"axes {brief(given)} must be one or more different axes from {-ndim} to {ndim - 1}")
     norm = _settings.choice("norm", "backward" if norm is None else norm, ("backward", "ortho", "forward"))
     lengths = tuple(extents[axis] for axis in chosen)
-    return Problem(extents, element, chosen, norm, _as_modes(modes, chosen, lengths), _as_kinds(kinds, chosen, lengths))
+    kept, names = _as_counts(modes, "modes", "modes", chosen, lengths), _as_kinds(kinds, chosen, lengths)
+    points = _as_counts(support, "support", "points", chosen, lengths)
+    return Problem(extents, element, chosen, norm, kept, names, points, _is_wired(wire, element))
 
 
-def _as_modes(value: object, axes: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[int, ...]:
-    modes = lengths if value is None else as_ints(value, "modes")
-    if len(modes) != len(axes):
-        raise ValueError(f"modes {brief(modes)} must have one number for each of the axes {axes}")
-    for axis, kept, length in zip(axes, modes, lengths, strict=True):
-        if not 1 <= kept <= length:
-            raise ValueError(f"modes {brief(modes)} must keep from 1 to {length} modes of axis {axis}, its length")
-    return modes
+def _as_counts(value: Any, name: str, unit: str, axes: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[int, ...]:
+    """How much of each axis to keep. None stands for all, of one axis or of every one."""
+    items = lengths if value is None else as_items(value, name)
+    try:
+        given = tuple(None if item is None else operator.index(item) for item in items)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a sequence with an integer or None for each axis, not {brief(value)}"
+        ) from None
+    if len(given) != len(axes):
+        raise ValueError(
+            f"{name} {brief(given)} must have one number for each of the axes {axes}, or None for all of one"
+        )
+    for axis, count, length in zip(axes, given, lengths, strict=True):
+        if count is not None and not 1 <= count <= length:
+            raise ValueError(f"{name} {brief(given)} must keep from 1 to {length} {unit} of axis {axis}, its length")
+    return tuple(count or length for count, length in zip(given, lengths, strict=True))
+
+
+def _is_wired(value: object, dtype: np.dtype[Any]) -> bool:
+    own, single = real_dtype(dtype), np.dtype(np.float32)
+    if value is None:
+        return False
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):  # NumPy's for a text that names no dtype
+        if isinstance(value, str | type | np.dtype) and np.dtype(value) in (own, single):
+            return bool(np.dtype(value) != own)
+    choices = "None or 'float32'" if own == single else "None, 'float32' or 'float64'"
+    raise ValueError(f"wire is the precision of the transposes: for {dtype} it must be {choices}, not {brief(value)}")
 
 
 def _as_kinds(value: Any, axes: tuple[int, ...], lengths: tuple[int, ...]) -> tuple[str, ...]:

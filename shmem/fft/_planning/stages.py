@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -115,7 +115,7 @@ def _spread(shape: Sequence[int], axes: Sequence[int], size: int) -> list[Grid]:
 def grids(problem: Problem, size: int) -> list[Grid]:
     """The input grids that split only transformed axes, the default first.
 
-    The kept modes decide, so that a padded plan and an unpadded one have the same output layout.
+    The kept modes decide, so that plans with the same spectrum have the same output layout, whatever their padding.
     """
     free = sorted(axis for axis in problem.axes if axis != problem.halved) or list(problem.axes)
     return _spread(problem.unpadded.shape, free if len(problem.axes) >= 3 else free[:1], size)
@@ -173,7 +173,17 @@ def stages(problem: Problem, cut: Cut, output: Cut | None = None) -> list[Stage]
         output = path[0].cut if isinstance(path[0].cut, tuple) else grids(problem, ranks_of(cut))[0]
     if output is not None and name_cut(_fitted(cut, form)) != name_cut(output):
         path.append(Stage(output, (), form, form))
-    return path
+    return _on_the_wire(path) if problem.is_wired else path
+
+
+def _on_the_wire(path: Sequence[Stage]) -> list[Stage]:
+    """The same stages, with single precision on both sides of each transpose."""
+    found = []
+    for number, stage in enumerate(path):
+        wired = Wired(number > 0, number < len(path) - 1)
+        before, after = stage.before.stored(wired.source), stage.after.stored(wired.result)
+        found.append(replace(stage, before=before, after=after, wired=wired))
+    return found
 
 
 def _fitted(cut: Cut, form: Form) -> Cut:
@@ -193,7 +203,7 @@ def _in_order(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
 
 def _needs_room(stage: Stage) -> bool:
     """Whether it needs temporaries, and has no untransformed axis along which to keep them small."""
-    plain = all(t.kind is FFT and not t.truncates for t in stage.transforms)
+    plain = all(t.kind is FFT and not (t.truncates or t.pads) for t in stage.transforms)
     return len(stage.transforms) == len(stage.before.shape) and not plain
 
 
