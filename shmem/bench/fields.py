@@ -26,35 +26,61 @@ class Field:
     """A sum of outer products of random lines, so that its spectrum is the same sum of the lines' spectra.
 
     With `modes` it has no others, so that a round trip gives it back. With `cosine` the first axis has a DCT.
+    With `support` it is zero beyond those lengths.
     With `remember` each block is computed once, and stays in memory. Whoever asks for one must then not change it.
     """
 
     def __init__(
-        self, run: Run, grid: Grid, modes: Sequence[int] | None = None, *, cosine: bool = False, remember: bool = False
+        self,
+        run: Run,
+        grid: Grid,
+        modes: Sequence[int] | None = None,
+        *,
+        cosine: bool = False,
+        support: Sequence[int] | None = None,
+        remember: bool = False,
     ) -> None:
         self._run, self.grid, self._remember = run, grid, remember
         self._blocks: dict[tuple[str, tuple[range, ...]], Array] = {}
         self.dtype, self.complex_dtype = np.dtype(grid.dtype), np.promote_types(grid.dtype, np.complex64)
-        self._lines: dict[str, list[Array]] = {"field": [], "full": [], "kept": []}
+        self._dtypes = {
+            "field": self.dtype,
+            "full": self.complex_dtype,
+            "kept": self.complex_dtype,
+            "factor": np.finfo(self.dtype).dtype,
+            "convolved": self.dtype,
+        }
+        self._lines: dict[str, list[Array]] = {name: [] for name in self._dtypes}
         is_real = self.dtype.kind == "f"
         for axis, (n, m) in enumerate(zip(grid.shape, modes or grid.shape, strict=True)):
-            full = np.fft.fft(data.noise(np, (_TERMS, n), "f8" if is_real else "c16", axis))
+            line = data.noise(np, (_TERMS, n), "f8" if is_real else "c16", axis)
+            if support:
+                line[:, support[axis] :] = 0
+            full = np.fft.fft(line)
             if m < n:
                 full[:, (m + 1) // 2 : n - (m - 1) // 2] = 0
             line = np.fft.ifft(full).real if is_real else np.fft.ifft(full)
+            # The factor is one outer product, which keeps the terms apart, and even, which keeps a field real.
+            factor = np.zeros((_TERMS, n))
+            factor[0] = 1 + data.noise(np, (n,), "f8", axis, 1)[np.minimum(np.arange(n), n - np.arange(n))]
+            convolved = np.fft.ifft(factor[0] * full)
+            self._lines["convolved"].append(convolved.real if is_real else convolved)
             k = np.rint(np.fft.fftfreq(m) * m).astype(int)
             if is_real and axis == len(grid.shape) - 1:
                 full, k = full[:, : n // 2 + 1], np.arange(m // 2 + 1)
             elif cosine and axis == 0:
                 full = scipy.fft.dct(line)
-            for name, values in ("field", line), ("full", full), ("kept", full[:, k]):
+            for name, values in ("field", line), ("full", full), ("kept", full[:, k]), ("factor", factor[:, k]):
                 self._lines[name].append(values)
         self.spectrum_shape = tuple(lines.shape[1] for lines in self._lines["kept"])
         self._full_shape = tuple(lines.shape[1] for lines in self._lines["full"])
         self.nbytes = math.prod(self.spectrum_shape) * self.complex_dtype.itemsize // run.size
 
     def block(self, what: str, slices: Sequence[slice] | None = None) -> Array:
-        """Compute all or part of the "field", of its "kept" modes, or of its "full" spectrum."""
+        """Compute all or part of the "field", of its "kept" modes, or of its "full" spectrum.
+
+        There is also a real "factor" for the kept modes and, without a cosine axis, the field "convolved" with it.
+        """
         ranges = self._ranges(what, slices)
         if not self._remember:
             return self._compute(what, ranges)
@@ -67,7 +93,7 @@ class Field:
         return tuple(range(lines.shape[1])[cut] for lines, cut in zip(self._lines[what], cuts, strict=True))
 
     def _compute(self, what: str, ranges: Sequence[range]) -> Array:
-        xp, dtype = self._run.xp, self.dtype if what == "field" else self.complex_dtype
+        xp, dtype = self._run.xp, self._dtypes[what]
         x, *others = (
             xp.asarray(lines[:, own.start : own.stop], dtype)
             for lines, own in zip(self._lines[what], ranges, strict=True)
@@ -164,7 +190,7 @@ class Field:
             if self.dtype.kind == "f":
                 poison()
                 call()
-            return self.count_wrong(u, "field")
+            return self.count_wrong(u, "field", rounds=2)  # a less exact library must not drop out of a comparison
 
         poison()
         return Contender(call, poison, count_wrong, note=limit.handicap(self._run))

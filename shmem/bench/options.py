@@ -17,7 +17,10 @@ SUITES = (
 )
 """Each is a module of this package with a function `suite(run)`."""
 OPERATIONS = ("barrier", "alltoall", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoallv")
-CASES = ("first-call", "repeated-call", "navier-stokes", "mhd", "gross-pitaevskii", "vorticity")
+CASES = {
+    "solver": ("first-call", "repeated-call", "navier-stokes", "mhd", "gross-pitaevskii", "vorticity"),
+    "spectral": ("dealiased", "cosine", "plain", "support", "wire"),
+}
 CONTENDERS = {
     "routes": "shmem with the mpi and staged routes forced",
     "tuned": "shmem's FFT with tune=True",
@@ -122,7 +125,9 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--sizes", type=_list_of(_size), help="bytes per peer, or for allreduce and broadcast in all, such as 8,4K,16M")
     operations = _list_of(_one_of(OPERATIONS))
     add("--operations", type=operations, default=OPERATIONS, help=f"for collectives: some of {', '.join(OPERATIONS)}")
-    add("--cases", type=_list_of(_one_of(CASES)), default=CASES, help=f"for solver: some of {', '.join(CASES)}")
+    cases = [name for own in CASES.values() for name in own]
+    help_text = "; ".join(f"for {suite}: some of {', '.join(own)}" for suite, own in CASES.items())
+    add("--cases", type=_list_of(_one_of(cases)), default=cases, help=help_text)
     add(
         "--shapes",
         type=_list_of(_grid),
@@ -143,9 +148,10 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     if options.load and (options.suites or options.json):
         parser.error("--load measures nothing, so it takes neither suites nor --json")
     options.suites = list(dict.fromkeys(options.suites or ["alltoall"]))
-    if any(len(grid.shape) == 2 for grid in options.shapes or ()):
-        for name in options.suites:
-            if name in _THREE_AXES:
-                parser.error(f"{name} needs shapes with three axes. Only fft, spectral and sweep take two")
+    for name in options.suites:
+        if name in _THREE_AXES and any(len(grid.shape) == 2 for grid in options.shapes or ()):
+            parser.error(f"{name} needs shapes with three axes. Only fft, spectral and sweep take two")
+        if name in CASES and not set(CASES[name]) & set(options.cases):
+            parser.error(f"--cases names no case of {name}: {', '.join(CASES[name])}")
     options.contenders = {*(options.only or CONTENDERS.keys() - _OPT_IN), *options.added} - set(options.without)
     return options

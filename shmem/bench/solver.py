@@ -28,9 +28,8 @@ _CALLS_PER_SAMPLE = 21
 
 
 def _plan(run: Run, grid: Grid, box: Box) -> Plan:
-    ranks = (*grid.ranks(run.size), 1) if grid.pencils else None
     modes = box.modes if box.modes != box.points else None
-    return Plan(run.world, box.points, box.dtype, grid=ranks, modes=modes, norm="forward")
+    return Plan(run.world, box.points, box.dtype, grid=grid.plan_grid(run.size), modes=modes, norm="forward")
 
 
 class _Footprint:

@@ -1,4 +1,4 @@
-"""What spectral solvers use: padded plans, cosine axes, the inverse, transforms in place and convolutions.
+"""What spectral solvers use: padded plans, cosine axes, the inverse, transforms in place, convolutions and `wire`.
 
 Most cases time a forward and a backward transform together. Both results are checked.
 """
@@ -28,7 +28,9 @@ class Case:
         self._run, self._grid, self._modes, self._cosine = run, grid, modes, cosine
         self.field = Field(run, grid, modes, cosine=cosine)
 
-    def ours(self, work: str = "both", *, keep_all: bool = False, tune: bool = False) -> Contender:
+    def ours(
+        self, work: str = "both", *, keep_all: bool = False, tune: bool = False, wire: str | None = None
+    ) -> Contender:
         run, (shape, dtype, _) = self._run, self._grid
         plan = shmem.fft.Plan(
             run.world,
@@ -38,8 +40,9 @@ class Case:
             modes=None if keep_all else self._modes,
             kinds=_COSINE[: len(shape)] if self._cosine else None,
             tune=tune,
+            wire=wire,
         )
-        modes, wrong_in = "full" if keep_all else "kept", self.field.count_wrong
+        modes, wrong_in = "full" if keep_all else "kept", functools.partial(self.field.count_wrong, precision=wire)
         if work == "in place":
             u, spectrum = plan.empty_in_place()
         else:
@@ -115,7 +118,7 @@ class Case:
         return contender
 
 
-def _padded(run: Run, kept: Grid) -> None:
+def _dealiased(run: Run, kept: Grid) -> None:
     case = Case(run, kept._replace(shape=tuple(3 * m // 2 for m in kept.shape)), kept.shape)
     entries = [
         Entry("shmem", case.ours),
@@ -153,9 +156,46 @@ def _plain(run: Run, grid: Grid) -> None:
         run.compare("spectral", f"{grid.label(run.size)}, {title}", case.field.nbytes, entries)
 
 
+def _support(run: Run, grid: Grid) -> None:
+    """A free-space convolution: the field fills half of each length."""
+    half = tuple((n + 1) // 2 for n in grid.shape)
+    field = Field(run, grid, support=half)
+
+    def make(support: tuple[int, ...] | None) -> Contender:
+        plan = shmem.fft.Plan(run.world, grid.shape, grid.dtype, grid=grid.plan_grid(run.size), support=support)
+        u, out = plan.input.empty(grid.dtype), plan.input.empty(grid.dtype)
+        u[...] = field.block("field", plan.input.slices)
+        call = functools.partial(plan.convolve, u, field.block("factor", plan.output.slices), out)
+        check = functools.partial(field.count_wrong, out, "convolved", plan.input.slices)
+        figures: dict[str, float] = {"workspace_bytes": plan.workspace_bytes}
+        return Contender(call, functools.partial(out.fill, np.nan), check, close=plan.close, figures=figures)
+
+    entries = [
+        Entry("shmem", functools.partial(make, half)),
+        Entry("shmem, padded with zeros", functools.partial(make, None), yardstick="padded"),
+    ]
+    label = f"{grid.label(run.size)}, convolution with support {'x'.join(map(str, half))}"
+    run.compare("spectral", label, field.nbytes, entries)
+
+
+def _wire(run: Run, grid: Grid) -> None:
+    if np.finfo(grid.dtype).dtype != np.float64:
+        return
+    case = Case(run, grid)
+    entries = [
+        Entry("shmem", functools.partial(case.ours, "forward")),
+        Entry("shmem, wire float32", functools.partial(case.ours, "forward", wire="float32")),
+    ]
+    run.compare("spectral", f"{grid.label(run.size)}, forward with and without wire", case.field.nbytes, entries)
+
+
+_CASES = {"dealiased": _dealiased, "cosine": _cosine, "plain": _plain, "support": _support, "wire": _wire}
+
+
 def suite(run: Run) -> None:
-    """`--shapes` gives the kept modes. The padded case's grid is half as large again."""
+    """`--shapes` gives the kept modes. The dealiased case's grid is half as large again."""
     for grid in run.shapes(_GPU_SHAPES if run.on_gpu else _HOST_SHAPES):
-        for case in (_padded, _cosine, _plain):
-            case(run, grid)
-            run.release()
+        for name, case in _CASES.items():
+            if name in run.options.cases:
+                case(run, grid)
+                run.release()

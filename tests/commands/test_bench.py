@@ -1,15 +1,17 @@
 """python -m shmem.bench, on tiny cases. Nothing here depends on how long a call takes."""
 
 import json
+import math
 import statistics
 
 import pytest
 from support import run_job
 
-from shmem.bench import options
+from shmem.bench import options, random_shapes, ratios
+from shmem.bench.report import Report, Row
 
 # The suites for halos, files and the like are tested beside what they measure.
-SUITES = ["alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"]
+SUITES = ["alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup", "sweep"]
 QUICK = ["--budget", "0.002", "--samples", "2"]
 
 # Each call runs as usual, and then one element on the last rank goes wrong.
@@ -33,6 +35,7 @@ for name in ("broadcast", "allgather", "reduce_scatter", "alltoallv"):
 shmem.Team.barrier = lambda team: None
 spoil(shmem.Transpose, "__call__", 1)
 spoil(shmem.fft.Plan, "forward", 2)
+spoil(shmem.fft.Plan, "backward", 2)
 shmem.Team.put = lambda *arguments: None
 shmem.Team.fetch_add = lambda *arguments: 0
 ialltoall = shmem.Team.ialltoall
@@ -100,12 +103,62 @@ def test_each_collective_stands_beside_mpis_bare_call(everything):
                     assert ours["figures"][f"times_{name}"] == pytest.approx(ours["seconds"] / seconds)
 
 
+def test_the_sweep_times_both_directions_and_keeps_each_plans_report(everything):
+    _, _, saved = everything
+    rows = [row for row in saved["rows"] if row["suite"] == "sweep" and row["case"].startswith("7x6x5 float32")]
+    assert [row["case"].rpartition(", ")[2] for row in rows] == ["forward"] * 3 + ["backward"] * 3
+    default, tuned, peer = rows[:3]
+    assert "Plan(" in default["details"] and "forward and back" not in default["details"]
+    assert tuned["contender"] == "shmem, tuned" and "forward and back" in tuned["details"]
+    assert peer["contender"].endswith("one process")
+
+
+def test_the_sweeps_summary_adds_the_directions_and_leaves_out_wrong_results(capsys):
+    report = Report({})
+    names = ("shmem", "shmem, tuned", "cuFFT, one process")
+    for array, forward, backward, wrong in [
+        ("8x4 float32", (1, 1, 1), (7, 3, 1), 0),
+        ("4x4x6 complex128", (1, 2, 2), (2, 2, 1), 0),
+        ("9x9 float64", (99, 1, 1), (99, 1, 1), 1),
+    ]:
+        for way, times in ("forward", forward), ("backward", backward):
+            for name, seconds in zip(names, times, strict=True):
+                report.rows.append(Row("sweep", f"{array}, slabs, {way}", name, 0, seconds, wrong=wrong))
+    ratios.summarize(report)
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[-11:-3] == [
+        "shmem / cuFFT 2 2.00 4.00 8x4:float32",
+        "shmem / cuFFT, forward 2 0.71 1.00 8x4:float32",
+        "shmem / cuFFT, backward 2 3.74 7.00 8x4:float32",
+        "default / tuned 2 1.22 2.00 8x4:float32",
+        "tuned / default 2 0.82 1.33 4x4x6:complex128",
+        "the worst of shmem / cuFFT:",
+        "4.00 8x4:float32",
+        "1.00 4x4x6:complex128",
+    ]
+
+
+def test_random_shapes_are_a_mix_that_depends_only_on_the_seed():
+    grids = random_shapes.shapes(0, 60)
+    assert len(set(grids)) == 60 and grids[:9] == random_shapes.shapes(0, 9) != random_shapes.shapes(1, 9)
+    assert len({(len(grid.shape), grid.dtype) for grid in grids}) == 8
+    shapes = [grid.shape for grid in grids]
+    assert all(1 << 24 <= math.prod(shape) <= 1 << 27 and max(shape) <= 65536 for shape in shapes)
+    assert all(pow(2 * 3 * 5 * 7 * 11 * 13, 27, math.prod(shape)) == 0 for shape in shapes)
+    largest_factors = {max(p for p in (2, 3, 5, 7, 11, 13) if math.prod(shape) % p == 0) for shape in shapes}
+    assert largest_factors == {2, 3, 5, 7, 11, 13}
+    assert any(n % 2 for shape in shapes for n in shape) and any(len(set(shape)) == 1 for shape in shapes)
+    long_axes = {(len(shape), shape.index(max(shape))) for shape in shapes if max(shape) >= 4 * min(shape)}
+    assert long_axes == {(2, 0), (2, 1), (3, 0), (3, 1), (3, 2)}
+
+
 def test_saved_results_print_and_plot(everything, tmp_path):
     pytest.importorskip("matplotlib")
     path, output, _ = everything
     status, again = run_job(None, "-m", "shmem.bench", "--load", path, "--plot", tmp_path / "plot.png")
     assert status == 0, again
     assert {line for line in output.splitlines() if "  ok" in line} <= set(again.splitlines())
+    assert again.count("geometric mean") == output.count("geometric mean") == 1
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -151,6 +204,7 @@ def test_a_broken_peer_is_reported_and_the_run_goes_on(tmp_path):
         (["--shapes", "8x8x8x8"], "'8x8x8x8' is not N, NxN or NxNxN"),
         (["fft", "--shapes", "8x8:pencils"], "pencils need three"),
         (["fft", "halo", "--shapes", "8,8x8"], "halo needs shapes with three axes"),
+        (["spectral", "--cases", "mhd"], "--cases names no case of spectral"),
         (["--with", "nccl"], "'nccl' is not one of"),
         (["--operations", "gather"], "'gather' is not one of barrier"),
         (["--budget", "0"], "0 is not a positive number"),

@@ -36,7 +36,7 @@ def test_the_solver_suite_checks_every_contender(tmp_path):
     rows = [row for row in json.loads((tmp_path / "rows.json").read_text())["rows"] if "mpi4py" not in row["contender"]]
     assert all(row["seconds"] and not row["wrong"] for row in rows), output
     fused = [row for row in rows if row["contender"] == "shmem, fused"]
-    assert len(fused) == len(options.CASES)
+    assert len(fused) == len(options.CASES["solver"])
     figures = next(row["figures"] for row in fused if row["case"].startswith("Navier-Stokes"))
     assert figures["peak_spectra"] >= 6 + figures["workspace_spectra"] and figures["times_transforms"] > 0
 
@@ -47,4 +47,4 @@ def test_a_small_error_fails_each_case_of_the_solver_suite(tmp_path):
     status, output = run_job(None, "-c", SPOILED, "solver", *QUICK, *alone, "--json", tmp_path / "rows.json")
     assert status != 0 and "wrong results from shmem, fused" in output, output
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    assert len(rows) == len(options.CASES) and all(row["wrong"] for row in rows), output
+    assert len(rows) == len(options.CASES["solver"]) and all(row["wrong"] for row in rows), output

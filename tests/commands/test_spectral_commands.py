@@ -14,10 +14,12 @@ def test_channel_finds_the_exact_solution_between_both_kinds_of_wall():
 
 
 def test_the_spectral_suite_checks_every_contender(tmp_path):
-    options = "--shapes", "10x9x8:float64", "--budget", 0.01, "--samples", 1, "--json", tmp_path / "run.json"
+    options = "--shapes", "10x9x8:float64,6x7", "--budget", 0.002, "--samples", 1, "--json", tmp_path / "run.json"
     status, output = run_job(2, "-m", "shmem.bench", "spectral", *options)
     assert status == 0, output
     rows = [row for row in json.loads((tmp_path / "run.json").read_text())["rows"] if row["contender"] != "mpi4py-fft"]
-    assert len({row["case"] for row in rows if not row["case"].endswith("forward")}) == 5
+    # Only the shape in double precision has a case for `wire`.
+    assert len({row["case"] for row in rows if not row["case"].endswith("forward")}) == 7 + 6
+    assert sum("times_padded" in row["figures"] for row in rows if row["contender"] == "shmem") == 2
     rows = [row for row in rows if not row["skipped"] or "one process" not in row["contender"]]
     assert len(rows) >= 11 and all(row["seconds"] > 0 and row["wrong"] == 0 for row in rows)
