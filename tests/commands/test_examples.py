@@ -58,6 +58,10 @@ def test_poisson_finds_the_exact_solution(ranks):
     assert number_after("error", run("poisson", ranks)) < 1e-13
 
 
+def test_free_space_finds_the_potential_of_a_gaussian():
+    assert number_after("error", run("free_space", 3, nodes=2)) < 1e-12
+
+
 @pytest.mark.parametrize(("ranks", "nodes"), [(2, 1), (3, 2)])
 def test_gross_pitaevskii_follows_the_exact_soliton(ranks, nodes):
     assert number_after("t = 1: root mean square error", run("gross_pitaevskii", ranks, nodes=nodes)) < 1e-5
