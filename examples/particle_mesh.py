@@ -70,7 +70,11 @@ def main() -> None:
     if n < 4 or not 0 <= options.steps < len(TIMES):
         parser.error(f"--points must be at least 4, and --steps from 0 to {len(TIMES) - 1}")
 
-    with shmem.init() as world, shmem.fft.Plan(world, (n, n, n), "float64", grid=(0, 0, 1)) as plan:
+    with (
+        shmem.init() as world,
+        # Pencils have fewer ghost cells than the slabs that a plan would choose.
+        shmem.fft.Plan(world, (n, n, n), "float64", grid=shmem.Layout(world, (n, n, n), (0, 0, 1))) as plan,
+    ):
         xp, mesh = world.device.xp, Mesh(plan, shmem.Halo(plan.input, 2, "float64"))
         table = shmem.Layout(world, (n**3, 8), (0, 1))  # a checkpoint's rows: step, id, x and p
         if options.restart:
