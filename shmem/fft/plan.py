@@ -24,7 +24,7 @@ from shmem.fft._fused.refusals import refusal
 from shmem.fft._fused.trace import Trace
 from shmem.fft._implementation import Implementation
 from shmem.fft._local.generated.generator import Choices
-from shmem.fft._planning import stages
+from shmem.fft._planning import filling, stages
 from shmem.fft._planning.problem import Problem, as_problem, real_dtype
 from shmem.fft._planning.stages import Cut
 from shmem.fft.fused import Fused, Parameters, Result
@@ -37,14 +37,16 @@ _Lines = Callable[[Problem, Sequence[slice], np.dtype[Any]], list[Array]]
 
 
 def _as_cut(value: object, name: str, team: Team, shape: tuple[int, ...]) -> Cut | None:
+    """A grid keeps its zeros."""
     if value is None:
         return None
     if not isinstance(value, Layout):
         numbers = as_ints(value, name)  # which may run the user's code, whose errors must stay as they are
         try:
-            return as_grid(numbers, len(shape), team.size)
+            as_grid(numbers, len(shape), team.size)
         except ValueError as error:
             raise ValueError(str(error).replace("grid", name, 1)) from None
+        return numbers
     if value.team is not team:
         raise ValueError(f"{name} is a layout of another team")
     if value.global_shape != shape:
@@ -73,8 +75,9 @@ class Plan:
     axes : sequence of int, optional
         The axes to transform. By default all.
     grid : sequence of int or Layout, optional
-        The input's ranks per axis, where 0 means "choose", or its layout. By default slabs while the ranks fit the
-        axis, then pencils. Only this and `output_grid` can split an axis that is not transformed.
+        The input's ranks per axis, or its layout. Zeros are filled in the way that leaves no rank empty and needs the
+        fewest transposes. By default slabs while the ranks fit the axis, then pencils. Only this and `output_grid` can
+        split an axis that is not transformed.
     norm : {"backward", "ortho", "forward"}
         As in `scipy.fft`. It scales by the lengths in `shape`, whatever `modes` and `support` are.
     tune : bool
@@ -160,6 +163,7 @@ class Plan:
             problem = as_problem(shape, dtype, axes, norm, modes, kinds, support, wire)
             first = _as_cut(grid, "grid", team, problem.field.shape)
             last = _as_cut(output_grid, "output_grid", team, problem.spectrum.shape)
+            first, last = filling.filled(problem, team.size, first, last)
             cut = "grid open" if tune and not first else stages.name_cut(first or stages.grids(problem, team.size)[0])
             output = f", output {stages.name_cut(last)}" if last else ""
             setting = _settings.fft_kernels()

@@ -36,7 +36,9 @@ def random_cut(team, shape, rng):
     choice = rng.random()
     if choice < 0.45:
         return None
-    return random_layout(team, shape, rng) if choice < 0.65 else random_grid(rng, team.size, len(shape))
+    if choice < 0.65:
+        return random_layout(team, shape, rng)
+    return tuple(0 if choice > 0.9 and rng.random() < 0.7 else n for n in random_grid(rng, team.size, len(shape)))
 
 
 def random_plan(team, rng):
@@ -64,7 +66,10 @@ def random_plan(team, rng):
     assert plan.wire == (wire or np.finfo(dtype).dtype)
     assert plan.output_dtype == (np.result_type(dtype, np.complex64) if periodic else dtype)
     for given, layout in (grid, plan.input), (output_grid, plan.output):
-        assert given is None or given in (layout, layout.grid)
+        if isinstance(given, tuple):
+            assert all(n in (0, parts) for n, parts in zip(given, layout.grid, strict=True))
+        else:
+            assert given in (None, layout)
     return plan
 
 

@@ -54,6 +54,79 @@ def test_gathers_of_several_tiles(world, monkeypatch, dtype, batch):
         check_convolve(plan, batch=batch)
 
 
+@pytest.mark.parametrize("tune", [False, True])
+def test_twice_the_support_gives_a_free_space_convolution(world, tune):
+    """The periodic third axis has None. The kernel's spectrum comes from a plan of the whole grid."""
+    field, kernel, shape = noise((5, 4, 3), "f8", 1), noise((9, 7, 1), "f8", 2), (10, 8, 3)
+    wrapped = np.roll(np.pad(kernel, [(0, 1), (0, 1), (0, 2)]), (-4, -3), (0, 1))
+    with (
+        Plan(world, shape, "f8", modes=(None, 8, None)) as whole,
+        Plan(world, shape, "f8", support=(5, 4, None), tune=tune) as plan,
+    ):
+        assert (plan.shape, plan.support, whole.support, whole.modes) == (shape, field.shape, shape, shape)
+        spectrum = whole.forward(upload(world, block(wrapped, whole.input)))
+        if tune:  # which may change the shape of pencils
+            spectrum = upload(world, block(forward(whole, wrapped), plan.output))
+        found = plan.convolve(upload(world, block(field, plan.input)), spectrum)
+        assert_close(plan, found, scipy.signal.convolve(field, kernel, "same", "direct"), plan.input)
+
+
+def test_the_host_transforms_no_line_of_zeros(world, monkeypatch):
+    if world.device.backend != "host":
+        pytest.skip("SciPy transforms only on the host")
+    lines, plain = [0, 0, 0], scipy.fft.fft
+
+    def counted(data, axis, **options):
+        lines[axis] += data.size // data.shape[axis]
+        return plain(data, axis=axis, **options)
+
+    with Plan(world, (8, 10, 12), "c16", support=(3, 4, 5), grid=(0, 1, 1)) as plan:
+        monkeypatch.setattr(scipy.fft, "fft", counted)
+        plan.forward(np.ones(plan.input.shape, "c16"))
+    assert world.comm.allreduce(np.array(lines)).tolist() == [10 * 12, 3 * 12, 3 * 4]
+
+
+@pytest.mark.parametrize("gpu_steps", [False, True])
+def test_the_wire_rounds_once_and_alike_on_every_route(world, monkeypatch, gpu_steps):
+    """Arithmetic in single precision, or a piece that is not rounded, would be far from the exact model."""
+    need_ranks(world, 2)
+    if gpu_steps:
+        emulate_gpu(monkeypatch, world, Quirks(), small_bytes=1 << 20)
+    whole, found = noise((12, 10, 14), "f8"), []
+    for via in None, "staged":
+        monkeypatch.setattr(_tuning, "default_recipe", lambda _, __, grid, ___, via=via: Recipe(grid, 1, via))
+        with Plan(world, whole.shape, "f8", grid=(0, 1, 1), wire=np.float32) as plan:
+            u = upload(world, block(whole, plan.input))
+            spectrum = plan.forward(u)
+            found.append([world.device.to_host(a) for a in (spectrum, plan.backward(spectrum), plan.convolve(u, 1))])
+    assert all(np.array_equal(*pair) for pair in zip(*found, strict=True))
+
+    def error(mine, exact, layout):
+        return math.sqrt(world.comm.allreduce((abs(mine - block(exact, layout)) ** 2).sum()) / (abs(exact) ** 2).sum())
+
+    spectrum, back, convolved = found[0]
+    assert error(spectrum, np.fft.fft(np.fft.rfft2(whole).astype("c8").astype("c16"), axis=0), plan.output) < 1e-14
+    assert 2e-8 < error(spectrum, np.fft.rfftn(whole), plan.output) < 3e-8
+    assert all(1e-8 < error(mine, whole, plan.input) < 5e-8 for mine in (back, convolved))
+
+
+def test_values_beyond_the_wire_neither_warn_nor_raise(world):
+    need_ranks(world, 2)
+    shape = (2 * world.size, 2 * world.size)
+    for grid in (0, 1), (1, 0):  # with the second the first stage only converts
+        with Plan(world, shape, "f8", grid=grid, wire="float32") as plan, np.errstate(all="raise"):
+            for value, survives in (1e-60, True), (1e60, False):
+                u = upload(world, np.full(plan.input.shape, value if world.rank == 0 else 1.0))
+                for result in plan.forward(u), plan.convolve(u, 1):
+                    assert all(world.comm.allgather(np.isfinite(world.device.to_host(result)).all())) == survives
+
+
+def test_a_wire_of_the_plans_own_precision_changes_nothing(world):
+    for dtype, wire in ("c16", "float64"), ("f4", "float32"):
+        with Plan(world, (6, 5), dtype) as plain, Plan(world, (6, 5), dtype, wire=wire) as plan:
+            assert repr(plan) == repr(plain) and plan.wire == plain.wire == wire
+
+
 def test_dropped_modes_are_not_read(world):
     with Plan(world, (9, 6, 12), "f8", modes=(6, 4, 8)) as plan:
         spectrum = noise(plan.output.global_shape, "c16")
@@ -78,9 +151,13 @@ def test_blocks_on_both_sides_of_every_chunk_size(world, monkeypatch, dtype):
             check(plan, rounds=1)
 
 
-def test_zeros_in_grids_and_the_output_in_the_layout_of_the_input(world):
-    with Plan(world, (7, 6, 5), "c16", grid=(0, 0, 1), output_grid=(0, 0, 1)) as plan:
-        assert plan.input == plan.output == shmem.Layout(world, (7, 6, 5), (0, 0, 1))
+def test_zeros_in_grids_take_one_transpose_and_a_layout_keeps_its_own(world):
+    shape, size = (2 * world.size, 2 * world.size, 5), world.size
+    with Plan(world, shape, "c16", grid=(0, 0, 1), output_grid=(0, 0, 1)) as plan:
+        assert (plan.input.grid, plan.output.grid) == ((size, 1, 1), (1, size, 1))
+    pencils = shmem.Layout(world, (7, 6, 5), (0, 0, 1))
+    with Plan(world, (7, 6, 5), "c16", grid=pencils, output_grid=pencils.grid) as plan:
+        assert plan.input == plan.output == pencils
         check(plan)
 
 
@@ -172,6 +249,14 @@ def test_weights_refuse_a_dtype_that_would_overflow(world):
         (TypeError, "modes must be a sequence, not a dict", {"axes": (1,), "modes": {1: 4}}),
         (TypeError, "axes must be a sequence, not a set", {"axes": {1, 0}, "modes": (4, 6)}),
         (TypeError, "output_grid must be a sequence, not a set", {"output_grid": {1, 0}}),
+        (ValueError, "support .* one number for each of the axes", {"support": (4,)}),
+        (ValueError, r"support \(None, 9\) must keep from 1 to 8 points of axis 1", {"support": (None, 9)}),
+        (ValueError, "from 1 to 8 points of axis 0", {"support": (0, 4)}),
+        (TypeError, "support must be a sequence with an integer or None", {"support": (4.0, None)}),
+        (ValueError, "for complex64 it must be None or 'float32', not 'float64'", {"wire": "float64"}),
+        (ValueError, "must be None, 'float32' or 'float64', not 'float16'", {"dtype": "f8", "wire": "float16"}),
+        (ValueError, "wire is the precision .* not 'half please'", {"wire": "half please"}),
+        (ValueError, "wire is the precision .* not True", {"wire": True}),
         (ValueError, "one name for each of the axes", {"kinds": "dct2"}),
         (ValueError, "'dct5' for axis 1, but must choose from fft, dct1", {"kinds": ("fft", "dct5")}),
         (TypeError, "kinds must be a sequence", {"kinds": 2}),
@@ -187,6 +272,8 @@ def test_bad_modes_and_kinds_raise_everywhere(world, kind, text, change):
 def test_a_layout_of_another_shape_or_team_is_refused(world, shuffled):
     with pytest.raises(ValueError, match=r"output_grid is a layout of shape \(8, 8\), but \(8, 5\)"):
         Plan(world, (8, 8), "f4", output_grid=shmem.Layout(world, (8, 8), (0, 1)))
+    with pytest.raises(ValueError, match=r"grid is a layout of shape \(8, 8\), but \(4, 8\)"):
+        Plan(world, (8, 8), "f4", support=(4, None), grid=shmem.Layout(world, (8, 8), (0, 1)))
     with pytest.raises(ValueError, match="grid is a layout of another team"):
         Plan(world, (8, 8), "f4", grid=shmem.Layout(shuffled, (8, 8), (0, 1)))
 
@@ -234,9 +321,15 @@ def test_an_error_of_the_users_generator_is_not_replaced(world, name):
 def test_ranks_that_disagree_on_modes_kinds_or_the_batch(world):
     need_ranks(world, 2)
     odd, xp = world.rank == 0, world.device.xp
-    for change in {"modes": (8, 6)}, {"kinds": ("fft", "dst2")}, {"output_grid": (0, 1)}:
+    for change in (
+        {"modes": (8, 6)},
+        {"kinds": ("fft", "dst2")},
+        {"output_grid": (0, 1)},
+        {"support": (8, 6)},
+        {"wire": "f4"},
+    ):
         with pytest.raises(shmem.MismatchError, match="rank 0 made Plan"):
-            Plan(world, (8, 8), "c8", **(change if odd else {}))
+            Plan(world, (8, 8), "c16", **(change if odd else {}))
     with Plan(world, (8, 8), "c8") as plan:
         for _ in ("new to the plan", "known"):
             with pytest.raises(shmem.MismatchError):
@@ -439,7 +532,7 @@ def test_a_failure_in_one_ranks_transform_raises_on_all(world, monkeypatch, erro
 
     if world.rank == 0:
         monkeypatch.setattr(_lowering, "_call_back", failing)
-    with Plan(world, (12, 12, 12), "f8", grid=grid) as plan:
+    with Plan(world, (12, 12, 12), "f8", grid=shmem.Layout(world, (12, 12, 12), grid)) as plan:
         u = np.ones(plan.input.shape)
         plan.forward(u)
         for failing_step in range(1, world.comm.bcast(len(taken)) + 1):  # noqa: B007
@@ -491,10 +584,11 @@ def test_a_transform_along_one_axis_keeps_the_others_whole(world, dtype, axis, t
         check_convolve(plan)
 
 
-def test_the_profile_names_each_stage(world):
+@pytest.mark.parametrize(("wire", "itemsize"), [(None, 16), ("float32", 8)])
+def test_the_profile_names_each_stage(world, wire, itemsize):
     need_ranks(world, 2)
     n = 4 * world.size
-    with Plan(world, (n, n, 10), "f8", kinds=("dct2", "fft", "fft")) as plan:
+    with Plan(world, (n, n, 10), "f8", kinds=("dct2", "fft", "fft"), wire=wire) as plan:
         text = plan.profile()
     assert len(set(world.comm.allgather(text))) == 1
     rows = [[cell.strip() for cell in line.split("  ") if cell.strip()] for line in text.splitlines()]
@@ -504,7 +598,7 @@ def test_the_profile_names_each_stage(world):
         "dct2 on axis 0",
         "idct2 on axis 0",
     ]
-    assert int(rows[2][3]) == int(rows[5][3]) == 4 * (n - 4) * 6 * 16
+    assert int(rows[2][3]) == int(rows[5][3]) == 4 * (n - 4) * 6 * itemsize
     routes = world.comm.allgather({world.route(peer) for peer in range(world.size) if peer != world.rank})
     assert set(rows[2][4].split("+")) == set().union(*routes)
     assert len(rows) == 7 and all(float(row[2]) > 0 and 0 <= int(row[5]) < world.size for row in rows[1:])

@@ -66,6 +66,7 @@ def relax(plan, u, v, rate):
 def test_navier_stokes(world, kernels, grid):
     if grid and world.size not in (4, 6):
         pytest.skip("needs a grid of ranks")
+    grid = grid and shmem.Layout(world, (12, 12, 18), grid)
     with Plan(world, (12, 12, 18), "f4", modes=(8, 8, 12), norm="ortho", grid=grid) as plan:
         checked, u, q = Checked(plan, stage), spectrum(plan, 3), spectrum(plan, 3, seed=1)
         for a, b, dt in (0.0, 1 / 3, 0.1), (-5 / 9, 15 / 16, 0.1), (-153 / 128, 8 / 15, 0.05):

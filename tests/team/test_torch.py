@@ -41,14 +41,14 @@ def inner(a, b):
     return (a.conj() * b).real.sum()
 
 
-def assert_close(found, whole, part):
+def assert_close(found, whole, part, eps=0):
     expected = part(whole.detach())
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    tolerance = 200 * torch.finfo(whole.dtype).eps * float(whole.detach().abs().max())
+    tolerance = 200 * max(torch.finfo(whole.dtype).eps, eps) * float(whole.detach().abs().max())
     np.testing.assert_allclose(*(a.detach().cpu().resolve_conj() for a in (found, expected)), rtol=0, atol=tolerance)
 
 
-def compare(team, ours, reference, whole, source, target, device=None):
+def compare(team, ours, reference, whole, source, target, device=None, eps=0):
     """The value, the gradient of a quartic loss, and a product with its Hessian. `source` and `target` cut blocks."""
     device, dtype = device or place(team), whole.numpy().dtype
     result = reference(whole)
@@ -65,13 +65,13 @@ def compare(team, ours, reference, whole, source, target, device=None):
     found = derivatives(ours, *(a.to(device) for a in (source(whole), target(weight), source(direction))))
     assert {a.device for a in found} == {device}
     for mine, theirs, part in zip(found, expected, (target, source, source), strict=True):
-        assert_close(mine, theirs, part)
+        assert_close(mine, theirs, part, eps)
 
 
 def axes_of(plan):
     """The halved axis first: each with its kind, its length, and the matrix that picks its kept modes."""
     periodic = [axis for axis, kind in zip(plan.axes, plan.kinds, strict=True) if kind == "fft"]
-    found, shape = [], plan.input.global_shape
+    found, shape = [], plan.shape
     for axis, kind, m in zip(plan.axes, plan.kinds, plan.modes, strict=True):
         n, k = shape[axis], np.arange(m)
         if kind == "fft":
@@ -95,6 +95,7 @@ def along(name, x, n, axis, norm):
 
 def whole_forward(plan, x):
     for axis, kind, n, pick in axes_of(plan):
+        x = times(np.eye(n, x.shape[axis]), x, axis)
         x = times(pick, along(kind, x, n, axis, plan.norm), axis)
     return x
 
@@ -102,7 +103,7 @@ def whole_forward(plan, x):
 def whole_backward(plan, x):
     for axis, kind, n, pick in reversed(axes_of(plan)):
         x = along("i" + kind, times(pick.T, x, axis), n, axis, plan.norm)
-    return x
+    return x[(..., *map(slice, plan.input.global_shape))]
 
 
 def check_plan(plan, batch=(), device=None, references=(whole_forward, whole_backward)):
@@ -117,6 +118,7 @@ def check_plan(plan, batch=(), device=None, references=(whole_forward, whole_bac
             part_of(source),
             part_of(target),
             device,
+            float(np.finfo(plan.wire).eps),
         )
 
 
@@ -152,6 +154,19 @@ def test_torch_gradients_of_cosine_and_sine_plans(world, kind, norm):
             check_plan(plan)
 
 
+@pytest.mark.parametrize(("norm", "wire"), [("backward", "float32"), ("ortho", None), ("forward", None)])
+def test_torch_gradients_with_a_support(world, norm, wire):
+    """The points on a wall, which count half, lie inside the support for "dct3" and outside it for "dst3"."""
+    for dtype, kinds, modes in (
+        ("float64", ("dct1", "dst3", "fft"), None),
+        ("complex128", ("fft", "dct3", "fft"), (4, 4, 3)),
+    ):
+        with shmem.fft.Plan(
+            world, (5, 6, 8), dtype, kinds=kinds, modes=modes, support=(3, 4, 5), norm=norm, wire=wire
+        ) as plan:
+            check_plan(plan)
+
+
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -163,6 +178,8 @@ def test_torch_gradients_of_cosine_and_sine_plans(world, kind, norm):
     ],
 )
 def test_torch_gradients_with_empty_ranks_and_other_grids_and_axes(team, shape, options):
+    if "grid" in options:  # a layout's zeros give pencils
+        options = options | {"grid": shmem.Layout(team, shape, options["grid"])}
     with shmem.fft.Plan(team, shape, "float64", **options) as plan:
         check_plan(plan, batch=(2,))
 

@@ -1,6 +1,8 @@
 """The arithmetic of plans, for more ranks and larger arrays than a test can run."""
 
+import itertools
 import math
+import time
 
 import numpy as np
 import pytest
@@ -12,17 +14,18 @@ from shmem.fft._local.generated.generator import Choices, Generator
 from shmem.fft._local.gpu import GpuLibrary
 from shmem.fft._local.host import HostLibrary
 from shmem.fft._local.runtime import ROCM_QUIRKS, Quirks
+from shmem.fft._local.vendor.fourier import Fourier
 from shmem.fft._local.vendor.gather import Gather
-from shmem.fft._planning import stages
+from shmem.fft._planning import filling, stages
 from shmem.fft._planning.design import design_of
 from shmem.fft._planning.passes import Local
 from shmem.fft._planning.problem import as_problem
 from shmem.fft._planning.steps import Recipe, Setting, Task, TransposeChunk
-from shmem.layout._blocks import TableDecomposition
+from shmem.layout._blocks import TableDecomposition, divisors
 
 
-def problem(shape, dtype="c8", axes=None, modes=None, kinds=None):
-    return as_problem(shape, dtype, axes, None, modes, kinds)
+def problem(shape, dtype="c8", axes=None, modes=None, kinds=None, support=None, wire=None):
+    return as_problem(shape, dtype, axes, None, modes, kinds, support, wire)
 
 
 @pytest.mark.parametrize(
@@ -79,11 +82,55 @@ def test_the_grids_that_tuning_may_take(usual, grid, expected):
     assert stages.keeps_whole(problem((16, 32, 8), "f4"), grid, usual, None) == expected
 
 
-@given(st.lists(st.integers(1, 12), min_size=2, max_size=4), st.integers(1, 40), st.sampled_from(["f4", "c8"]))
-def test_a_padded_plan_has_the_layouts_of_an_unpadded_one(modes, size, dtype):
-    cases = problem(modes, dtype), problem([3 * m // 2 for m in modes], dtype, modes=modes)
-    plain, padded = (stages.stages(case, stages.grids(case, size)[0])[-1] for case in cases)
-    assert (plain.cut, plain.after) == (padded.cut, padded.after)
+@given(st.lists(st.integers(1, 12), min_size=2, max_size=4), st.integers(1, 40), st.sampled_from(["f4", "c16"]))
+def test_plans_with_the_same_spectrum_have_the_same_output_layout(modes, size, dtype):
+    padded = problem([3 * m // 2 for m in modes], dtype, modes=modes)
+    cases = problem(modes, dtype), padded, problem(modes, dtype, support=[-(-m // 3) for m in modes], wire="float32")
+    for grid in None, (0,) * len(modes):
+        cuts = [filling.filled(case, size, grid, None)[0] or stages.grids(case, size)[0] for case in cases]
+        ends = [stages.stages(case, cut)[-1] for case, cut in zip(cases, cuts, strict=True)]
+        assert len({(end.cut, end.after) for end in ends}) == 1
+
+
+@pytest.mark.parametrize(
+    ("case", "size", "given", "expected"),
+    [
+        (problem((8, 8, 8)), 4, ((0, 0, 1), None), ((4, 1, 1), None)),
+        (problem((8, 8, 8), "f4"), 4, ((0, 0, 0), None), ((4, 1, 1), None)),
+        (problem((8, 8, 8)), 16, ((0, 0, 0), None), ((4, 4, 1), None)),
+        (problem((16, 4, 4)), 16, ((0, 0, 1), None), ((4, 4, 1), None)),  # slabs would be empty after the transpose
+        (problem((64, 64, 64), "f4"), 4096, ((0, 0, 1), None), ((64, 64, 1), None)),  # all fills leave ranks empty
+        (problem((2, 2, 8), axes=(2,)), 4, ((0, 0, 0), None), ((2, 2, 1), None)),
+        (problem((8, 8, 8)), 4, ((0, 0, 1), (4, 1, 1)), ((1, 4, 1), (4, 1, 1))),
+        (problem((8, 8, 8)), 4, (None, (0, 1, 0)), (None, (1, 1, 4))),
+        (problem((8, 8, 8)), 16, ((0, 0, 1), (1, 0, 0)), ((4, 4, 1), (1, 4, 4))),
+        (problem((8, 8, 8)), 1, ((0, 0, 1), (0, 0, 0)), ((1, 1, 1), (1, 1, 1))),
+    ],
+)
+def test_zeros_in_grids(case, size, given, expected):
+    assert filling.filled(case, size, *given) == expected
+
+
+@given(st.data())
+def test_no_fill_that_leaves_no_rank_empty_has_fewer_transposes(data):
+    shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8, 16]), min_size=2, max_size=4))
+    axes = data.draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, unique=True))
+    case, size = problem(shape, data.draw(st.sampled_from(["f4", "c8"])), axes), data.draw(st.sampled_from([4, 6, 8]))
+    transposes = {}
+    for grid in itertools.product(divisors(size), repeat=len(shape)):
+        if math.prod(grid) == size:
+            path = stages.stages(case, grid)
+            if all(all(stages.smallest(stage.cut, stage.after).shape) for stage in path):
+                transposes[grid] = len(path) - 1
+    grid, _ = filling.filled(case, size, (0,) * len(shape), None)
+    assert math.prod(grid) == size and transposes.get(grid) == min(transposes.values(), default=None)
+
+
+@pytest.mark.parametrize(("shape", "size"), [((4096,) * 3, 32768), ((8,) * 5, 30240), ((2,) * 30, 32768)])
+def test_zeros_are_filled_quickly_for_many_ranks(shape, size):
+    start, zeros = time.process_time(), (0,) * len(shape)
+    assert [*map(math.prod, filling.filled(problem(shape), size, zeros, zeros))] == [size, size]
+    assert time.process_time() - start < 10  # to compare all pairs of fills would take days
 
 
 def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=False, chunks=4):
@@ -119,18 +166,48 @@ def test_the_workspace_is_little_more_than_a_block(dtype, grid, library, uses_mp
                 assert design.workspace_bytes <= limit * block, (modes, kinds, chunks)
 
 
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("library", ["host", "cufft", "rocfft", "generated"])
+@pytest.mark.parametrize(
+    ("grid", "uses_mpi"),
+    [((1, 1, 1), False), ((4, 1, 1), False), ((2, 2, 1), False), ((8, 1, 1), True), ((2, 4, 1), True)],
+)
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+def test_a_support_and_a_wire_take_no_more_workspace(dtype, grid, library, uses_mpi, in_place):
+    for support, wire in ((384, 384, 96), None), (None, "float32"), ((384, 384, 96), "float32"):
+        case = problem((768, 768, 192), dtype, support=support, wire=wire)
+        block = stages.largest(stages.stages(case, grid)[-1].cut, case.spectrum).nbytes
+        for design in designs(case, grid, library, uses_mpi, in_place=in_place):
+            assert design.workspace_bytes <= 1.1 * block, (support, wire)
+
+
 def transfers(design):
     steps = [step for _, step in design.steps if isinstance(step, TransposeChunk)]
     return [list(step.transposition.sends(step.axis, step.indices)) for step in steps]
 
 
 @pytest.mark.parametrize("library", ["host", "cufft"])
-def test_dropped_modes_are_not_sent(library):
-    def elements(modes):
-        forward, backward = designs(problem((96, 96, 96), modes=modes), (4, 1, 1), library)
-        return [sum(math.prod(part.shape) for parts in transfers(d) for part in parts) for d in (forward, backward)]
+@pytest.mark.parametrize(
+    ("options", "share"), [({"modes": (64,) * 3}, 4 / 9), ({"support": (32,) * 3}, 1 / 3), ({"wire": "float32"}, 1 / 2)]
+)
+def test_dropped_modes_zeros_and_double_precision_are_not_sent(library, options, share):
+    def sent(design):
+        steps = [step for _, step in design.steps if isinstance(step, TransposeChunk)]
+        (itemsize,) = {step.src.dtype.itemsize for step in steps}
+        return itemsize * sum(math.prod(part.shape) for parts in transfers(design) for part in parts)
 
-    assert [9 * n for n in elements((64, 64, 64))] == [4 * n for n in elements(None)]
+    less, plain = (designs(problem((96,) * 3, "c16", **each), (4, 1, 1), library) for each in (options, {}))
+    assert [sent(a) / sent(b) for a, b in zip(less, plain, strict=True)] == pytest.approx([share, share])
+
+
+def test_the_library_transforms_no_line_of_zeros():
+    for design in designs(problem((8, 10, 12), support=(3, 4, 5)), (1, 1, 1), "cufft"):
+        lines = [0, 0, 0]
+        for _, step in design.steps:
+            for axis in step.work.axes if isinstance(step.work, Fourier) else ():
+                lines[axis] += math.prod(step.src.shape) // step.src.shape[axis]
+        assert lines == [10 * 12, 3 * 12, 3 * 4]
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
