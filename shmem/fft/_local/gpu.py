@@ -12,8 +12,8 @@ import numpy as np
 
 from shmem.fft._local.generated import check
 from shmem.fft._local.generated.generator import Generator
+from shmem.fft._local.generated.kernels import Kernel
 from shmem.fft._local.generated.launches import GeneratedPass
-from shmem.fft._local.generated.source import Kernel
 from shmem.fft._local.runtime import Batch, LibraryPlan, Runtime
 from shmem.fft._local.vendor import gather, tables
 from shmem.fft._local.vendor.fourier import Fourier
