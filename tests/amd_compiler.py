@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from machine_code import Listing, unfinished_accesses, unfinished_invalidations, unfinished_write_backs
+from machine_code import LOAD, STORE, Listing, unfinished_accesses, unfinished_invalidations, unfinished_write_backs
 
 # What the kernels use of HIP's headers, which Debian has only in a version that knows no gfx942.
 PRELUDE = """
@@ -94,6 +94,16 @@ def assert_sound(architecture: str, text: str, *, has_ring: bool) -> None:
         missing += unfinished_accesses(code)
         assert code.places("buffer_wbl2 sc1") or architecture == "gfx90a"  # which has only one L2 cache
     assert not missing, missing
+
+
+def assert_stores_together(text: str, count: int) -> None:
+    """On gfx90a a thread has so many stores, and neither waits for memory nor loads between them."""
+    code = Listing(compile_for("gfx90a", text))
+    stores, pauses = code.places(STORE), code.places(r"s_waitcnt .*vmcnt", LOAD)
+    assert len(stores) == count
+    for store in stores:
+        pause = code.first_reached(store, pauses, set())
+        assert pause is None or code.first_reached(pause, stores, set()) is None, code.code[pause]
 
 
 def assemble_for(architecture: str, listing: str) -> None:

@@ -18,7 +18,12 @@ import pytest
 from shmem._device.arrays import Buffer, host_view
 from shmem.fft import _implementation
 from shmem.fft._local import runtime
+from shmem.fft._local.generated.lines import Target
 from shmem.fft._local.gpu import GpuLibrary
+
+H100 = Target("cuda", 227 << 10, 50 << 20, 132)
+TURING = Target("cuda", 64 << 10, 4 << 20, 40)
+MI250X = Target("hip", 64 << 10, 8 << 20, 110)
 
 PRELUDE = """
 #define __device__

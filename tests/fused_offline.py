@@ -56,7 +56,7 @@ def kernels_of(function, shape, dtype, modes, arguments, target, *, grid=None, k
     leading = max(len(sweep.transforms) for sweep in timetable.sweeps), *graph.batch
     way = visits.way_of(path, leading, Recipe(grid, 1), "forward", target, np.zeros(4, int), True)
     room = max(way.workspace_bytes // 4, 48 << 20)
-    launcher = Launcher(graph, complex_dtype(problem.dtype), "forward", target, 132, lambda _: 16, lambda _: 0, room)
+    launcher = Launcher(graph, complex_dtype(problem.dtype), "forward", target, lambda _: 16, lambda _: 0, room)
     found = {}
     for visit in visits.itinerary(way, 0, graph.batch, timetable.sweeps, turns):
         for launch in launcher.launches(visit) if isinstance(visit, visits.Visit) else ():
@@ -94,6 +94,7 @@ def _solvers():
         "vorticity_f8": padded(equations.Vorticity.right_hand_side, 2048, 2, "f8", 1),
         "split_step_c8": (split_step, (512,) * 3, "c8", None, [("input", ())], None),
         "convolve_f4": (convolve, (512,) * 3, "f4", None, [("input", ()), ("output", ())], None),
+        "long_convolve_f4": (convolve, (4096, 4096), "f4", None, [("input", ()), ("output", ())], None),
         "walls_f8": (diffuse, (129, 256, 256), "f8", None, [("input", ())], ("dct1", "fft", "fft")),
         "box_f4": (diffuse, (1024, 1024), "f4", None, [("input", ())], ("dst2", "dct2")),
     }

@@ -1,7 +1,6 @@
 """What a fused function must compute, by running it plainly on NumPy arrays, and a generator of random functions."""
 
 import contextlib
-import dataclasses
 import linecache
 import math
 import random
@@ -51,15 +50,17 @@ def spectrum(plan, *lead, seed=0):
 
 def as_if_large(monkeypatch, *, rings):
     """Small blocks get many slices. With `rings` they form short rings in exact kernels, or else many launches."""
-    sizes = {"_CACHED_BYTES": 0, "_EXACT_POINTS": 0} if rings else {"_ROW_SLICE_BYTES": 0, "_LAUNCH_POINTS": 512}
+    sizes = {"_CACHED_SHARE": 0, "_EXACT_POINTS": 0} if rings else {"_ROW_SLICE_BYTES": 0, "_LAUNCH_POINTS": 512}
     for name, size in {"_SLICE_BYTES": 1024, **sizes}.items():
         monkeypatch.setattr(launches, name, size)
     monkeypatch.setattr(lowering, "_HOST_SLICE_BYTES", 1024)
     monkeypatch.setattr(lowering, "_LEAST_ROOM_BYTES", 4096)
-    # A ring lags by at least the slices that run at once, which on a real GPU would be all.
-    monkeypatch.setattr(
-        lowering, "Launcher", lambda *given: dataclasses.replace(launches.Launcher(*given), multiprocessors=0)
-    )
+
+    def launcher(graph, dtype, norm, target, *others):
+        """A ring lags by at least the slices that run at once, which on a real GPU would be all."""
+        return launches.Launcher(graph, dtype, norm, target._replace(multiprocessors=0, rings=rings), *others)
+
+    monkeypatch.setattr(lowering, "Launcher", launcher)
 
 
 def _largest(array):

@@ -3,8 +3,6 @@
 PYTHONPATH=tests mpirun -n 3 python -m pytest -p hip_choices --with-mpi tests/team/test_fft*.py
 """
 
-import types
-
 import pytest
 
 from shmem.fft._local import runtime
@@ -12,7 +10,7 @@ from shmem.fft._local import runtime
 
 @pytest.fixture(scope="session", autouse=True)
 def hip_choices():
-    start, shared_bytes, made = runtime.Runtime.__init__, runtime.shared_bytes, []
+    start, target_of, made = runtime.Runtime.__init__, runtime.target_of, []
 
     def start_as_hip(self, backend):
         start(self, backend)
@@ -21,6 +19,7 @@ def hip_choices():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime.Runtime, "__init__", start_as_hip)
-        patch.setattr(runtime, "shared_bytes", lambda backend: shared_bytes(types.SimpleNamespace(name="hip")))
+        amd = {"vendor": "hip", "shared_bytes": 64 << 10, "cache_bytes": 8 << 20}
+        patch.setattr(runtime, "target_of", lambda backend: target_of(backend)._replace(**amd))
         yield
     assert made, "no plan was made on a GPU"

@@ -11,7 +11,8 @@ from typing import Any
 import cupy
 import fused_offline
 import numpy as np
-from unit.test_fft_generator import AMD, spread
+from unit.test_fft_generator import spread
+from unit.test_fused_kernels import AMD
 
 import shmem
 from shmem.check import arrays, coherence, operations

@@ -50,7 +50,7 @@ Watcher = Callable[[Sequence[tuple[int, PlannedStep]]], Generator[object, None, 
 def make_library(state: TeamState, norm: str, recipe: Recipe) -> Library:
     if state.backend.cupy:
         runtime = Runtime(state.backend)
-        generated = recipe.kernels and generator.Generator(runtime, norm, recipe.kernels, state.direct)
+        generated = recipe.kernels and generator.Generator(runtime, norm, recipe.kernels, min(state.direct))
         return GpuLibrary(runtime, norm, generated)
     from shmem.fft._local.host import HostLibrary  # SciPy is slow to load, and a GPU program does not need it
 
@@ -154,12 +154,14 @@ class Implementation:
         if nbytes * math.prod(batch) > total:
             raise OutOfMemoryError(f"a rank's block has {nbytes * math.prod(batch)} bytes, and its device only {total}")
         designs, setting = {}, setting_of(self._state, self.recipe)
-        with call.backend.current():
-            fault = self.library.fault([stage for op in ops for stage in self.stages(op)], self._state.rank)
-        for op in ops if fault is None else ():
+        for op in ops:
             path = self.stages(op)
             tasks = [Task(path, batch, in_place, self.recipe, self.library, setting) for in_place in (False, True)]
             designs[op, batch] = tuple(map(design_of, tasks))
+        planned = [step for pair in designs.values() for design in pair for _, step in design.steps]
+        with call.backend.current():
+            fault = self.library.fault([step.work for step in planned if isinstance(step, Local)], self._state.rank)
+        for op in ops if fault is None else ():
             self._program(call, op, batch, designs[op, batch][False], in_place=False, profiled=False)
 
         def steps() -> Steps[_Arrangement]:

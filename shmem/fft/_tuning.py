@@ -6,8 +6,8 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from shmem._comm import mpi
 from shmem._device.arrays import Array
@@ -20,9 +20,9 @@ from shmem.errors import OutOfMemoryError
 from shmem.fft._implementation import Implementation
 from shmem.fft._local import runtime
 from shmem.fft._local.generated.generator import Choices
-from shmem.fft._local.generated.source import Line, usual_values
+from shmem.fft._local.generated.lines import Line
 from shmem.fft._planning import stages
-from shmem.fft._planning.problem import Form, Problem
+from shmem.fft._planning.problem import Form, Problem, complex_dtype
 from shmem.fft._planning.stages import Cut
 from shmem.fft._planning.steps import Recipe
 from shmem.fft._workspace import Workspace, maximum
@@ -35,6 +35,8 @@ _GPU_CHUNK_MEGABYTES = 128  # a smaller chunk's waits take longer than the trans
 _GENERATED_ELEMENTS = 1 << 15  # in the whole array, below which compiling would never pay
 _MAX_GRIDS = 4
 _ROUNDS = 5
+_ROUND_SECONDS = 0.004  # of calls back to back, as a solver makes them
+_MARGIN = 0.98  # of the best time so far, which a candidate must beat: less may be chance
 _TRIAL_SECONDS = 1.0  # after which a slow candidate gets no further round
 
 
@@ -57,8 +59,10 @@ def default_kernels(state: TeamState, problem: Problem, setting: str) -> Steps[C
     is_small = math.prod(problem.shape) < _GENERATED_ELEMENTS
     if not state.backend.cupy or setting == "library" or (setting == "auto" and is_small):
         return None
-    (negative,) = yield from state.maximum(Op.PLAN.label, [-runtime.shared_bytes(state.backend)])
-    return Choices(-negative)
+    own = runtime.target_of(state.backend)
+    sizes = own.shared_bytes, own.cache_bytes, own.multiprocessors
+    shared, cache, count = yield from state.maximum(Op.PLAN.label, [-size for size in sizes])
+    return Choices(own._replace(shared_bytes=-shared, cache_bytes=-cache, multiprocessors=-count))
 
 
 def default_recipe(
@@ -88,6 +92,7 @@ class Tuner:
         # A program may work along any axis that the default keeps whole. Other grids are timed only for the report.
         self._eligible = [grid for grid in self._grids if stages.keeps_whole(problem, grid, self._grids[0], output)]
         self._seconds: dict[Recipe, float] = {}
+        self._best: Recipe | None = None
         self._arrays: list[Array] = []
         self.workspace = Workspace.of(team)
 
@@ -96,6 +101,7 @@ class Tuner:
         state, problem = self._state, self._problem
         with contextlib.suppress(OutOfMemoryError):  # then each candidate finds out for itself
             self._reserve()
+        default = default_recipe(state, problem, self._grids[0], self._kernels)
         best = self._best_of([default_recipe(state, problem, grid, self._kernels) for grid in self._grids])
         fastest = min(self._seconds, key=self._seconds.__getitem__)
         faster_grid = None if fastest.grid in self._eligible else fastest.grid
@@ -110,15 +116,22 @@ class Tuner:
         uses_mpi = state.distant or best.via
         if uses_mpi and best.chunks > 1 and len(stages.stages(problem, best.grid, self._output)) > 2:
             best = self._best_of([best._replace(landings=2)])
+        if best != default and math.isfinite(self._seconds[default]):
+            # The least of many times is partly luck, and the machine may have warmed up since the first.
+            self._seconds.update(zip((default, best), self._time(default, best), strict=True))
+            best = best if self._seconds[best] < _MARGIN * self._seconds[default] else default
         self._arrays.clear()
         return Outcome(best, self._seconds, faster_grid)
 
     def _best_kernels(self, best: Recipe, usual: Choices) -> Recipe:
         """Other shapes of the kernels; then the FFT library for each stage, and for all."""
-        values = usual_values(self._state.backend.name, self._problem.dtype)
-        others = [n for n in (max(values // 2, 8), min(values * 2, 32)) if n != values]
-        best = self._best_of([best._replace(kernels=usual._replace(values=n)) for n in others])
-        best = self._best_of([best._replace(kernels=(best.kernels or usual)._replace(two_axes=False))])
+
+        def varied(**choices: Any) -> Recipe:
+            return best._replace(kernels=Choices((best.kernels or usual).target._replace(**choices)))
+
+        most = usual.target.most_values(complex_dtype(self._problem.dtype).itemsize)
+        best = self._best_of([varied(rings=False), varied(rings=True)])
+        best = self._best_of([varied(values=most * 3 // 4), varied(values=most // 2)])
         working = [stage for stage in stages.stages(self._problem, best.grid, self._output) if stage.transforms]
         for stage in working if len(working) > 1 else ():
             kernels = best.kernels or usual
@@ -150,8 +163,12 @@ class Tuner:
     def _best_of(self, recipes: Sequence[Recipe]) -> Recipe:
         untried = [recipe for recipe in dict.fromkeys(recipes) if recipe not in self._seconds]
         for recipe in progress_bar(self._team, untried, desc="tuning", leave=False, unit="plan"):
-            self._seconds[recipe] = self._time(recipe)
-        return min((recipe for recipe in self._seconds if recipe.grid in self._eligible), key=self._seconds.__getitem__)
+            (seconds,) = self._time(recipe)
+            self._seconds[recipe] = seconds
+            if recipe.grid in self._eligible and (not self._best or seconds < _MARGIN * self._seconds[self._best]):
+                self._best = recipe
+        assert self._best
+        return self._best
 
     def _other_routes(self) -> list[str]:
         """Empty if the user fixed the route. The worker may run the transposes, so MPI must allow threads."""
@@ -161,30 +178,52 @@ class Tuner:
         routes = {"mpi": world.topology.mpi_takes_arrays, "staged": world.backend.name != "host"}
         return [route for route, works in routes.items() if works]
 
-    def _time(self, recipe: Recipe) -> float:
-        state, problem = self._state, self._problem
-        if not self._arrays:
-            return math.inf
+    def _time(self, *recipes: Recipe) -> list[float]:
+        """Each one's median, from rounds in which they take turns. Infinite if memory ran out."""
+        implementations: list[Implementation] = []
         try:
-            implementation = Implementation(self._team, problem, recipe, self._output)
+            for recipe in recipes if self._arrays else ():
+                implementations.append(Implementation(self._team, self._problem, recipe, self._output))
+            calls = list(map(self._there_and_back, implementations))
+            for call in calls:  # which warms up, and leaves the calls for native code to repeat
+                self._round(call, 1)
+            counts = [math.ceil(_ROUND_SECONDS / self._round(call, 1)) for call in calls]
+            rounds: list[list[float]] = []
+            while calls and len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _TRIAL_SECONDS * len(calls):
+                rounds.append(list(map(self._round, calls, counts)))
+            return list(map(statistics.median, zip(*rounds, strict=True))) or [math.inf] * len(recipes)
         except OutOfMemoryError:
-            return math.inf
-        forms = (
-            Form(implementation.input.shape, problem.dtype),
-            Form(implementation.output.shape, problem.spectrum.dtype),
-        )
+            return [math.inf] * len(recipes)
+        finally:
+            for implementation in implementations:
+                implementation.forget_calls()
+                del self.workspace.needs[implementation]
+
+    def _there_and_back(self, implementation: Implementation) -> Callable[[], None]:
+        state, repeat = self._state, entry.entry_of(self._state).repeat
+        forms = [Form(layout.shape, dtype) for layout, dtype in implementation.ends]
         with state.backend.current():
             u, spectrum = (
                 a[: f.nbytes].view(f.dtype).reshape(f.shape) for a, f in zip(self._arrays, forms, strict=True)
             )
             u.fill(1)
-        times: list[float] = []
-        while len(times) < 2 or (len(times) <= _ROUNDS and sum(times) < _TRIAL_SECONDS):
-            self._team.barrier()
-            start = time.perf_counter_ns()
-            entry.run(state, Op.FORWARD, None, lambda call: implementation.prepare(call, Op.FORWARD, u, spectrum))
-            entry.run(state, Op.BACKWARD, None, lambda call: implementation.prepare(call, Op.BACKWARD, spectrum, u))
-            state.backend.finish(state.backend.stream(None))
-            times.append(maximum(state, Op.PLAN, time.perf_counter_ns() - start)[0] / 1e9)
-        del self.workspace.needs[implementation]
-        return statistics.median(times[1:])  # the first round warms up
+
+        def transform(op: Op, source: Array, target: Array) -> None:
+            if not repeat(int(op), implementation.calls, target, source, None, None):
+                implementation.run(op, None, lambda call: implementation.prepare(call, op, source, target))
+
+        def call() -> None:
+            transform(Op.FORWARD, u, spectrum)
+            transform(Op.BACKWARD, spectrum, u)
+
+        return call
+
+    def _round(self, call: Callable[[], None], count: int) -> float:
+        """The slowest rank's seconds for each call."""
+        state = self._state
+        self._team.barrier()
+        start = time.perf_counter_ns()
+        for _ in range(count):
+            call()
+        state.backend.finish(state.backend.stream(None))
+        return maximum(state, Op.PLAN, time.perf_counter_ns() - start)[0] / 1e9 / count

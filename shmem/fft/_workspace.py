@@ -46,7 +46,7 @@ class Workspace:
         self.addresses: dict[int, int] = {}
         """Of each direct rank's workspace."""
         self.peers: Buffer | None = None
-        """The same as a table for kernels."""
+        """The same as a table for kernels, by rank from the first of them on."""
         self.buffer = self._nothing = Buffer(np.empty(0, np.uint8))
 
     @classmethod
@@ -77,7 +77,8 @@ class Workspace:
         except OutOfMemoryError as error:
             raise agreed(OutOfMemoryError(f"{op.label} needs {nbytes} bytes of workspace: {error}")) from None
         self.addresses = {rank: team.peer_pointer(buffer.array, rank) or 0 for rank in self._state.direct}
-        self.peers, self.buffer = self._state.backend.upload(np.array([*self.addresses.values()], np.uint64)), buffer
+        table = [self.addresses.get(rank, 0) for rank in range(min(self.addresses), max(self.addresses) + 1)]
+        self.peers, self.buffer = self._state.backend.upload(np.array(table, np.uint64)), buffer
 
     def _anyone_has_one(self, call: Call) -> Steps[bool]:
         yield from call.agree()

@@ -12,6 +12,7 @@ import shmem
 from shmem.fft import Plan, _implementation, _tuning
 from shmem.fft._local import gpu
 from shmem.fft._local.generated import generator, source
+from shmem.fft._local.generated.lines import Line
 from shmem.fft._planning.problem import KINDS
 from shmem.fft._planning.steps import TransposeChunk
 
@@ -45,12 +46,12 @@ def check_all(plan, seed=0, batch=()):
         check_convolve(plan, seed + in_place, batch, in_place)
 
 
-def vary(monkeypatch, chunks=None, small_bytes=1, **choices):
+def vary(monkeypatch, chunks=None, small_bytes=1, library_axes=(), **choices):
     """Small arrays take the steps of large ones."""
     plain_recipe, plain_library = _tuning.default_recipe, _implementation.make_library
 
     def recipe(state, problem, grid, kernels):
-        found = plain_recipe(state, problem, grid, kernels._replace(**choices))
+        found = plain_recipe(state, problem, grid, generator.Choices(kernels.target._replace(**choices), library_axes))
         return found._replace(chunks=chunks or found.chunks, smallest_message=1)
 
     def make_library(*arguments):
@@ -68,6 +69,7 @@ def vary(monkeypatch, chunks=None, small_bytes=1, **choices):
         ((20, 18, 35), "c8", {}),
         ((20, 18, 36), "f8", {"norm": "ortho"}),
         ((18, 18, 36), "f4", {"modes": (12, 11, 24)}),
+        ((22, 26, 36), "f8", {"support": (11, 15, 18), "wire": "f4"}),
         ((20, 18, 36), "f8", {"kinds": ("dct2", "fft", "fft"), "norm": "ortho"}),
     ],
 )
@@ -83,13 +85,13 @@ def test_pencils(world, dtype, modes):
     """The second transpose is the last stage's loads, and so needs no second block of workspace."""
     if world.size not in (4, 6):
         pytest.skip("needs a grid of ranks")
-    with generated_plan(world, (18, 18, 36), dtype, grid=(0, 0, 1), modes=modes) as plan:
+    with generated_plan(world, (18, 18, 36), dtype, grid=(2, 0, 1), modes=modes) as plan:
         check_all(plan)
         check_all(plan, batch=(2,))
         assert plan.report().count(FUSED) == 2 or not is_direct(world)
 
 
-@pytest.mark.parametrize("choices", [{"two_axes": False}, {"library_axes": (-1,)}, {"library_axes": (-3,)}])
+@pytest.mark.parametrize("choices", [{"rings": False}, {"library_axes": (-1,)}, {"library_axes": (-3,)}])
 def test_each_choice_of_tune(world, monkeypatch, choices):
     vary(monkeypatch, chunks=3, **choices)
     axes = [axis % 3 for axis in choices.get("library_axes", ())]
@@ -98,15 +100,36 @@ def test_each_choice_of_tune(world, monkeypatch, choices):
 
 
 def test_an_axis_without_a_kernel_goes_to_the_library(world):
-    with generated_plan(world, (11, 18, 35), "c8", library_axes=[0]) as plan:
+    with generated_plan(world, (17, 18, 35), "c8", library_axes=[0]) as plan:
         check_all(plan)
         assert {"hip": "hipFFT", "cuda": "cuFFT"}[plan._implementation.library.runtime.vendor] in plan.report()
 
 
 def test_the_ring_of_planes_wraps(world, monkeypatch):
-    monkeypatch.setattr(generator.Generator, "lag", lambda *_: 1)
+    vary(monkeypatch, rings=True, cache_bytes=4 * 18 * 35 * 8)
     with generated_plan(world, (20, 18, 35), "c8") as plan:
         check(plan, rounds=3, batch=(3,))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "rings"),
+    [
+        ((2080, 70), "f4", {}, True),
+        ((2310, 20), "c16", {"modes": (1540, None), "support": (1201, None), "wire": "f4"}, False),
+        ((3, 36000), "f8", {"modes": (None, 24000), "support": (None, 30002)}, True),
+        pytest.param((3, 39375), "f4", {}, False, marks=pytest.mark.slow),
+        pytest.param((3, 40960), "c8", {"kinds": ("fft", "dst4")}, True, marks=pytest.mark.slow),
+        pytest.param((2401, 6), "f8", {"kinds": ("dct1", "fft"), "norm": "ortho"}, False, marks=pytest.mark.slow),
+        pytest.param((4, 2500, 3), "f4", {"axes": (0, 1)}, True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_long_axis_is_split_and_keeps_the_free_transpose(world, monkeypatch, shape, dtype, options, rings):
+    vary(monkeypatch, rings=rings)
+    with generated_plan(world, shape, dtype, **options) as plan:
+        check_all(plan)
+        check(plan, rounds=1, batch=(5,))
+        assert any(kernel.kind == "split" for kernel in plan._implementation.library.generator._loaded)
+        assert plan.report().count(FUSED) >= is_direct(world)
 
 
 def test_messages_need_no_packing(world):
@@ -159,6 +182,7 @@ def test_ranks_must_agree_on_the_setting(world, monkeypatch):
 )
 def test_a_faulty_kernel_on_one_rank_sends_all_to_the_library(world, monkeypatch, old, new, cause, kind):
     plain = source.generate
+    vary(monkeypatch, rings=True)
 
     def generate(kernel):
         text, constants = plain(kernel)
@@ -209,23 +233,35 @@ def test_random_plans(world, monkeypatch, seed):
     rng = np.random.default_rng([seed, world.size])
     ndim = int(rng.choice([2, 3, 3, 3, 4, 5]))
     shape = rng.choice(
-        [[5, 7, 9, 18, 48, 64, 250], [3, 5, 8, 9, 11, 18, 36], [2, 3, 5, 8, 18], [2, 3, 5, 8]][ndim - 2], ndim
+        [[5, 7, 9, 26, 48, 64, 250, 2200], [3, 5, 8, 9, 17, 22, 36], [2, 3, 5, 8, 18], [2, 3, 5, 8]][ndim - 2], ndim
     ).tolist()
+    shape[-1] = min(shape[-1], 250) if shape[0] > 250 else shape[-1]
     axes = list(range(ndim)) if rng.random() < 0.6 else rng.permutation(ndim)[: rng.integers(1, ndim + 1)].tolist()
-    truncated, mixed = rng.choice([0, 0.6], 2)
+    truncated, mixed, padded = rng.choice([0, 0.6], 3)
     modes = [int(rng.integers(1, shape[axis] + 1)) if rng.random() < truncated else shape[axis] for axis in axes]
     kinds = [str(rng.choice(KINDS[1:])) if rng.random() < mixed else "fft" for _ in axes]
     grid, output_grid = (random_grid(rng, world.size, ndim) if rng.random() < p else None for p in (0.5, 0.2))
     dtype, norm = rng.choice(["f4", "f8", "c8", "c16"]), str(rng.choice(["backward", "ortho", "forward"]))
-    vary(monkeypatch, int(rng.integers(1, 4)), int(rng.choice([1, 1 << 20])), two_axes=rng.random() < 0.7)
+    vary(monkeypatch, int(rng.integers(1, 4)), int(rng.choice([1, 1 << 20])), rings=rng.random() < 0.7)
+    support = [int(rng.integers(1, shape[axis] + 1)) if rng.random() < padded else None for axis in axes]
+    options = {"support": support, "wire": "f4" if rng.random() < 0.3 else None}
     batch = [(), (), (3,), (2, 2), (0,)][rng.integers(5)]
     with Plan(
-        world, shape, dtype, axes=axes, norm=norm, modes=modes, kinds=kinds, grid=grid, output_grid=output_grid
+        world,
+        shape,
+        dtype,
+        axes=axes,
+        norm=norm,
+        modes=modes,
+        kinds=kinds,
+        grid=grid,
+        output_grid=output_grid,
+        **options,
     ) as plan:
         check(plan, seed, batch=batch)
         check(plan, seed, batch=batch, in_place=True)
         check_convolve(plan, seed, batch, in_place=rng.random() < 0.5)
-        lines = {axis: source.Line(t, plan.input_dtype, norm) for axis, t in plan._problem.transforms.items()}
+        lines = {axis: Line(t, plan.input_dtype, norm) for axis, t in plan._problem.transforms.items()}
         assert_generated(plan, library_axes=[axis for axis, line in lines.items() if not line.is_supported])
 
 

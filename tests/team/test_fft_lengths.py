@@ -1,4 +1,4 @@
-"""The rounding error of generated kernels. FFT_LENGTHS=all tries every length that has one, shared among the ranks."""
+"""The rounding error of generated kernels. FFT_LENGTHS=N tries every Nth length that has one."""
 
 import os
 
@@ -9,13 +9,14 @@ from fft_reference import assert_generated
 from support import pattern
 
 from shmem.fft import Plan
-from shmem.fft._local.generated.tiling import MAX_LENGTH, is_smooth
+from shmem.fft._local.generated.lines import MAX_LENGTH
+from shmem.fft._local.generated.tiling import is_smooth
 
 pytestmark = pytest.mark.gpu
 
-LENGTHS = [2, 7, 30, 243, 512, 1000, 3430, 4096]
-if os.environ.get("FFT_LENGTHS") == "all":
-    LENGTHS = [n for n in range(2, MAX_LENGTH + 1) if is_smooth(n)]
+LENGTHS = [2, 7, 30, 143, 512, 1000, 3430, 4096]
+if step := int(os.environ.get("FFT_LENGTHS", 0)):
+    LENGTHS = [n for n in range(2, MAX_LENGTH + 1) if is_smooth(n)][::step]
 
 
 def errors(team, monkeypatch, kernels, values, axis):

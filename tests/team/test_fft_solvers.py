@@ -568,7 +568,7 @@ def test_report_points_out_a_better_grid_that_tuning_does_not_take(world):
 def test_tuning_keeps_whole_what_the_default_does_and_reports_a_faster_grid(world, monkeypatch):
     need_ranks(world, 2)
     shape, slabs = (2 * world.size, 2 * world.size, 4), (world.size, 1, 1)
-    monkeypatch.setattr(_tuning.Tuner, "_time", lambda _, recipe: 2.0 if recipe.grid == slabs else 1.0)
+    monkeypatch.setattr(_tuning.Tuner, "_time", lambda _, *recipes: [1.0 + (r.grid == slabs) for r in recipes])
     with Plan(world, shape, "c8") as plain, Plan(world, shape, "c8", tune=True) as plan:
         assert (plan.input, plan.output) == (plain.input, plain.output)
         assert "was faster, but splits an axis" in plan.report()

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from fft_emulation import EmulatedRuntime
+from fft_emulation import H100, EmulatedRuntime
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -138,7 +138,7 @@ def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=Fals
     on_host = library == "host"
     quirks = ROCM_QUIRKS if library == "rocfft" else Quirks()
     runtime, size = EmulatedRuntime(quirks), math.prod(grid)
-    generator = Generator(runtime, "backward", Choices(227 << 10), range(size)) if library == "generated" else None
+    generator = Generator(runtime, "backward", Choices(H100), 0) if library == "generated" else None
     made = HostLibrary("backward") if on_host else GpuLibrary(runtime, "backward", generator)
     cliques = np.arange(size) // (4 if uses_mpi else size) if generator else None
     setting = Setting(rank, math.prod(grid), uses_mpi, on_host and not uses_mpi, not on_host and not uses_mpi, cliques)

@@ -6,14 +6,14 @@ import typing
 
 import numpy as np
 import pytest
-from amd_compiler import assert_sound
+from amd_compiler import assert_sound, assert_stores_together
+from fft_emulation import H100, MI250X
 from fused_offline import convolve, kernels_of, spread
 
 from shmem.fft._fused.kernel_text import total_text
 from shmem.fft._fused.phases import PhaseForm
-from shmem.fft._local.generated.source import Target
 
-AMD = Target("hip", 64 << 10)
+AMD = MI250X._replace(cache_bytes=50 << 20, rings=True)  # as if `tune` had found rings faster
 ARCHITECTURES = ["gfx90a", "gfx942"]
 KERNELS = spread(AMD)
 if os.environ.get("SUITE_THOROUGH"):
@@ -52,6 +52,25 @@ def test_a_large_convolution_on_slabs_takes_three_kernels(dtype):
 def test_amd_code_keeps_its_values_in_registers_and_waits_for_the_ring(name, architecture):
     code = KERNELS[name].code
     assert_sound(architecture, code.text, has_ring=code.is_ring)
+
+
+def test_amd_has_no_ring_unless_tune_finds_it_faster():
+    for rings in None, True:
+        kernels = spread(AMD._replace(rings=rings)).values()
+        assert any(kernel.code.is_ring for kernel in kernels) == bool(rings)
+
+
+@pytest.mark.parametrize("target", [H100, MI250X], ids=["H100", "MI250X"])
+@pytest.mark.parametrize("length", [2048, 6160, 65536])
+def test_a_long_axis_of_a_convolution_reaches_its_peers_in_whole_cache_lines(target, length):
+    kernels = kernels_of(convolve, (length, 1024), "f4", None, [("input", ()), ("output", ())], target)
+    routed = [p for k, _ in kernels for p in k.phases if any(side and side.route for side in (p.source, p.result))]
+    assert len(routed) == 2 and all(p.phase.parts > 1 and p.phase.tile.lines % 16 == 0 for p in routed)
+
+
+def test_amd_code_issues_a_lines_remote_stores_together():
+    _, (kernel, _), _ = kernels_of(convolve, (256,) * 3, "f4", None, [("input", ()), ("output", ())], MI250X)[1:4]
+    assert_stores_together(kernel.code.text, kernel.phases[0].phase.tile.values)
 
 
 @pytest.mark.parametrize(("architecture", "fold", "dtype"), [("gfx90a", "maximum", "f4"), ("gfx942", "add", "c16")])

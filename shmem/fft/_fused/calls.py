@@ -70,6 +70,8 @@ def _build(
     )
 
     target = library.generator.target if isinstance(library, GpuLibrary) and library.generator else None
+    if target:  # what `tune` has ruled out was slow in the plan's own kernels, which these are not
+        target = target._replace(values=0, rings=target.rings or None)
     leading = max((count for _, count in counts), default=0), *graph.batch
     on_gpu = call.backend.cupy is not None
     way = visits.way_of(

@@ -19,7 +19,7 @@ from shmem.fft._fused.phases import Move, Phase, cost_of
 from shmem.fft._fused.point_text import Point, c_type, fetched_early, fixed_along, literal
 from shmem.fft._fused.tape import Shape
 from shmem.fft._local.generated import source
-from shmem.fft._local.generated.source import Line
+from shmem.fft._local.generated.lines import Line
 from shmem.fft._local.generated.tiling import Tiling
 from shmem.fft._planning.views import VERDICT, Address, View
 
@@ -118,7 +118,7 @@ class Placed(NamedTuple):
         """In one slice."""
         lengths = [n for axis, n in enumerate((*self.steps[:-1], self.pitch)) if axis != self.axis]
         fields = self.phase.outgoing.before.shape[0] if self.phase.form == "by_field" and self.phase.outgoing else 1
-        return -(-math.prod(lengths) // self.lines(graph)) * fields
+        return -(-math.prod(lengths) * self.phase.parts // self.lines(graph)) * fields
 
 
 @functools.cache
@@ -151,12 +151,14 @@ class KernelText:
         phases: Sequence[Placed],
         dtype: np.dtype[Any],
         alignment: Callable[[int], int],
+        vendor: str,
         *,
         resident: int,
         is_exact: bool,
     ) -> None:
         self.graph, self.alignment, self._is_exact, self.real = graph, alignment, is_exact, np.finfo(dtype).dtype
         self.threads, self.is_ring = max(placed.phase.threads for placed in phases), len(phases) > 1
+        self.has_one_queue = vendor == "hip"
         self.words: list[Word] = []
         self._members: dict[Hashable, str] = {}
         self._declarations: list[str] = []
@@ -191,7 +193,8 @@ class KernelText:
 
     def _entry(self, structs: Sequence[_PhaseText], resident: int) -> str:
         calls = [f"{s.placed.phase.form}<Phase{number}>(c, task);" for number, s in enumerate(structs)]
-        lines = [f"if (!may_run({self.member('verdict', 'const unsigned*', Address(VERDICT))})) return;"]
+        verdict = self.member("verdict", "const unsigned*", Address(VERDICT))
+        lines = ["admit_successor();", f"if (!may_run({verdict})) return;"]
         if self.is_ring:
             members = [self.member(name, "Index", Given(name)) for name in ("slices", "lag", "slots")]
             members.append(self.member("tickets", "unsigned long long*", Given("tickets")))
@@ -248,6 +251,7 @@ class _PhaseText:
         numbers = {"kIn": counts[0], "kOut": counts[1], "kThreads": self._kernel.threads}
         numbers |= {"kTogether": phase.together, "kBusy": self._kernel.is_ring}
         numbers["kHasSinks"] = bool(turn and (turn.stores or turn.totals))
+        numbers["kLocatesFirst"] = bool(self._kernel.has_one_queue and self.placed.result and self.placed.result.route)
         members = []
         if phase.tile:
             sides = [(phase.incoming, phase.tile), (phase.outgoing, phase.outgoing_tile)]
@@ -291,9 +295,11 @@ class _PhaseText:
             lines.append(f"at{axis} = {start} + in{axis};")
             check = f"in{axis} >= {size} || at{axis} >= {self._size(('length', axis), length)}"
             lines.append(f"if ({check}) exists = false, in{axis} = at{axis} = 0;")
+        if phase.parts > 1:
+            lines.append(f"part = number % {phase.parts}, number /= {phase.parts};")
         lines.append("exists &= number == 0;")
         indices = "".join(f", in{axis}, at{axis}" for axis in self._axes)
-        members = f"const Context& c;\nunsigned slot, field = 0{indices};\nbool exists = true;\n"
+        members = f"const Context& c;\nunsigned slot, field = 0, part = 0{indices};\nbool exists = true;\n"
         head = f"DEVICE Phase{self._number}(const Context& c, const Task& task, unsigned line) : c(c), slot(task.slot)"
         return members + _block(head, lines)
 
@@ -308,13 +314,14 @@ class _PhaseText:
         return f"{kind}({index}) * {self._kernel.number(key, stride, kind)}"
 
     def _access(self, name: str, access: Access | None) -> str:
-        """The method that reads or writes index `i` of a field."""
+        """The methods that read or write index `i` of a field."""
         if access is None:
             return ""
         view, key, kernel = access.view, (self._number, name), self._kernel
         move = self._phase.move if name == "read" else self._phase.outgoing
         is_pair = bool(move and move.line.is_halved and view.dtype.kind == "f")
-        kind, lines = "Complex" if view.dtype.kind == "c" or is_pair else "Real", []
+        is_wired, lines = np.finfo(view.dtype).dtype != kernel.real, []
+        kind = source.element_type(view.dtype.kind == "f" and not is_pair, is_wired)
         if route := access.route:
             start, kernel.routes = len(kernel.routes), np.concatenate([kernel.routes, route.table])
             lines.append(f"const Piece piece = read_table(c.pieces + {self._size((name, 'table'), start)} + i);")
@@ -331,14 +338,14 @@ class _PhaseText:
         manner, last = "cached" if access.slot_bytes else "once", len(view.shape) - 2
         if access.slot_bytes and kernel.is_ring and name == "read":
             manner = "shared"
-        if last != self._axis and access.row < self._phase.shape[-1]:
-            lines.append(f"if (at{last} >= {self._size((name, 'row'), access.row)}) return{' {}' * (name == 'read')};")
+        is_short = last != self._axis and access.row < self._phase.shape[-1]
+        guard = f"if (at{last} < {self._size((name, 'row'), access.row)}) " if is_short else ""
         if name == "read":
-            return _block(
-                "DEVICE Complex read(unsigned f, unsigned i) const", [*lines, f"return read_{manner}({pointer});"]
-            )
-        return _block(
-            "DEVICE void write(unsigned f, unsigned i, Complex z) const", [*lines, f"write_{manner}({pointer}, z);"]
+            lines += [f"{guard}return read_{manner}({pointer});", *["return {};"] * is_short]
+            return _block("DEVICE Complex read(unsigned f, unsigned i) const", lines)
+        text = _block(f"DEVICE {kind}* locate(unsigned f, unsigned i) const", [*lines, f"return {pointer};"])
+        return text + _block(
+            f"DEVICE void write({kind}* place, Complex z) const", [f"{guard}write_{manner}(place, z);"]
         )
 
     # As a `Site`
@@ -405,7 +412,7 @@ class _PhaseText:
             value = point.as_field(node)
             for old in turn.incoming[field : field + 1] if is_alone else ():  # which may lie in the same place
                 point.names(old)
-            point.lines.append(f"write({field}, 0, {value});" if is_alone else f"out[{field}] = {value};")
+            point.lines.append(f"write(locate({field}, 0), {value});" if is_alone else f"out[{field}] = {value};")
         for view, node in turn.stores:
             point.store(view, node)
         for total, (_, sink) in enumerate(turn.totals):

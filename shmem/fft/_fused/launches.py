@@ -20,17 +20,18 @@ from shmem.fft._fused.landings import Piece, padded
 from shmem.fft._fused.phases import Phase, phases_of
 from shmem.fft._fused.slices import ROOM
 from shmem.fft._fused.tape import Shape
+from shmem.fft._fused.tiles import resident_blocks
 from shmem.fft._fused.visits import Side, Visit
-from shmem.fft._local.generated.source import Target
-from shmem.fft._local.generated.tiling import LINE_BYTES, resident_blocks
+from shmem.fft._local.generated.lines import Target
+from shmem.fft._local.generated.tiling import LINE_BYTES
 from shmem.fft._planning.problem import Form
 from shmem.fft._planning.views import Address, View, aligned
 
 _EXACT_POINTS = 1 << 20  # of a block, from which a kernel is worth compiling for its sizes
 _SLICE_BYTES = 1 << 20
 _ROW_SLICE_BYTES = 9 << 19  # up to which a slice keeps its rows whole
-_CACHED_BYTES = 24 << 20  # up to which all slices stay in the cache, and need no ring
-_RING_BYTES, _MOST_RING_BYTES = 24 << 20, 36 << 20  # at which a longer lag no longer pays, and a ring no longer does
+_CACHED_SHARE = 0.48  # of the cache, up to which all slices stay in it, and need no ring
+_RING_SHARE, _MOST_RING_SHARE = 0.48, 0.72  # at which a longer lag no longer pays, and a ring no longer does
 _RING_FIELDS = 2  # beyond which a block that holds them all needs a launch shape of its own
 _LEAST_LAG, _LAG_FACTOR = 2, 1.5  # in slices, and beside those that run at once
 _LAUNCH_POINTS = 1 << 28  # HIP counts a launch's threads in 32 bits, and so do the kernels their lines
@@ -68,7 +69,6 @@ class Launcher:
     """The plan's complex one."""
     norm: str
     target: Target
-    multiprocessors: int
     alignment: Callable[[int], int]
     workspace_of: Callable[[int], int]
     room_bytes: int
@@ -79,7 +79,7 @@ class Launcher:
 
     def launches(self, visit: Visit) -> Iterator[Launch]:
         phases = phases_of(self.graph, visit, self.norm, self.target)
-        if len(phases) > 1 and (ring := self._ring(visit, phases)):
+        if len(phases) > 1 and self.target.takes_ring(True) and (ring := self._ring(visit, phases)):
             yield ring
             return
         placed, slices, slot_bytes = self._place(visit, phases)
@@ -103,11 +103,12 @@ class Launcher:
             return None
         placed, slices, slot_bytes = self._place(visit, phases)
         tiles = sum(each.tiles(self.graph) for each in placed)
-        running = self.multiprocessors * self._resident(phases) / tiles
-        fitting = _RING_BYTES // (len(phases) * slot_bytes)
+        running = self.target.multiprocessors * self._resident(phases) / tiles
+        share = slot_bytes / self.target.cache_bytes
+        fitting = int(_RING_SHARE / (len(phases) * share))
         lag = min(max(min(round(running * _LAG_FACTOR), fitting), math.ceil(running), _LEAST_LAG), slices)
         slots, blocks = min(len(phases) * lag, slices), (slices + (len(phases) - 1) * lag) * tiles
-        if slices * slot_bytes <= _CACHED_BYTES or slots * slot_bytes > _MOST_RING_BYTES or blocks * threads >= 1 << 31:
+        if slices * share <= _CACHED_SHARE or slots * share > _MOST_RING_SHARE or blocks * threads >= 1 << 31:
             return None
         self._take_partials(placed, slices)
         self.used_bytes = max(self.used_bytes, slots * slot_bytes)
@@ -126,18 +127,19 @@ class Launcher:
         links = list(itertools.starmap(_between, itertools.pairwise(phases)))
         homes = list(range(len(links)))
         for number in homes[1:]:  # a block that holds all fields of its lines can leave the new ones in their place
-            if phases[number].holds_all_fields:
+            if phases[number].holds_all_fields and phases[number].parts == 1:
                 homes[number] = homes[number - 1]
         forms = {
             home: max((f for f, h in zip(links, homes, strict=True) if h == home), key=lambda f: f.shape[0])
             for home in homes
         }
 
+        widths = [move.line.width for phase in phases for move in (phase.incoming, phase.outgoing) if move]
         nbytes, size = sum(form.nbytes for form in forms.values()), math.prod(extent)
         points = size * _SLICE_BYTES // nbytes if nbytes else _LAUNCH_POINTS * size // self._points(visit, extent)
         steps = visits.slice_steps(extent, whole | {-1}, points)
         if nbytes * math.prod(steps) // size > _ROW_SLICE_BYTES or math.prod(steps) > _LAUNCH_POINTS:
-            steps = visits.slice_steps(extent, whole, points, LINE_BYTES // self.dtype.itemsize)
+            steps = visits.slice_steps(extent, whole, points, max([LINE_BYTES // self.dtype.itemsize, *widths]))
 
         def sliced(shape: Shape) -> Shape:
             return tuple(shape[a] if steps[a] == extent[a] else steps[a] for a in range(-len(steps), 0))
@@ -201,5 +203,7 @@ class Launcher:
         shared_bytes, has_lines = self._shared_bytes(phases), any(phase.tile for phase in phases)
         resident = self._resident(phases) if self.target.vendor == "cuda" and has_lines else 0
         is_exact = visit.is_generated and math.prod(visit.extent) >= _EXACT_POINTS
-        code = KernelText(self.graph, placed, self.dtype, self.alignment, resident=resident, is_exact=is_exact)
+        code = KernelText(
+            self.graph, placed, self.dtype, self.alignment, self.target.vendor, resident=resident, is_exact=is_exact
+        )
         return Kernel(code, placed, shared_bytes)

@@ -28,7 +28,7 @@ from shmem.fft._fused.turns import Timetable, Turn, turns_of
 from shmem.fft._fused.visits import Crossing, Visit, Way
 from shmem.fft._implementation import Implementation
 from shmem.fft._local import runtime
-from shmem.fft._local.generated.source import Target
+from shmem.fft._local.generated.lines import Target
 from shmem.fft._planning.passes import Local
 from shmem.fft._planning.problem import Form, complex_dtype
 from shmem.fft._planning.views import VERDICT, WORKSPACE, Address, View, aligned, dense
@@ -117,8 +117,7 @@ class _Builder:
                 graph,
                 complex_dtype(problem.dtype),
                 problem.norm,
-                target or Target(backend.name, runtime.shared_bytes(backend)),
-                backend.properties.multiprocessors,
+                target or runtime.target_of(backend),
                 [*[16] * FIRST_ARRAY, *(operand.alignment for operand in self._operands)].__getitem__,
                 self._workspace.addresses.__getitem__,
                 room_bytes,

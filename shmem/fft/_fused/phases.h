@@ -85,13 +85,14 @@ DEVICE void in_rounds(At at, Fetch fetch, Use use) {
   }
 }
 
-// The same for the values of a stage, by their indices before it or after it.
+// The same for the values of a stage, by their indices in the whole line, before it or after it.
 template <class Line, int kStage, bool kAfter, class Work, class Fetch, class Use>
 DEVICE void in_rounds_of(const Worker<Line>& worker, Fetch fetch, Use use) {
   typedef Stage<Line, kStage> This;
   const auto at = [&](int r, auto visit) {
     worker.template take<This::kButterflies>(r / This::kRadix, [&](unsigned butterfly) {
-      visit(kAfter ? This::output(butterfly, r % This::kRadix) : This::input(butterfly, r % This::kRadix));
+      const int leg = r % This::kRadix;
+      visit(worker.whole(kAfter ? This::output(butterfly, leg) : This::input(butterfly, leg)));
     });
   };
   in_rounds<This::kRounds * This::kRadix, Work>(at, fetch, use);
@@ -104,10 +105,26 @@ struct Point {
   unsigned place;  // among those that are stored
 
   DEVICE explicit Point(unsigned k)
-      : is_kept(kOnGrid || Line::kDropFrom == Line::kDropTo || k < Line::kDropFrom || k >= Line::kDropTo),
-        is_stored(is_kept || (Line::kZeroNyquist && k == Line::kDropFrom)),
+      : is_kept(kOnGrid ? is_supported<Line>(k)
+                        : Line::kDropFrom == Line::kDropTo || k < Line::kDropFrom || k >= Line::kDropTo),
+        is_stored(is_kept || (!kOnGrid && Line::kZeroNyquist && k == Line::kDropFrom)),
         place(kOnGrid || k < Line::kDropTo ? k : k - Line::kShift) {}
 };
+
+// The phase's worker for a line.
+template <class Line, class Phase>
+DEVICE Worker<Line> worker_of(const Phase& phase) {
+  Worker<Line> worker;
+  worker.part = phase.part;
+  return worker;
+}
+
+template <class Phase, class Line>
+DEVICE void write_field(const Phase& phase, unsigned field, const Worker<Line>& worker, const Complex* v) {
+  const auto locate = [&](unsigned k) { return phase.locate(field, k); };
+  const auto write = [&](auto* place, Complex z) { phase.write(place, z); };
+  if (phase.exists) store_located<Phase::kLocatesFirst>(worker, v, phase.c.constants, in_tile(worker), locate, write);
+}
 
 // No transform.
 template <class Phase, class Context>
@@ -130,8 +147,8 @@ template <class Phase, class Context>
 DEVICE void by_field(const Context& context, const Task& task) {
   typedef typename Phase::Out Line;
   typedef Point<Line, !Line::kInverseFft> Input;
-  const Worker<Line> worker;
-  const Phase phase(context, task, worker.line);
+  const Phase phase(context, task, Worker<Line>().line);
+  const auto worker = worker_of<Line>(phase);
   Complex v[Line::kValues];
   if constexpr (Phase::kOut == 0) {
     load_line(worker, v, context.constants, [&](unsigned i) { return phase.read(phase.field, i); });
@@ -150,8 +167,7 @@ DEVICE void by_field(const Context& context, const Task& task) {
     });
   }
   transform_line<Line, Phase::kBusy>(worker, v, context.constants);
-  const auto put = [&](unsigned k, Complex z) { phase.write(phase.field, k, z); };
-  if (phase.exists) store_line(worker, v, context.constants, put);
+  write_field(phase, phase.field, worker, v);
 }
 
 template <int kFirst, class Phase, class Line>
@@ -161,7 +177,7 @@ DEVICE void transform_incoming(const Phase& phase, const Worker<Line>& worker, C
 #pragma unroll
     for (int field = kFirst; field < kFirst + kFields; ++field) {
       const auto get = [&](unsigned k) { return phase.read(field, k); };
-      v[field * Line::kValues + r] = oriented<Line>(fft_input<Line>(constants, get, i));
+      v[field * Line::kValues + r] = oriented<Line>(fft_input<Line>(constants, get, worker.whole(i)));
     }
   });
   transform_line<Line, Phase::kBusy || kFirst != 0, kFields>(worker, v + kFirst * Line::kValues, constants);
@@ -172,13 +188,9 @@ template <int kFirst, class Phase, class Line>
 DEVICE void transform_outgoing(const Phase& phase, const Worker<Line>& worker, Complex* v, const Complex* constants) {
   constexpr int kFields = Phase::kOut - kFirst < Phase::kTogether ? Phase::kOut - kFirst : Phase::kTogether;
   transform_line<Line, true, kFields>(worker, v + kFirst * Line::kValues, constants);
-  if (phase.exists) {
 #pragma unroll
-    for (int field = kFirst; field < kFirst + kFields; ++field) {
-      const auto put = [&](unsigned k, Complex z) { phase.write(field, k, z); };
-      store_line(worker.beyond(field - kFirst), v + field * Line::kValues, constants, put);
-    }
-  }
+  for (int field = kFirst; field < kFirst + kFields; ++field)
+    write_field(phase, field, worker.beyond(field - kFirst), v + field * Line::kValues);
   if constexpr (kFirst + kFields < Phase::kOut) transform_outgoing<kFirst + kFields>(phase, worker, v, constants);
 }
 
@@ -189,8 +201,8 @@ DEVICE void in_registers(const Context& context, const Task& task) {
   typedef typename Phase::In In;
   typedef typename Phase::Out Out;
   constexpr int kIn = Phase::kIn, kOut = Phase::kOut, kFields = kIn > kOut ? kIn : kOut;
-  const Worker<In> worker;
-  const Phase phase(context, task, worker.line);
+  const Phase phase(context, task, Worker<In>().line);
+  const auto worker = worker_of<In>(phase);
   typename Phase::Totals totals;
   Complex v[kFields * In::kValues];
   transform_incoming<0>(phase, worker, v, context.constants);
@@ -210,7 +222,7 @@ DEVICE void in_registers(const Context& context, const Task& task) {
   };
   // A line that does not exist stands on one that does, which it may read.
   if (phase.exists || !Phase::kHasSinks) in_rounds_of<In, In::kStages - 1, true, decltype(work)>(worker, fetch, use);
-  if constexpr (kOut > 0) transform_outgoing<0>(phase, Worker<Out>(), v, context.constants);
+  if constexpr (kOut > 0) transform_outgoing<0>(phase, worker_of<Out>(phase), v, context.constants);
   totals.store(context, task);
 }
 
@@ -234,8 +246,7 @@ DEVICE void in_shared_memory(const Context& context, const Task& task) {
   typedef typename Phase::Work0 Work;
   constexpr int kIn = Phase::kIn, kOut = Phase::kOut, kFields = kIn > kOut ? kIn : kOut, kTogether = Phase::kTogether;
   constexpr unsigned kGroup = In::kLines * In::kThreads, kField = In::kLines * Phase::kPitch;
-  constexpr bool kApart =
-      kIn > 0 && In::kStore != kPlain;  // the FFT's results are still read as the points are written
+  constexpr bool kApart = kIn > 0 && kCombines<In>;  // the FFT's results are still read as the points are written
   const unsigned group = threadIdx.x / kGroup;
   const Worker<In> own(threadIdx.x % kGroup);
   const Phase phase(context, task, own.line);
@@ -292,8 +303,7 @@ DEVICE void in_shared_memory(const Context& context, const Task& task) {
       Complex v[Out::kValues];
       load_line(worker, v, context.constants, [&](unsigned k) { return point(first + group, k); });
       transform_line<Out, true>(worker, v, context.constants);
-      const auto put = [&](unsigned k, Complex z) { phase.write(first + group, k, z); };
-      if (phase.exists) store_line(worker, v, context.constants, put);
+      write_field(phase, first + group, worker, v);
     }
   }
   totals.store(context, task);

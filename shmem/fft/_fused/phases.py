@@ -6,17 +6,16 @@ Pure arithmetic, so it needs no GPU.
 from __future__ import annotations
 
 import collections
-import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from shmem.fft._fused import operations
+from shmem.fft._fused import operations, tiles
 from shmem.fft._fused.graph import Graph
 from shmem.fft._fused.turns import Turn
 from shmem.fft._fused.visits import Visit
-from shmem.fft._local.generated import source, tiling
-from shmem.fft._local.generated.source import Line, Target
+from shmem.fft._local.generated import tiling
+from shmem.fft._local.generated.lines import Line, Target, lines_of
 from shmem.fft._local.generated.tiling import LINE_BYTES, Tiling
 from shmem.fft._planning.problem import Form, complex_dtype
 
@@ -39,18 +38,21 @@ PhaseForm = Literal["pointwise", "by_field", "in_registers", "in_shared_memory"]
 
 
 class Move(NamedTuple):
-    """The transform of several fields along one axis."""
+    """The transform of several fields along one axis, or one of its two passes."""
 
     line: Line
     before: Form
 
     @property
     def after(self) -> Form:
-        return self.line.transform.result(self.before)
+        transform, half = self.line.transform, self.line.half
+        if half and not half.is_second:
+            return Form(self.before.shape, complex_dtype(self.line.dtype)).with_length(transform.axis, self.line.whole)
+        return transform.result(self.before)._replace(dtype=self.line.result_dtype)
 
     @property
     def itemsize(self) -> int:
-        return complex_dtype(self.line.dtype).itemsize
+        return self.line.itemsize
 
     @property
     def loads_plainly(self) -> bool:
@@ -59,7 +61,7 @@ class Move(NamedTuple):
 
     @property
     def stores_plainly(self) -> bool:
-        return self.line.mappings[1] == "kPlain"
+        return not self.line.combines
 
 
 class Phase(NamedTuple):
@@ -79,6 +81,11 @@ class Phase(NamedTuple):
     @property
     def move(self) -> Move | None:
         return self.incoming or self.outgoing
+
+    @property
+    def parts(self) -> int:
+        """Of each line, if it is split."""
+        return self.move.line.parts if self.move else 1
 
     @property
     def stages(self) -> int:
@@ -123,8 +130,11 @@ class Phase(NamedTuple):
 
     def __str__(self) -> str:
         def named(move: Move | None) -> list[str]:
-            t, fields = (move.line.transform, move.before.shape[0]) if move else (None, 0)
-            return [f"{'i' * t.inverse}{t.kind} of {t.length} for {fields} field{'s' * (fields > 1)}"] if t else []
+            if move is None:
+                return []
+            t, half, fields = move.line.transform, move.line.half, move.before.shape[0]
+            text = f"{'i' * t.inverse}{t.kind} of {t.length} for {fields} field{'s' * (fields > 1)}"
+            return [f"{'second' if half.is_second else 'first'} pass of {text}" if half else text]
 
         work = {"by_field": "pointwise work in the loads", "in_registers": "pointwise work in registers"}
         work |= {"in_shared_memory": "pointwise work in shared memory", "pointwise": "pointwise work"}
@@ -132,7 +142,7 @@ class Phase(NamedTuple):
 
 
 def _registers(move: Move, tile: Tiling) -> int:
-    return tiling.registers(tile.values, move.itemsize)
+    return tiles.registers(tile.values, move.itemsize)
 
 
 def _reversed(move: Move, tile: Tiling) -> Tiling:
@@ -142,9 +152,7 @@ def _reversed(move: Move, tile: Tiling) -> Tiling:
 
 
 def _laid_out(move: Move, tile: Tiling) -> Tiling:
-    """Lines that share the banks with others keep the gaps that they have."""
-    is_alone = not move.line.across and tile.threads * move.itemsize >= LINE_BYTES
-    return tiling.with_fewest_conflicts(tile, move.itemsize) if is_alone else tile
+    return tile if move.line.across else tiling.with_fewest_conflicts(tile, move.itemsize)
 
 
 def cost_of(graph: Graph, turn: Turn, roots: Sequence[int]) -> int:
@@ -165,27 +173,22 @@ class _Designer(NamedTuple):
 
     def _values(self, move: Move, turn: Turn | None) -> int:
         """Those of a plain transform, or half as many for work beside a long strided line that leaves no registers."""
-        values = self.target.values or source.usual_values(self.target.vendor, move.line.dtype)
-        tile = self._plain_tile(move, values)
-        if turn and tile and move.line.across and tile.lines * move.itemsize < LINE_BYTES:
-            return values // (1 + (tile.threads * tile.lines * _registers(move, tile) > tiling.REGISTERS))
+        values = tiles.usual_values(move.line, self.target)
+        tile = tiles.plain_tile(move.line, self.target)
+        if turn and tile and not tiles.is_wide(move.line, tile):
+            return values // (1 + (tile.threads * tile.lines * _registers(move, tile) > tiles.REGISTERS))
         return values
-
-    def _plain_tile(self, move: Move, values: int) -> Tiling | None:
-        line, room = move.line, self.target.shared_bytes
-        return tiling.choose(
-            line.length, move.itemsize, values, room, across=line.across, can_halve=move.stores_plainly
-        )
 
     def _tile(
         self, move: Move, turn: Turn | None, most_values: int, shared_bytes: int, threads: int, can_halve: bool
     ) -> Tiling | None:
         """None too if it is narrower than a plain transform's, so that it would move parts of cache lines."""
         values = self._values(move, turn)
-        choose = functools.partial(tiling.choose, move.line.length, move.itemsize, across=move.line.across)
-        tile = choose(min(values, most_values or values), shared_bytes, can_halve=can_halve, threads=threads)
-        plain = self._plain_tile(move, values)
-        if not (tile and plain) or (move.line.across and tile.lines < min(plain.lines, LINE_BYTES // move.itemsize)):
+        tile = tiles.choose(
+            move.line, min(values, most_values or values), shared_bytes, can_halve=can_halve, threads=threads
+        )
+        plain = tiles.plain_tile(move.line, self.target, values)
+        if not (tile and plain) or tile.lines < min(plain.lines, move.line.width):
             return None
         better = _laid_out(move, tile)
         return better if better.shared_bytes(move.itemsize) <= shared_bytes else tile
@@ -220,7 +223,7 @@ class _Designer(NamedTuple):
         held, threads = tile.values * fields * itemsize, tile.threads * tile.lines
         registers = held // 4 + _SPARE_REGISTERS if fields > 1 else _registers(move, tile)
         one = max(each.shared_bytes(itemsize) for each in (tile, _reversed(move, tile))[: 1 + bool(following)])
-        blocks = tiling.REGISTERS // (registers * max(threads, self.threads))
+        blocks = tiles.REGISTERS // (registers * max(threads, self.threads))
         is_long = self._cost(move, turn, turn.roots) * tile.values > _UNROLLED_COST["in_registers"]
         least = 2 if fields > 1 and move.line.across else 1  # or nothing would hide the long loads
         if is_long or held > _HELD_BYTES or one > room or blocks < least:
@@ -232,6 +235,8 @@ class _Designer(NamedTuple):
         """Strided lines have phases of their own to fall back on cheaply."""
         move = incoming or outgoing
         assert move
+        if move.line.half:
+            return None
 
         def duration(together: int) -> int:
             """The threads of a field are idle in a round that lacks it, and each round costs a little."""
@@ -242,9 +247,7 @@ class _Designer(NamedTuple):
             phase = self._in_groups(incoming, turn, outgoing, together)
             if phase is None or phase.shared_bytes > self.target.shared_bytes:
                 continue
-            blocks = tiling.resident_blocks(
-                phase.threads, phase.registers, phase.shared_bytes, self.target.shared_bytes
-            )
+            blocks = tiles.resident_blocks(phase.threads, phase.registers, phase.shared_bytes, self.target.shared_bytes)
             if turn.fields == 1 or not move.line.across or blocks * phase.threads >= _BUSY_THREADS:
                 return phase
         return None
@@ -258,13 +261,13 @@ class _Designer(NamedTuple):
         if not most or (tile := next(filter(None, choices), None)) is None:
             return None
         threads, registers = together * tile.threads * tile.lines, _registers(move, tile)
-        if threads > most * together or (together > 1 and threads * registers > tiling.REGISTERS):
+        if threads > most * together or (together > 1 and threads * registers > tiles.REGISTERS):
             return None
         phase = Phase("in_shared_memory", incoming, turn, outgoing, tile, threads, 0, registers, together)
         before = turn.fields if incoming and not move.stores_plainly else (turn.fields - 1) // together * together
         field = tile.lines * phase.pitch * move.itemsize
-        tiles = together * tile.shared_bytes(move.itemsize)
-        return phase._replace(shared_bytes=max(before * field + tiles, turn.fields * field))
+        rooms = together * tile.shared_bytes(move.itemsize)
+        return phase._replace(shared_bytes=max(before * field + rooms, turn.fields * field))
 
     def joined(self, incoming: Move | None, turn: Turn, outgoing: Move | None) -> Phase | None:
         if (bool(incoming), bool(outgoing)) != (bool(turn.incoming), bool(turn.outgoing)):
@@ -283,9 +286,10 @@ def phases_of(graph: Graph, visit: Visit, norm: str, target: Target, threads: in
             items.append(work)
             continue
         form = work.before
-        for transform in work.transforms:
-            items.append(move := Move(Line(transform, form.dtype, norm), form))
-            form = move.after
+        for line in lines_of(work.transforms, form.dtype, norm, work.wired):
+            for each in tiles.passes_of(line, target):
+                items.append(move := Move(each, form))
+                form = move.after
 
     phases = []
     while items:

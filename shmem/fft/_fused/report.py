@@ -63,8 +63,8 @@ class Report:
             for side, access in enumerate((source, result)):
                 if access and number == side * (len(phases) - 1):  # what a ring holds stays in the cache
                     move = moves[side]
-                    points = counts[side] * math.prod(phase.shape) * access.view.dtype.itemsize
-                    nbytes += (move.after if side else move.before).nbytes if move else points
+                    shape = (move.after if side else move.before).shape if move else (counts[side], *phase.shape)
+                    nbytes += math.prod(shape) * access.view.dtype.itemsize
         text = "; then ".join(str(placed.phase) for placed in phases)
         if len(phases) > 1:
             text = f"kernel with a ring of slices: {text}"

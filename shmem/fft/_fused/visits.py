@@ -11,12 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shmem.fft._fused import tiles
 from shmem.fft._fused.landings import Landing, Piece, Reach
 from shmem.fft._fused.tape import Shape
 from shmem.fft._fused.turns import Box, Sweep, Turn
-from shmem.fft._local.generated import source
-from shmem.fft._local.generated.source import Line, Target
-from shmem.fft._local.generated.tiling import LINE_BYTES
+from shmem.fft._local.generated.lines import Line, Target, lines_of
 from shmem.fft._planning import routing, stages
 from shmem.fft._planning.problem import NOT_WIRED, RFFT, Form, Transform, Wired, transformed
 from shmem.fft._planning.stages import Stage
@@ -93,8 +92,7 @@ class Way(NamedTuple):
 
 
 def _lines(stage: Stage, norm: str) -> list[Line]:
-    dtypes = itertools.accumulate(stage.transforms, lambda dtype, t: t.result_dtype(dtype), initial=stage.dtype)
-    return [Line(transform, dtype, norm) for transform, dtype in zip(stage.transforms, dtypes, strict=False)]
+    return lines_of(stage.transforms, stage.dtype, norm, stage.wired)
 
 
 def _without_nyquist(path: Sequence[Stage]) -> Sequence[Stage]:
@@ -128,7 +126,7 @@ def way_of(
     library_axes = recipe.kernels.library_axes if recipe.kernels else ()
 
     def has_kernel(line: Line) -> bool:
-        return bool(target and line.transform.axis not in library_axes and source.design("one_axis", (line,), target))
+        return bool(target and line.transform.axis not in library_axes and tiles.passes_of(line, target))
 
     def has_kernels(stage: Stage) -> bool:
         only_converts = any(stage.wired) and not stage.transforms
@@ -160,9 +158,9 @@ def _reach_of_kernels(
     largest = max(math.prod(stages.largest(stage.cut, before.after).shape) for stage in (before, after))
     if 2 * math.prod(batch) * largest >= _ROUTED_ELEMENTS:  # with room for padding
         return "none", None
-    kernel = source.design("one_axis", (line,), target)
-    is_narrow = line.across and not (kernel and kernel.tilings[0].lines * line.dtype.itemsize >= LINE_BYTES)
-    return "own" if is_narrow else "direct", turned  # links are slow for less than a cache line
+    first = tiles.passes_of(line, target)[0]
+    is_wide = tiles.is_wide(first, tiles.plain_tile(first, target))
+    return "direct" if is_wide else "own", turned  # links are slow for less than a cache line
 
 
 def itinerary(

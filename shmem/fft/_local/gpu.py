@@ -45,8 +45,7 @@ class GpuLibrary(Library):
     def nbytes(self) -> int:
         return sum(plan.nbytes for plan in self._plans.values()) + (self.generator.nbytes if self.generator else 0)
 
-    def fault(self, stages: Sequence[Stage], turn: int) -> str | None:
-        passes = [work for stage in stages for work in self.passes(stage.transforms, stage.dtype, stage.wired)]
+    def fault(self, passes: Sequence[Pass], turn: int) -> str | None:
         generated = {p.kernel: p for p in passes if isinstance(p, GeneratedPass)}
         new = [work for kernel, work in generated.items() if (self.runtime.index, kernel) not in _sound]
         if not self.generator or not new:

@@ -14,9 +14,9 @@ from shmem._device import kernels
 from shmem._device.arrays import Array, Buffer
 from shmem._device.backends import Backend
 from shmem.errors import DeviceError, OutOfMemoryError
+from shmem.fft._local.generated.lines import Target
 from shmem.fft._planning.problem import complex_dtype
 
-_AMD_SHARED_BYTES = 64 << 10
 _TYPES = {"FF": "C2C", "fF": "R2C", "Ff": "C2R", "DD": "Z2Z", "dD": "D2Z", "Dd": "Z2D"}
 
 
@@ -86,7 +86,7 @@ class Runtime:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._cupy = backend, backend.cupy
         self._cufft = importlib.import_module("cupy.cuda.cufft")
-        self.vendor, self.index, self.multiprocessors = backend.name, backend.index, backend.properties.multiprocessors
+        self.vendor, self.index = backend.name, backend.index
         self.load = functools.partial(kernels.load, backend)
         self.quirks = ROCM_QUIRKS if backend.name == "hip" else Quirks()
 
@@ -125,8 +125,8 @@ class Runtime:
             return buffer.array.get()
 
 
-def shared_bytes(backend: Backend) -> int:
-    """The most shared memory that a block can have."""
-    if backend.name == "hip":
-        return _AMD_SHARED_BYTES
-    return int(backend.cupy.cuda.Device(backend.index).attributes["MaxSharedMemoryPerBlockOptin"])
+def target_of(backend: Backend) -> Target:
+    """CuPy's `Device.attributes` has wrong numbers on HIP."""
+    found = backend.cupy.cuda.runtime.getDeviceProperties(backend.index)
+    shared_bytes = found["sharedMemPerBlockOptin" if backend.name == "cuda" else "sharedMemPerBlock"]
+    return Target(backend.name, shared_bytes, max(found["l2CacheSize"], 1), backend.properties.multiprocessors)

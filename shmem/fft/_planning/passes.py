@@ -84,8 +84,8 @@ class Library(abc.ABC):
     @abc.abstractmethod
     def copy(self) -> Pass: ...
 
-    def fault(self, stages: Sequence[Stage], turn: int) -> str | None:
-        """Builds and tries the code for these stages, and says what is wrong with it. Ranks differ in `turn`."""
+    def fault(self, passes: Sequence[Pass], turn: int) -> str | None:
+        """Builds and tries the code for these passes, and says what is wrong with it. Ranks differ in `turn`."""
         return None
 
     def name(self, stage: Stage) -> str:

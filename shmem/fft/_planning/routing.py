@@ -71,9 +71,15 @@ def to_peers(parcels: Sequence[Parcel], axis: int, form: Form, order: Order) -> 
 def to_send_buffer(
     parcels: Sequence[Parcel], axis: int, buffer: View, order: Order, origin: tuple[int, ...]
 ) -> Routing | None:
-    """Lays a chunk's parcels one after another, each dense in that order. None if they cut any other axis."""
+    """Lays a chunk's parcels one after another, each dense in that order.
+
+    None if they cut any other axis, or cut this one otherwise than a grid does.
+    """
     forms = [Form(parcel.shape, buffer.dtype) for parcel in parcels]
     if not forms or any(form != buffer.form.with_length(axis, form.shape[axis]) for form in forms):
+        return None
+    share, rest = divmod(buffer.shape[axis], len(forms))
+    if any(parcel.corner[axis] != n * share + min(n, rest) for n, parcel in enumerate(parcels)):
         return None
     strides = [dense_strides(form, order) for form in forms]
     return _routing(parcels, axis, buffer.form, order, packed_offsets(parcels, buffer), strides, origin, False)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shmem.fft._local.generated.launches import GeneratedPass, Pace
+from shmem.fft._local.generated.kernels import Pace
+from shmem.fft._local.generated.launches import GeneratedPass
 from shmem.fft._local.runtime import Runtime
 from shmem.fft._planning import routing
 from shmem.fft._planning.passes import Library, Pass, chain
@@ -43,7 +44,7 @@ def difference(runtime: Runtime, work: GeneratedPass, library: Library) -> str |
     loads, values = _in_pieces(values, work.axes[0], kernel.pieces[0])
     stores, expected = _in_pieces(expected.astype(result.dtype), work.axes[-1], kernel.pieces[1])
     for lag in {"one_axis": [0], "two_axes": [_LAG], "split": [0, _LAG]}[kernel.kind]:
-        found = _run(runtime, library, [work.routed(loads, stores).paced(Pace(lag, _WIDTH))], values, result)
+        found = _run(runtime, library, [work.anew(Pace(lag, _WIDTH)).routed(loads, stores)], values, result)
         error = math.sqrt((abs(found - expected.ravel()) ** 2).sum() / (abs(expected) ** 2).sum())
         if not error <= _TOLERANCE * np.finfo(result.dtype).eps:
             return f"differs from the FFT library by {error:.1e} of the result"

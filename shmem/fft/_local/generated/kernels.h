@@ -33,13 +33,34 @@ DEVICE Position position_of(const Worker<Line>& worker, const Phase& phase, unsi
   return Position(phase.nest, tile_number * Line::kLines + worker.line);
 }
 
-template <class Line>
+// `load_line`, but a real inverse transform reads each mode once, and finds its mirror image in shared memory.
+// `kBusy`: others may still read that.
+template <bool kBusy, class Line, class Get>
+DEVICE void load_directly(const Worker<Line>& worker, Complex* v, const Complex* constants, Get get) {
+  if constexpr (Line::kLoad == kHalf && Line::kParts == 1) {
+    typedef Stage<Line, 0> First;
+    First::inputs(worker, [&](int r, unsigned i) { v[r] = get_mode<Line>(get, i); });
+    const Complex nyquist = worker.number == 0 ? get_mode<Line>(get, Line::kWhole) : Complex{0, 0};
+    if (kBusy) __syncthreads();
+    First::inputs(worker, [&](int r, unsigned i) { tile[worker.slot(i)] = v[r]; });
+    __syncthreads();
+    First::inputs(worker, [&](int r, unsigned i) {
+      Complex mirrored = nyquist;
+      if (r > 0 || i > 0) mirrored = tile[worker.slot(Line::kWhole - i)];
+      v[r] = oriented<Line>(from_half<Line>(constants, v[r], mirrored, i));
+    });
+  } else {
+    load_line(worker, v, constants, get);
+  }
+}
+
+template <bool kBusy, class Line>
 DEVICE void load_from_source(const Worker<Line>& worker, Complex* v, const Arrays& arrays, const Phase& phase,
                              const Position& position) {
   typedef const typename Line::Source Source;
   typedef Addresses<Source, Line::kStrided, Line::kSources, kSourcePieces> At;
   const At at((Source*)arrays.source, phase.source, position, arrays.routes);
-  load_line(worker, v, arrays.constants, [&](unsigned i) { return read_once(at(i)); });
+  load_directly<kBusy>(worker, v, arrays.constants, [&](unsigned i) { return read_once(at(i)); });
 }
 
 template <class Line, class Output>
@@ -59,8 +80,8 @@ DEVICE void one_axis(const Arrays& arrays, const Launch& launch) {
   const Worker<Line> worker;
   const Position position = position_of(worker, launch.phases[0], blockIdx.x);
   Complex v[Line::kValues];
-  load_from_source(worker, v, arrays, launch.phases[0], position);
-  transform_line<Line, false>(worker, v, arrays.constants);
+  load_from_source<false>(worker, v, arrays, launch.phases[0], position);
+  transform_line<Line, Line::kLoad == kHalf>(worker, v, arrays.constants);
   store_to_result(worker, v, arrays, launch.phases[0], position, launch.scale, in_tile(worker));
 }
 
@@ -75,7 +96,7 @@ DEVICE void two_axes(const Arrays& arrays, const Launch& launch) {
     const Worker<First> worker;
     const Position position = position_of(worker, one, task.slice * tiles[0] + task.number);
     Complex v[First::kValues], *const line = room + position.index[0] * one.result.stride[0];
-    load_from_source(worker, v, arrays, one, position);
+    load_from_source<true>(worker, v, arrays, one, position);
     transform_line<First, true>(worker, v, arrays.constants);
     const int step = First::kAcross ? one.result.step : 1;
     if (position.exists) store_line(worker, v, arrays.constants, [&](unsigned k, Complex z) { line[k * step] = z; });
@@ -84,9 +105,8 @@ DEVICE void two_axes(const Arrays& arrays, const Launch& launch) {
     const Position position = position_of(worker, two, task.slice * tiles[1] + task.number);
     Complex v[Second::kValues], *const line = room + position.index[0] * two.source.stride[0];
     const int step = Second::kAcross ? two.source.step : 1;
-    load_line(worker, v, arrays.constants, [&](unsigned i) { return read_shared(line + i * step); });
+    load_directly<true>(worker, v, arrays.constants, [&](unsigned i) { return read_shared(line + i * step); });
     transform_line<Second, true>(worker, v, arrays.constants);
-    /*DISCARD2*/
     store_to_result(worker, v, arrays, two, position, launch.scale, in_tile(worker));
   }
   finish_task<2>(launch.ring, task);
@@ -134,11 +154,10 @@ DEVICE void split(const Arrays& arrays, const Launch& launch) {
   if (task.exists && task.phase == 0) {
     const Part<First> part(launch, task, Worker<First>());
     Complex v[First::kValues];
-    load_from_source(part.worker, v, arrays, phase, part.position);
+    load_from_source<true>(part.worker, v, arrays, phase, part.position);
     transform_line<First, true>(part.worker, v, arrays.constants);
     const Part<First> end = First::kTurns ? Part<First>(launch, task, part.worker.at_end()) : part;
-    const auto write = [&](int, unsigned k, Complex z) { end.at(end.worker.part * First::kLength + k) = z; };
-    if (end.position.exists) each_output(end.worker, v, write);
+    if (end.position.exists) each_output(end.worker, v, [&](int, unsigned k, Complex z) { end.at(k) = z; });
   } else if (task.exists) {
     const Part<Second> part(launch, task, Worker<Second>());
     const auto read = [&](unsigned i) { return read_shared(&part.at(i)); };
@@ -146,7 +165,6 @@ DEVICE void split(const Arrays& arrays, const Launch& launch) {
     if (kPhases == 2 || task.phase == 1) {
       load_line(part.worker, v, arrays.constants, read);
       transform_line<Second, true>(part.worker, v, arrays.constants);
-      /*DISCARD3*/
       if (kPhases == 3 && part.position.exists)
         each_output(part.worker, v, [&](int, unsigned k, Complex z) { part.at(k) = z; });
     }

@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shmem.fft._local.generated import tiling
+from shmem.fft._local.generated import costs, tiling
+from shmem.fft._local.generated.costs import Load
 from shmem.fft._local.generated.lines import Line, Target
-from shmem.fft._local.generated.tiling import Tiling
+from shmem.fft._local.generated.tiling import LINE_BYTES, Tiling
 from shmem.fft._planning.problem import Transform, complex_dtype
 
 Kind = Literal["one_axis", "two_axes", "split"]
 """The templates in kernels.h."""
+
+_MANY_LINES = 1 << 12  # for which one axis is estimated, so that the last tile does not count
+_RESIDENT = np.array([1, 2, 3, 4, 5, 6, 8, 10, 12, 16])
+_FAST_ENOUGH = 1.4  # times a copy's time, which no split axis beats
+_SPLIT_WITHOUT_RING = 1.5  # times its time with one
+_MOST_UNEVEN = 64  # the ratio of the lengths of a split axis's two passes
+_SLICE_BYTES = 1 << 20  # of a split axis in a ring, about
+_LAUNCH_BYTES = 64 << 20  # of a slice that has launches of its own
+
+
+class Pace(NamedTuple):
+    """How the slices of a kernel with several phases pass through its slots."""
+
+    lag: int
+    """The slices that each phase is behind the one before it, in a ring. With 0 each has launches of its own."""
+    width: int = 1
+    """The lines in a slice of a split axis."""
 
 
 class Kernel(NamedTuple):
@@ -37,7 +56,7 @@ class Kernel(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return max(tile.shared_bytes(self.dtype.itemsize) for tile in self.tilings)
+        return max(16, *(tile.shared_bytes(self.dtype.itemsize) for tile in self.tilings))  # a ring needs a word
 
     @property
     def transforms(self) -> tuple[Transform, ...]:
@@ -45,8 +64,7 @@ class Kernel(NamedTuple):
 
     def tiles(self, width: int) -> list[int]:
         """For each phase of a split axis, those in a slice of so many lines."""
-        pairs = zip(self.lines, self.tilings, strict=True)
-        tiles = [-(-width * (line.whole // line.length) // tile.lines) for line, tile in pairs]
+        tiles = [-(-width * line.parts // tile.lines) for line, tile in zip(self.lines, self.tilings, strict=True)]
         return tiles + tiles[1:] * self.lines[1].combines
 
     def __str__(self) -> str:
@@ -54,48 +72,99 @@ class Kernel(NamedTuple):
         return f"{' and '.join(names)} in {self.lines[0].dtype}"
 
 
-def usual_values(vendor: str, dtype: np.dtype[Any]) -> int:
-    """As many as fill 64 registers. AMD's shared memory holds fewer tiles, so each needs more threads."""
-    return (256 if vendor == "cuda" else 128) // complex_dtype(dtype).itemsize
+class Choice(NamedTuple):
+    kernel: Kernel
+    time: float
+    """As `costs` estimates it, for one line or plane."""
+    pace: Pace = Pace(0)
 
 
-def kernel_of(kind: Kind, lines: Sequence[Line], tilings: Sequence[Tiling], target: Target) -> Kernel:
-    kernel = Kernel(kind, tuple(lines), tuple(tilings), target.vendor, 0)
-    registers = tiling.registers(max(each.values for each in tilings), kernel.dtype.itemsize)
-    return kernel._replace(
-        resident=tiling.resident_blocks(kernel.threads, registers, kernel.shared_bytes, target.shared_bytes)
+def _tilings(line: Line, target: Target) -> Sequence[Tiling]:
+    found = tiling.candidates(line.length, line.itemsize, target.most_values(line.itemsize), line.width, line.turns)
+    can_halve = line.half is not None or not (line.combines or line.mappings[0] == "kHalf")
+    fitting = (tile for tile in found if tile.shared_bytes(line.itemsize) <= target.shared_bytes)
+    return [tile for tile in fitting if can_halve or not tile.in_halves]
+
+
+def _fastest(kind: Kind, lines: Sequence[Line], counts: Sequence[int], cached: float, target: Target) -> Choice | None:
+    """Among all tiles for each phase, which transforms so many lines, and all numbers of resident blocks."""
+    choices, phases = [_tilings(line, target) for line in lines], []
+    if not all(choices):
+        return None
+    for axis, (line, count, tilings) in enumerate(zip(lines, counts, choices, strict=True)):
+        members = np.array([costs.load_of(line, tile, count, target) for tile in tilings]).T
+        phases.append(Load(*members.reshape(len(members), -1, *[1] * (len(lines) - axis))))
+    (first, last), itemsize = (lines[0], lines[-1]), lines[0].itemsize
+    moved = counts[0] / first.parts * first.stored_bytes[0] + counts[-1] / last.parts * last.stored_bytes[1]
+    times = costs.time_of(phases, _RESIDENT, moved / itemsize, cached, itemsize, target)
+    *numbers, resident = np.unravel_index(times.argmin(), times.shape)
+    if math.isinf(times.min()):
+        return None
+    tilings = tuple(each[number] for each, number in zip(choices, numbers, strict=True))
+    kernel = Kernel(kind, tuple(lines), tilings, target.vendor, int(_RESIDENT[resident]))
+    return Choice(_with_fewest_conflicts(kernel, target), float(times.min()))
+
+
+def _with_fewest_conflicts(kernel: Kernel, target: Target) -> Kernel:
+    tilings = (
+        tile if line.across else tiling.with_fewest_conflicts(tile, line.itemsize)
+        for line, tile in zip(kernel.lines, kernel.tilings, strict=True)
     )
+    better = kernel._replace(tilings=tuple(tilings))
+    return better if target.holds(better.threads, better.shared_bytes, better.resident) else kernel
 
 
 @functools.lru_cache(maxsize=256)
-def design(kind: Kind, lines: tuple[Line, ...], target: Target) -> Kernel | None:
-    """None if the generator has no kernel for these transforms."""
-    if not all(line.is_supported for line in lines):
+def for_axis(line: Line, target: Target) -> Choice | None:
+    """In one pass or in two. Its tiles span whole cache lines. None if the generator has no kernel for that length."""
+    if not line.is_supported:
         return None
-    values = target.values or usual_values(target.vendor, lines[0].dtype)
-    if kind == "split":
-        n = lines[0].whole
-        first = min((d for d in range(2, n) if n % d == 0 and d * d >= n), default=0)
-        if not first:
-            return None
-        lines = lines[0].split(first)
+    whole = _fastest("one_axis", [line], [_MANY_LINES], 0, target)
+    whole = whole and whole._replace(time=whole.time / _MANY_LINES)
+    if whole and whole.time <= _FAST_ENOUGH * line.whole:
+        return whole
+    return min(filter(None, (whole, for_split(line, target))), key=lambda choice: choice.time, default=None)
 
-    def choose(line: Line, threads: int = 0) -> Tiling | None:
-        own = min(values, line.length // 2) if line.turns else values
-        found = tiling.choose(
-            line.length,
-            line.itemsize,
-            own,
-            target.shared_bytes,
-            across=line.across,
-            can_halve=not line.combines,
-            threads=threads,
-        )
-        return found and found._replace(turns=line.turns)
 
-    leader = max(lines, key=lambda line: line.across)
-    if (first_tile := choose(leader)) is None:
+@functools.lru_cache(maxsize=256)
+def for_split(line: Line, target: Target) -> Choice | None:
+    """The fastest way in two passes."""
+    length, step, nbytes = line.whole, line.width, line.whole * line.itemsize
+    width = max(_SLICE_BYTES // nbytes // step, 1) * step
+    if line.is_strided and 2 * step * nbytes <= 2 * _SLICE_BYTES:
+        width = max(width, 2 * step)  # memory is faster in longer pieces
+    firsts = [n for n in range(2, length // 2 + 1) if n * n <= length * _MOST_UNEVEN and length % n == 0]
+    found = []
+    for first in (n for n in firsts if n * n * _MOST_UNEVEN >= length):
+        halves = line.split(first)
+        if choice := _fastest("split", halves, [width * half.parts for half in halves], width * length, target):
+            # The rows of a contiguous line's two passes should begin at cache lines.
+            strays = sum(half.parts * half.itemsize % LINE_BYTES > 0 for half in halves) * (not line.is_strided)
+            found.append(choice._replace(time=choice.time * (1 + 0.05 * strays)))
+    if not found:
         return None
-    threads = first_tile.threads * first_tile.lines
-    tilings = tuple(filter(None, (first_tile if line is leader else choose(line, threads) for line in lines)))
-    return kernel_of(kind, lines, tilings, target) if len(tilings) == len(lines) else None
+    kernel, time, _ = min(found, key=lambda choice: choice.time)
+    time *= len(kernel.tiles(width)) / 2 / width
+    lag, slowing = costs.lag_of(kernel.resident, kernel.tiles(width), width * nbytes, target)
+    if lag and target.takes_ring(slowing < _SPLIT_WITHOUT_RING):
+        return Choice(kernel, time * slowing, Pace(lag, width))
+    return Choice(kernel, time * _SPLIT_WITHOUT_RING, Pace(0, max(_LAUNCH_BYTES // nbytes // step, 1) * step))
+
+
+@functools.lru_cache(maxsize=256)
+def for_plane(first: Line, second: Line, target: Target) -> Choice | None:
+    """Both of the last two axes in one launch. None if a launch for each is faster."""
+    one, two = first.transform, second.transform
+    if {one.axis, two.axis} != {-1, -2} or second.dtype.kind != "c" or not target.takes_ring(True):
+        return None
+    counts = two.compact if two.inverse else two.support, one.support if one.inverse else one.compact
+    nbytes, singles = math.prod(counts) * second.itemsize, [for_axis(line, target) for line in (first, second)]
+    if not all(singles) or 4 * nbytes > target.cache_bytes:
+        return None
+    if (choice := _fastest("two_axes", (first, second), counts, math.prod(counts), target)) is None:
+        return None
+    tiles = [-(-count // tile.lines) for count, tile in zip(counts, choice.kernel.tilings, strict=True)]
+    lag, slowing = costs.lag_of(choice.kernel.resident, tiles, nbytes, target)
+    apart = sum(single.time * count for single, count in zip(singles, counts, strict=True) if single)
+    time = choice.time * slowing
+    return Choice(choice.kernel, time, Pace(lag)) if target.takes_ring(time < apart) else None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmem._device.arrays import Buffer
-from shmem.fft._local.generated.kernels import Kernel
+from shmem.fft._local.generated.kernels import Kernel, Pace
 from shmem.fft._local.generated.lines import Line
 from shmem.fft._local.generated.tiling import LINE_BYTES
 from shmem.fft._planning.passes import Pass, Where, narrowed
@@ -39,33 +39,19 @@ class _Side(NamedTuple):
         return [self.strides[axis], *inner, *outer]
 
 
-class Pace(NamedTuple):
-    """How the slices of a kernel with several phases pass through its slots."""
-
-    lag: int
-    """The slices that each phase is behind the one before it, in a ring. With 0 each has launches of its own."""
-    width: int = 1
-    """The lines in a slice of a split axis."""
-
-
 class GeneratedPass(Pass):
-    def __init__(self, generator: Generator, kernel: Kernel) -> None:
+    def __init__(self, generator: Generator, kernel: Kernel, pace: Pace) -> None:
         self._generator, self.kernel, self.transforms, self._scale = generator, kernel, kernel.transforms, 1.0
         self._first, self._last = kernel.lines[0], kernel.lines[-1]
         self._source, self._result = self._first.stored[0], self._last.stored[1]
         self._loads: Routing | None = None
         self._stores: Routing | None = None
-        self._pace: Pace | None = None
+        self._pace = pace
         self.axes = tuple(transform.axis for transform in self.transforms)
         resizes = any(transform.truncates or transform.pads for transform in self.transforms)
         self.in_place = self._source == self._result and not resizes
-        self.load_axis, self.store_axis = self._routable(0, self._source), self._routable(-1, self._result)
-
-    def _routable(self, number: int, dtype: np.dtype[Any]) -> int | None:
-        """Links are slow for less than a cache line."""
-        line, tile = self.kernel.lines[number], self.kernel.tilings[number]
-        is_wide = not line.across or tile.lines * dtype.itemsize >= LINE_BYTES
-        return line.transform.axis if dtype.kind == "c" and is_wide else None
+        self.load_axis = self.axes[0] if self._source.kind == "c" else None
+        self.store_axis = self.axes[-1] if self._result.kind == "c" else None
 
     def result(self, form: Form) -> Form:
         return Form(transformed(form, self.transforms).shape, self._result)
@@ -82,10 +68,9 @@ class GeneratedPass(Pass):
         twin.kernel = self.kernel._replace(pieces=(source, result))
         return twin
 
-    def paced(self, pace: Pace) -> GeneratedPass:
-        twin = copy.copy(self)
-        twin._pace = pace
-        return twin
+    def anew(self, pace: Pace) -> GeneratedPass:
+        """A pass of the same kernel with that pace, and with no scale."""
+        return GeneratedPass(self._generator, self.kernel, pace)
 
     def objection(self, dst: View, src: View) -> Literal["source", "result"] | None:
         if not (self._loads or _suits(self._first, src)):
@@ -110,7 +95,7 @@ class GeneratedPass(Pass):
         planes = math.prod(n for axis, n in enumerate(dst.shape, -len(dst.shape)) if axis not in self.axes)
         if kernel.kind == "two_axes":
             return 4 * planes * (max(transform.length for transform in self.transforms) // narrowest + 1)
-        parts = sum(line.whole // line.length for line in kernel.lines)
+        parts = sum(line.parts for line in kernel.lines)
         return (3 if kernel.kind == "one_axis" else 16) * planes * parts // narrowest + 1
 
     def _launches(self, dst: View, src: View, where: Where, loops: Sequence[int]) -> list[Action]:
@@ -125,7 +110,7 @@ class GeneratedPass(Pass):
             held.append(self._generator.upload(table))
             routes = [held[-1].address, held[-1].address + table[:-1].nbytes, 0]
             if routing.remote:
-                first, *others = (self._generator.place(piece.peer) for piece in routing.pieces)
+                first, *others = (piece.peer - self._generator.first_peer for piece in routing.pieces)
                 routes[1:] = Address(PEER_TABLE, 8 * first), others[0] - first if others else 0
             places = table[:-1, 0].tolist() if self._stores else places
         arrays = (Address(view.area, 0 if r else view.offset) for view, r in ((dst, self._stores), (src, self._loads)))
@@ -179,14 +164,13 @@ class GeneratedPass(Pass):
         phases = _phase(pitches[0], 0, [plane[late], *lengths], early, [late, *loops], source, middle)
         phases += _phase(pitches[1], lead, [plane[early], *lengths], late, [early, *loops], middle, result)
         planes, slot = math.prod(lengths), plane[0] * row
-        pace = self._pace or self._generator.pace_of_planes(kernel, sum(tiles), slot * kernel.dtype.itemsize)
-        blocks, ring = self._ring(tiles, planes, pace.lag, slot, held)
+        blocks, ring = self._ring(tiles, planes, self._pace.lag, slot, held)
         return [(blocks, phases + ring)]
 
     def _split(self, lines: int, held: list[Buffer]) -> list[tuple[int, list[int]]]:
         """For each launch its blocks, and its words from the ring on."""
-        kernel = self.kernel
-        lag, width = self._pace or self._generator.pace_of_lines(kernel, lines)
+        kernel, (lag, widest), step = self.kernel, self._pace, self._first.width
+        width = min(widest, _round_up(len(equal_parts(lines, -(-lines // widest))[0]), step))
         tiles, slices, slot = kernel.tiles(width), -(-lines // width), width * self._first.whole
         if lag:
             blocks, ring = self._ring(tiles, slices, lag, slot, held)

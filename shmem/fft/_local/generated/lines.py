@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,15 +16,40 @@ MAX_LENGTH = 1 << 18
 
 
 class Target(NamedTuple):
-    """What a kernel is made for."""
+    """What a kernel is made for: the least that any rank's device has, and the choices that `tune` varies."""
 
     vendor: str
     shared_bytes: int
     """The most that one block can have."""
+    cache_bytes: int
+    """Of the L2 cache."""
+    multiprocessors: int
     values: int = 0
     """The most numbers that a thread should hold. With 0 the vendor and the precision decide."""
-    cache_bytes: int = 0
-    """Of the cache that rings of slices are to stay in. With 0 there are no rings."""
+    rings: bool | None = None
+    """Whether phases share a launch wherever a ring of slices fits the cache. None leaves it to an estimate."""
+
+    @property
+    def wavefront(self) -> int:
+        return 32 if self.vendor == "cuda" else 64
+
+    def most_values(self, itemsize: int) -> int:
+        """AMD's shared memory holds fewer tiles, so each needs more threads."""
+        return self.values or {8: (32, 20), 16: (22, 13)}[itemsize][self.vendor != "cuda"]
+
+    def takes_ring(self, seems_faster: bool) -> bool:
+        """AMD's cards have small caches or several, so there only a measurement can be for a ring."""
+        return seems_faster and self.vendor == "cuda" if self.rings is None else self.rings
+
+    def registers_for(self, threads: Any, blocks: Any) -> Any:
+        """Of a thread, in so many blocks. Each quarter of a multiprocessor has 512 for each lane of a wavefront."""
+        wavefronts = -(-threads // self.wavefront) * blocks
+        return np.minimum(512 // -(-wavefronts // 4) // 8 * 8, 255)
+
+    def holds(self, threads: Any, shared_bytes: Any, blocks: Any) -> Any:
+        """Whether a multiprocessor has room for so many blocks. NVIDIA's keep a KiB for each, beyond `shared_bytes`."""
+        reserved = 1024 * (self.vendor == "cuda") * (blocks - 1)
+        return (blocks * shared_bytes + reserved <= self.shared_bytes) & (blocks * threads <= 1536)
 
 
 class Half(NamedTuple):
@@ -76,10 +102,14 @@ class Line:
     @property
     def stored(self) -> tuple[np.dtype[Any], np.dtype[Any]]:
         """The dtypes of its source and its result in memory."""
-        source, result = self.dtype, self.result_dtype
-        return single_dtype(source) if self.wired.source else source, (
-            single_dtype(result) if self.wired.result else result
-        )
+        source = single_dtype(self.dtype) if self.wired.source else self.dtype
+        return source, single_dtype(self.result_dtype) if self.wired.result else self.result_dtype
+
+    @property
+    def stored_bytes(self) -> tuple[int, int]:
+        """Those of a whole line in its source and in its result."""
+        counts = (self.transform.support, self.transform.compact)[:: -1 if self.transform.inverse else 1]
+        return counts[0] * self.stored[0].itemsize, counts[1] * self.stored[1].itemsize
 
     @property
     def width(self) -> int:
@@ -96,6 +126,11 @@ class Line:
     def length(self) -> int:
         """That of the FFT which a tile computes."""
         return self.half.length if self.half else self.whole
+
+    @property
+    def parts(self) -> int:
+        """The FFTs of a tile's length that make a whole line."""
+        return self.whole // self.length
 
     @property
     def is_supported(self) -> bool:
@@ -126,3 +161,12 @@ class Line:
         wired = Wired(self.wired.source, False), Wired(False, self.wired.result)
         one, two = (dataclasses.replace(self, half=half, wired=own) for half, own in zip(halves, wired, strict=True))
         return one, two
+
+
+def lines_of(transforms: Sequence[Transform], dtype: np.dtype[Any], norm: str, wired: Wired) -> list[Line]:
+    """For transforms that follow each other. `wired` is about the first one's source and the last one's result."""
+    lines: list[Line] = []
+    for number, transform in enumerate(transforms):
+        own = Wired(wired.source and number == 0, wired.result and number == len(transforms) - 1)
+        lines.append(Line(transform, lines[-1].result_dtype if lines else dtype, norm, own))
+    return lines

@@ -76,6 +76,13 @@ DEVICE bool has_reached(const unsigned* counter, unsigned count) {
 }
 #endif
 
+// Lets the handshake that follows this kernel onto the GPU, where it waits for our end. That hides its launch.
+DEVICE void admit_successor() {
+#if __CUDA_ARCH__ >= 900 && !defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // After a failed verdict, or a wait that gave up, the peers' memory is not ours to touch.
 DEVICE bool may_run(const unsigned* verdict) { return !verdict || !(verdict[0] | verdict[1]); }
 

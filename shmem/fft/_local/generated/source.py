@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmem.fft._local.generated.kernels import Kernel, design, usual_values  # noqa: F401
-from shmem.fft._local.generated.lines import Line, Target  # noqa: F401
+from shmem.fft._local.generated.kernels import Kernel
+from shmem.fft._local.generated.lines import Line
 from shmem.fft._local.generated.tiling import Tiling
 from shmem.fft._local.vendor import tables
 from shmem.fft._planning.problem import complex_dtype
@@ -59,9 +59,8 @@ def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, sta
     elif "kHalf" in (load, store):
         roots = -1j * _roots(np.arange(line.whole + 1), transform.length)
         before, after = (roots.conj().astype(dtype), after) if inverse else (before, roots.astype(dtype))
-    parts = line.whole // line.length
     if load == "kBetween":
-        roots = _roots(np.outer(np.arange(line.length), np.arange(parts)).ravel(), line.whole)
+        roots = _roots(np.outer(np.arange(line.length), np.arange(line.parts)).ravel(), line.whole)
         before = (roots.conj() if inverse else roots).astype(dtype)
     if store == "kBetween":
         after = after[:0]
@@ -73,7 +72,7 @@ def _describe(number: int, line: Line, tile: Tiling, has_idle_threads: bool, sta
     numbers = {
         "kLength": line.length,
         "kWhole": line.whole,
-        "kParts": parts,
+        "kParts": line.parts,
         "kSupport": points,
         "kStages": len(tile.radices),
         "kThreads": tile.threads,

@@ -31,7 +31,9 @@ struct Worker {
   DEVICE Worker at_end() const { return Line::kTurns ? Worker(threadIdx.x, false) : *this; }
 
   // The index in the whole line of its element i. The parts interleave.
-  DEVICE unsigned whole(unsigned i) const { return Line::kParts > 1 ? i * Line::kParts + below<Line::kParts>(part) : i; }
+  DEVICE unsigned whole(unsigned i) const {
+    return Line::kParts > 1 ? i * Line::kParts + below<Line::kParts>(part) : i;
+  }
 
   // The same thread in a further tile, which lies behind this one in shared memory.
   DEVICE Worker beyond(int tiles) const {

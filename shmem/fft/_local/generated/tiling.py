@@ -16,10 +16,9 @@ LINE_BYTES = 128
 
 _PRIMES = (2, 3, 5, 7, 11, 13)
 MAX_THREADS = 1024
-_USUAL_THREADS = 256
-_FEWEST_VALUES = 8  # of a thread
-_SECTOR_THREADS = 16  # that a contiguous line needs to read memory well
-REGISTERS = 1 << 16  # of an NVIDIA multiprocessor
+_BLOCKS = (64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 1024)  # threads
+_FEWEST_VALUES = 4  # of a thread
+_LARGE_TILE_BYTES = 24 << 10
 
 
 class Tiling(NamedTuple):
@@ -66,7 +65,7 @@ def _factorings(length: int, largest: int) -> Iterator[tuple[int, ...]]:
 
 
 @functools.cache
-def _stages(length: int, values: int) -> tuple[tuple[int, ...], int]:
+def stages(length: int, values: int) -> tuple[tuple[int, ...], int]:
     """The radices, and the threads of a line, that do least work with at most so many values in a thread."""
 
     def threads(radices: tuple[int, ...]) -> int:
@@ -80,61 +79,45 @@ def _stages(length: int, values: int) -> tuple[tuple[int, ...], int]:
     return best, threads(best)
 
 
-def choose(
-    length: int, itemsize: int, values: int, shared_bytes: int, *, across: bool, can_halve: bool, threads: int = 0
-) -> Tiling | None:
-    """The widest tile that is worth having and fits, or None.
+def largest_prime(length: int) -> int:
+    return max(prime for prime in _PRIMES if length % prime == 0)
 
-    `values` is the most that a thread should hold; it takes more if the tile needs that. `across` is for strided lines.
-    `threads` is the size of the block, if that is given.
+
+def laid_out(radices: tuple[int, ...], threads: int, lines: int, row_bytes: int, *, in_halves: bool) -> Tiling:
+    """With the usual gaps. `row_bytes` are those of one point of all lines, if they lie side by side.
+
+    The first stage writes with its radix as the stride. A row of 128 bytes uses every bank anyway.
     """
-    width = LINE_BYTES // itemsize if across else 1
-    while width:
-        if found := _threads_of_line(length, itemsize, values, width, threads):
-            radices, per_line = found
-            lines = max((threads or _USUAL_THREADS) // (per_line * width), 1) * width
-            for tiling in _layouts(Tiling(radices, per_line, lines, (), False), width, itemsize, across, can_halve):
-                if tiling.shared_bytes(itemsize) <= shared_bytes:
-                    return tiling
-        width //= 2
-    return None
+    gap = radices[0], int(radices[0] % 2 == 0 and row_bytes // (1 + in_halves) < LINE_BYTES)
+    return Tiling(radices, threads, lines, (gap,) * len(radices), in_halves)
 
 
-def _threads_of_line(
-    length: int, itemsize: int, values: int, width: int, threads: int
-) -> tuple[tuple[int, ...], int] | None:
-    """The fewest stages, and then as many threads as fill a usual block, for a tile of so many lines."""
-
-    def merit(choice: tuple[tuple[int, ...], int]) -> tuple[bool, int, int, int]:
-        radices, per_line = choice
-        reads_sectors = width > 1 or per_line >= min(length // _FEWEST_VALUES, _SECTOR_THREADS)
-        excess = max(per_line * width - (threads or _USUAL_THREADS), 0) if width > 1 else 0
-        return not reads_sectors, len(radices), excess, -per_line
-
-    fewest = max(_FEWEST_VALUES, *(prime for prime in _PRIMES if length % prime == 0))
-    values = max(values, fewest)
-    most = max(values, 20 if itemsize == 8 else 12)
-    for counts in range(fewest, values + 1), range(values + 1, most + 1):
-        choices = (_stages(length, count) for count in counts)
-        if fitting := [choice for choice in choices if choice[1] * width <= (threads or MAX_THREADS)]:
-            return min(fitting, key=merit)
-    return None
-
-
-def _layouts(tiling: Tiling, width: int, itemsize: int, across: bool, can_halve: bool) -> Iterator[Tiling]:
-    """The ways to lay it out in shared memory, the fastest first."""
-    first = tiling.radices[0]
-    for lines in range(tiling.lines, 0, -width):
-        for has_gaps, in_halves in itertools.product((True, False), (False, True)[: 1 + can_halve]):
-            # The first stage writes with its radix as the stride. A row of 128 bytes uses every bank anyway.
-            spans_banks = across and lines * itemsize // (1 + in_halves) >= LINE_BYTES
-            gap = first, int(has_gaps and not spans_banks and first % 2 == 0)
-            yield tiling._replace(lines=lines, gaps=(gap,) * len(tiling.radices), in_halves=in_halves)
+@functools.lru_cache(maxsize=1024)
+def candidates(length: int, itemsize: int, most_values: int, width: int, turns: bool) -> list[Tiling]:
+    """The tiles that are worth a look. Strided lines come in multiples of `width`."""
+    fewest, found = max(largest_prime(length), _FEWEST_VALUES), []
+    if length * width > MAX_THREADS * max(most_values, fewest):
+        return []
+    for radices, threads in dict.fromkeys(stages(length, n) for n in range(fewest, max(most_values, fewest) + 1)):
+        sizes = dict.fromkeys(max(block // (threads * width), 1) * width for block in _BLOCKS)
+        for lines, in_halves in itertools.product(sizes, (False, True)):
+            row_bytes = LINE_BYTES if turns else lines * itemsize * (width > 1)
+            tile = laid_out(radices, threads, lines, row_bytes, in_halves=in_halves)._replace(turns=turns)
+            # A line turns between two stages, and a small tile has no memory to save.
+            is_useful = len(radices) > 1 and not turns and tile.shared_bytes(itemsize) >= _LARGE_TILE_BYTES // 2
+            if threads * lines <= MAX_THREADS and (is_useful or not in_halves) and len(radices) > turns:
+                found.append(tile)
+    return found
 
 
 @functools.lru_cache(maxsize=256)
 def with_fewest_conflicts(tiling: Tiling, itemsize: int) -> Tiling:
-    """For contiguous lines: gaps of its own for each stage, so that threads meet at the fewest banks."""
+    """For contiguous lines: gaps of its own for each stage, so that threads meet at the fewest banks.
+
+    Lines that share the banks with others keep the gaps that they have.
+    """
+    if tiling.threads * itemsize < LINE_BYTES:
+        return tiling
     length, banks = math.prod(tiling.radices), LINE_BYTES * (1 + tiling.in_halves) // itemsize
     threads = np.arange(-(-tiling.threads // banks) * banks)
 
@@ -163,14 +146,3 @@ def with_fewest_conflicts(tiling: Tiling, itemsize: int) -> Tiling:
         ]
         gaps.append(min(choices, key=lambda choice: (passes(accesses, *choice), choice[1] / choice[0])))
     return tiling._replace(gaps=(*gaps, (1, 0)))  # the last stage writes its results in a row
-
-
-def registers(values: int, itemsize: int) -> int:
-    """About those of a thread that holds so many values."""
-    return values * itemsize * 3 // 8 + 32
-
-
-def resident_blocks(threads: int, registers: int, shared_bytes: int, available: int) -> int:
-    """How many blocks an NVIDIA multiprocessor should hold. That caps their registers."""
-    registers, threads = min(-(-registers // 8) * 8, 255), -(-threads // 32) * 32
-    return max(min(REGISTERS // (threads * registers), available // max(shared_bytes, 1), 1536 // threads, 8), 1)

@@ -58,6 +58,14 @@ DEVICE Complex oriented(Complex value) {
   return Line::kInverseFft ? Complex{value.im, value.re} : value;
 }
 
+// Input i of a real inverse transform's FFT, from the modes i and kWhole - i.
+template <class Line>
+DEVICE Complex from_half(const Complex* constants, Complex low, Complex mirrored, unsigned i) {
+  Complex high = conjugate(mirrored);
+  if (i == 0) low.im = high.im = 0;  // as in NumPy
+  return low + high + (low - high) * read_table(constants + Line::kLoadTable + i);
+}
+
 template <class Line, class Get>
 DEVICE Complex fft_input(const Complex* constants, Get get, unsigned i) {
   if constexpr (Line::kLoad == kTable) {
@@ -65,9 +73,7 @@ DEVICE Complex fft_input(const Complex* constants, Get get, unsigned i) {
   } else if constexpr (Line::kLoad == kBetween) {
     return get(i) * read_table(constants + Line::kLoadTable + i);
   } else if constexpr (Line::kLoad == kHalf) {
-    Complex low = get_mode<Line>(get, i), high = conjugate(get_mode<Line>(get, Line::kWhole - i));
-    if (i == 0) low.im = high.im = 0;  // as in NumPy
-    return low + high + (low - high) * read_table(constants + Line::kLoadTable + i);
+    return from_half<Line>(constants, get_mode<Line>(get, i), get_mode<Line>(get, Line::kWhole - i), i);
   } else if constexpr (Line::kLoad == kHermitian) {
     const bool is_mirrored = 2 * i > Line::kWhole;
     const Complex value = get_mode<Line>(get, is_mirrored ? Line::kWhole - i : i);
@@ -80,9 +86,8 @@ DEVICE Complex fft_input(const Complex* constants, Get get, unsigned i) {
 // Reads the line with get(index).
 template <class Line, class Get>
 DEVICE void load_line(const Worker<Line>& worker, Complex* v, const Complex* constants, Get get) {
-  Stage<Line, 0>::inputs(worker, [&](int r, unsigned i) {
-    v[r] = oriented<Line>(fft_input<Line>(constants, get, worker.whole(i)));
-  });
+  Stage<Line, 0>::inputs(
+      worker, [&](int r, unsigned i) { v[r] = oriented<Line>(fft_input<Line>(constants, get, worker.whole(i))); });
 }
 
 // The FFT. Results that are yet to be combined with others are left in shared memory.
@@ -101,7 +106,7 @@ DEVICE void transform_line(const Worker<Line>& worker, Complex* v, const Complex
 template <class Line, class Visit>
 DEVICE void each_output(const Worker<Line>& worker, const Complex* v, Visit visit) {
   Stage<Line, Line::kStages - 1>::outputs(worker, [&](int r, unsigned k) {
-    visit(r, Line::kStore == kBetween ? k : worker.whole(k), oriented<Line>(v[r]));
+    visit(r, Line::kStore == kBetween ? worker.part * Line::kLength + k : worker.whole(k), oriented<Line>(v[r]));
   });
 }
 
@@ -130,9 +135,9 @@ DEVICE void each_result(const Worker<Line>& worker, const Complex* v, const Comp
     });
   } else {
     each_output(worker, v, [&](int r, unsigned k, Complex z) {
-      if constexpr (!Line::kInverseFft)
+      if constexpr (Line::kStore == kPlain && !Line::kInverseFft)
         put_mode<Line>(numbered(r), k, z);
-      else if (is_supported<Line>(k))
+      else if (Line::kStore == kBetween || is_supported<Line>(k))
         visit(r, k, z);
     });
   }

@@ -11,7 +11,12 @@ runtime = types.SimpleNamespace(
     is_hip=IS_HIP,
     getDeviceCount=_gpu.device_count,
     getDevice=lambda: 0,
-    getDeviceProperties=lambda index: {"multiProcessorCount": _gpu.properties(index)["multiprocessors"]},
+    getDeviceProperties=lambda index: {
+        "multiProcessorCount": _gpu.properties(index)["multiprocessors"],
+        "l2CacheSize": (8 if IS_HIP else 50) << 20,
+        "sharedMemPerBlock": (64 if IS_HIP else 48) << 10,
+        **({} if IS_HIP else {"sharedMemPerBlockOptin": 227 << 10}),
+    },
     runtimeGetVersion=_gpu.runtime_version,
     driverGetVersion=_gpu.runtime_version,
     deviceSynchronize=device.synchronize,
@@ -24,7 +29,6 @@ nvtx = types.SimpleNamespace(RangePush=lambda message: None, RangePop=lambda: No
 class Device:
     id = 0
     compute_capability = "90"
-    attributes = types.MappingProxyType({"MaxSharedMemoryPerBlockOptin": 227 << 10})
 
     def __init__(self, index=0):
         _gpu.set_device(index)
