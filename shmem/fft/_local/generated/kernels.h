@@ -43,10 +43,10 @@ DEVICE void load_directly(const Worker<Line>& worker, Complex* v, const Complex*
     const Complex nyquist = worker.number == 0 ? get_mode<Line>(get, Line::kWhole) : Complex{0, 0};
     if (kBusy) __syncthreads();
     First::inputs(worker, [&](int r, unsigned i) { tile[worker.slot(i)] = v[r]; });
+    if (worker.number == 0) tile[worker.slot(0)] = nyquist;  // the mirror image of mode 0
     __syncthreads();
     First::inputs(worker, [&](int r, unsigned i) {
-      Complex mirrored = nyquist;
-      if (r > 0 || i > 0) mirrored = tile[worker.slot(Line::kWhole - i)];
+      const Complex mirrored = tile[worker.slot(r == 0 && i == 0 ? 0 : Line::kWhole - i)];
       v[r] = oriented<Line>(from_half<Line>(constants, v[r], mirrored, i));
     });
   } else {
