@@ -25,6 +25,7 @@ struct Kernel {
   uintptr_t function;
   std::array<unsigned, 3> grid, block;
   unsigned shared_bytes;
+  bool early;  // it waits for its forerunner itself, if it was compiled for a GPU that can
 };
 
 // A stream's owner, which keeps its address from being reused, and the objects that work on it uses.

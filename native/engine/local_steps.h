@@ -112,7 +112,9 @@ struct Launch : Step {
 
   Outcome advance(Executor& e, bool) override {
     for (const auto& [word, at] : patches_) words_[word] = intptr_t(e.address(at));
-    e.device->launch(kernel_, arguments_, e.stream);
+    Kernel kernel = kernel_;
+    kernel.early &= !e.captured;
+    e.device->launch(kernel, arguments_, e.stream);
     e.queued();
     return Outcome::kDone;
   }

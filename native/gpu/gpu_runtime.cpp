@@ -4,6 +4,10 @@
 
 #include "gpu/unified.h"
 
+#ifndef SHMEM_HIP
+#include <cuda.h>
+#endif
+
 namespace shmem {
 namespace {
 
@@ -186,18 +190,25 @@ void Gpu::fold(Reduction reduction, char* out, const std::vector<const char*>& s
 void Gpu::launch(const Kernel& kernel, std::vector<void*>& arguments, uintptr_t stream) {
   OnDevice on(device_);
   CHECK(hipSetDevice(device_));  // the driver's call does not give a new thread its context
-  const auto& [function, grid, block, shared_bytes] = kernel;
+  const auto& [function, grid, block, shared_bytes, early] = kernel;
 #ifdef SHMEM_HIP
   CHECK(hipModuleLaunchKernel(reinterpret_cast<hipFunction_t>(function), grid[0], grid[1], grid[2], block[0], block[1],
                               block[2], shared_bytes, as_stream(stream), arguments.data(), nullptr));
 #else
   // Not linked, so that the module loads without a driver. Its error codes are the runtime's.
-  using Launch = cudaError_t (*)(uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                                 uintptr_t, void**, void**);
-  static const auto cuLaunchKernel =
-      reinterpret_cast<Launch>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuLaunchKernel"));
-  CHECK(cuLaunchKernel(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], shared_bytes, stream,
-                       arguments.data(), nullptr));
+  static void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  static const auto get_attribute =
+      reinterpret_cast<decltype(&cuFuncGetAttribute)>(dlsym(driver, "cuFuncGetAttribute"));
+  static const auto launch_kernel = reinterpret_cast<decltype(&cuLaunchKernelEx)>(dlsym(driver, "cuLaunchKernelEx"));
+  const auto handle = reinterpret_cast<CUfunction>(function);
+  int version = 0;
+  if (early) CHECK(cudaError_t(get_attribute(&version, CU_FUNC_ATTRIBUTE_PTX_VERSION, handle)));
+  CUlaunchAttribute attribute{};
+  attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  attribute.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{grid[0],  grid[1],      grid[2],           block[0],   block[1],
+                              block[2], shared_bytes, as_stream(stream), &attribute, version >= 90};
+  CHECK(cudaError_t(launch_kernel(&config, handle, arguments.data(), nullptr)));
 #endif
 }
 

@@ -54,9 +54,9 @@ void bind_steps(nb::module_ m) {
   });
   m.def("add_boxes", [](Object sum, Object items) { return step<AddBoxes>(reduction(sum), each(items, copy_item)); });
   m.def("launch", [](uintptr_t function, std::array<unsigned, 3> grid, std::array<unsigned, 3> block, unsigned shared,
-                     std::vector<int64_t> words, std::vector<size_t> starts, Object patches) {
+                     bool early, std::vector<int64_t> words, std::vector<size_t> starts, Object patches) {
     const auto patch = [](Object t) { return Launch::Patch(item<size_t>(t, 0), first_byte(t[1])); };
-    return step<Launch>(Kernel{function, grid, block, shared}, words, starts, each(patches, patch));
+    return step<Launch>(Kernel{function, grid, block, shared, early}, words, starts, each(patches, patch));
   });
   m.def("await_stream", step<AwaitStream, bool>);
   m.def("switch_stream", step<SwitchStream, std::optional<uintptr_t>>, nb::arg().none());

@@ -164,15 +164,20 @@ class Program:
         arguments: Sequence[Sequence[Word]],
         shared: int = 0,
         held: object = None,
+        *,
+        early: bool = False,
     ) -> None:
-        """Launches a kernel of `kernels.load`. Each argument is one or more words."""
+        """Launches a kernel of `kernels.load`. Each argument is one or more words.
+
+        With `early` the kernel waits for its forerunner itself, from NVIDIA's compute capability 9.0 on.
+        """
         words = list(itertools.chain(*arguments))
         starts = list(itertools.accumulate(map(len, arguments[:-1]), initial=0))
         patches = [(i, word) for i, word in enumerate(words) if isinstance(word, Span)]
         numbers = [np.float64(word).view(np.int64) if isinstance(word, float) else word for word in words]
         bits = [0 if isinstance(word, Span) else int(word) for word in numbers]
         sizes = (*grid, 1, 1)[:3], (*block, 1, 1)[:3]
-        self.add(_host.steps.launch(kernel.ptr, *sizes, shared, bits, starts, patches), held=(kernel, held))
+        self.add(_host.steps.launch(kernel.ptr, *sizes, shared, early, bits, starts, patches), held=(kernel, held))
 
     def call(self, function: Callable[[Context], None]) -> None:
         """Calls back into Python, with the step's stream as the current one."""

@@ -98,7 +98,8 @@ def add_actions(program: Program, areas: Sequence[Span], actions: Sequence[Actio
     for action in actions:
         if on_gpu and isinstance(action, Launch):
             words = [[_span(areas, w) if isinstance(w, Address) else w for w in each] for each in action.arguments]
-            program.launch(action.function, action.grid, action.block, words, action.shared_bytes, action.held)
+            sizes = action.grid, action.block
+            program.launch(action.function, *sizes, words, action.shared_bytes, action.held, early=action.early)
         else:
             program.call(functools.partial(_call_back, program.state.executor, areas[:], action, on_gpu))
 

@@ -73,7 +73,8 @@ def vary(monkeypatch, chunks=None, small_bytes=1, library_axes=(), **choices):
         ((20, 18, 36), "f8", {"kinds": ("dct2", "fft", "fft"), "norm": "ortho"}),
     ],
 )
-def test_slabs(world, shape, dtype, options):
+def test_slabs(world, monkeypatch, shape, dtype, options):
+    vary(monkeypatch, small_bytes=gpu.GpuLibrary.small_bytes, rings=True)
     with generated_plan(world, shape, dtype, **options) as plan:
         check_all(plan)
         check_all(plan, batch=(2, 3))

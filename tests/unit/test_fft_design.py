@@ -213,7 +213,7 @@ def test_the_library_transforms_no_line_of_zeros():
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
 @pytest.mark.parametrize(("grid", "passes"), [((4, 1, 1), [2, 2]), ((2, 2, 1), [3, 3])])
 def test_generated_kernels_within_a_node_need_no_exchange_and_no_copy(dtype, grid, passes):
-    found = designs(problem((384,) * 3, dtype, modes=(256,) * 3), grid, "generated")
+    found = designs(problem((1536, 384, 384), dtype, modes=(1024, 256, 256)), grid, "generated")
     assert [sum(isinstance(step, Local) for _, step in design.steps) for design in found] == passes
     assert not any(map(transfers, found))
 

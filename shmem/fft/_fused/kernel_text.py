@@ -194,7 +194,7 @@ class KernelText:
     def _entry(self, structs: Sequence[_PhaseText], resident: int) -> str:
         calls = [f"{s.placed.phase.form}<Phase{number}>(c, task);" for number, s in enumerate(structs)]
         verdict = self.member("verdict", "const unsigned*", Address(VERDICT))
-        lines = ["admit_successor();", f"if (!may_run({verdict})) return;"]
+        lines = ["take_turn();", f"if (!may_run({verdict})) return;"]
         if self.is_ring:
             members = [self.member(name, "Index", Given(name)) for name in ("slices", "lag", "slots")]
             members.append(self.member("tickets", "unsigned long long*", Given("tickets")))

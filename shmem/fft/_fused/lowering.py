@@ -233,7 +233,9 @@ class _Builder:
             return given[word.name] if isinstance(word, kernel_text.Given) else word
 
         arguments = [list(map(word, code.words)), *([table.address if table else 0] for table in tables)]
-        self._program.launch(function, [launch.blocks], [code.threads], arguments, launch.kernel.shared_bytes, held)
+        self._program.launch(
+            function, [launch.blocks], [code.threads], arguments, launch.kernel.shared_bytes, held, early=True
+        )
 
     def _on_host(self, work: Callable[[host.Values], None]) -> None:
         def call_back(context: Context) -> None:

@@ -81,15 +81,20 @@ class GpuLibrary(Library):
     def clear(self, axis: int, indices: range) -> Pass:
         return Gather(self.runtime, tables.zeros(indices), axis)
 
-    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED) -> list[Pass]:
+    def passes(
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: int = 0
+    ) -> list[Pass]:
         """The library takes what lies between the generator's transforms."""
+        generator = self.generator
         for number in range(len(transforms)):
             head, ends = transforms[:number], Wired(wired.source and number == 0, wired.result)
-            if self.generator and (work := self.generator.take(transforms[number:], result_dtype(head, dtype), ends)):
+            work = generator and generator.take(transforms[number:], result_dtype(head, dtype), ends, block_bytes)
+            if work:
                 done = number + len(work.transforms)
                 rest, now = transforms[done:], result_dtype(transforms[:done], dtype)
                 before = self._library_passes(head, dtype, Wired(source=wired.source)) if head else []
-                return [*before, work, *(self.passes(rest, now, Wired(result=wired.result)) if rest else [])]
+                after = self.passes(rest, now, Wired(result=wired.result), block_bytes) if rest else []
+                return [*before, work, *after]
         return self._library_passes(transforms, dtype, wired)
 
     def _library_passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired) -> list[Pass]:

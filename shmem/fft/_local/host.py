@@ -59,7 +59,9 @@ class HostLibrary(Library):
     def copy(self) -> Pass:
         return _Copy()
 
-    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED) -> list[Pass]:
+    def passes(
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: int = 0
+    ) -> list[Pass]:
         return self._passes(transforms, dtype, wired, scales=True, at_home=False)
 
     def _passes(

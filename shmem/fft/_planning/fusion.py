@@ -51,7 +51,7 @@ class Handover(NamedTuple):
 def stage_work(task: Task, number: int) -> Work:
     """A transpose picks the kept modes out of a wide spectrum, or puts them into one, which saves those passes."""
     stage, before, after = task.stages[number], [], []
-    passes = task.library.passes(stage.transforms, stage.dtype, stage.wired)
+    passes = task.library.passes(stage.transforms, stage.dtype, stage.wired, task.block_bytes)
     if task.setting.size > 1:
         while number and passes and (transform := passes[0].resizes) and transform.inverse:
             before.append(transform)

@@ -75,10 +75,13 @@ class Library(abc.ABC):
         """The memory that it holds itself."""
 
     @abc.abstractmethod
-    def passes(self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED) -> list[Pass]:
+    def passes(
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: int = 0
+    ) -> list[Pass]:
         """The passes, possibly none, that apply the transforms to an array of that dtype.
 
         They compute in its precision, but read and write single precision at the ends that are `wired`.
+        `block_bytes` is the size of the largest array that they will work on, if that may be beyond the cache.
         """
 
     @abc.abstractmethod

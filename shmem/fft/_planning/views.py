@@ -55,6 +55,8 @@ class Launch:
     held: object = None
     """The tables that the arguments point to."""
     shared_bytes: int = 0
+    early: bool = False
+    """As in `Program.launch`."""
 
     def __call__(self, memory: Memory) -> None:
         values: list[object] = []

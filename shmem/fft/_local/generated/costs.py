@@ -36,6 +36,7 @@ _CACHED_SHARE = 0.36  # of the cache, beyond which a ring begins to miss it
 # Beside its values, a thread needs registers for each phase. It is faster with some more, and more for many values.
 _LEAST_REGISTERS, _SPILLED = 16, 1.5
 _MORE_REGISTERS, _MORE_PER_HELD, _TIGHT = 16, 0.25, 0.25
+_RING_PER_HELD = 0.001  # a ring's waits are best covered by many light threads
 _AMD_REGISTERS = 48
 
 
@@ -91,6 +92,7 @@ def time_of(phases: Sequence[Load], resident: Any, moved: float, cached: float, 
         spilled = np.maximum(held + _LEAST_REGISTERS * len(phases) - registers, 0) * _SPILLED
         wanted = held * (1 + _MORE_PER_HELD) + _MORE_REGISTERS + 8 * len(phases)
         slowing = (spilled + np.maximum(wanted - registers, 0) * _TIGHT * len(phases)) / held
+        slowing, fits = slowing + _RING_PER_HELD * held * (len(phases) - 1), fits & (held < registers - 4)
     else:  # its compiler takes what it needs, and a routed line also holds an address for each value
         slowing, fits = 0, fits & (held + held * 8 // itemsize + _AMD_REGISTERS <= registers)
 

@@ -7,6 +7,6 @@ DEVICE void run(const Launch& launch, const Complex* __restrict__ constants, con
 }
 
 extern "C" __global__ void __launch_bounds__(BOUNDS) ENTRY(const Launch launch) {
-  admit_successor();
+  take_turn();
   if (may_run(launch.verdict)) run(launch, launch.constants, launch.routes.table, launch.routes.bases);
 }

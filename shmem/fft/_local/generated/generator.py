@@ -15,7 +15,7 @@ from shmem.fft._local.generated.kernels import Kernel
 from shmem.fft._local.generated.launches import GeneratedPass
 from shmem.fft._local.generated.lines import Target, lines_of
 from shmem.fft._local.runtime import Runtime
-from shmem.fft._planning.problem import NOT_WIRED, Transform, Wired
+from shmem.fft._planning.problem import Transform, Wired
 
 
 class Choices(NamedTuple):
@@ -45,12 +45,13 @@ class Generator:
         return self._slots.nbytes if self._slots else 0
 
     def take(
-        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, block_bytes: int
     ) -> GeneratedPass | None:
         """A pass for the first of these transforms, or the first two. `wired` is about the ends of all."""
         lines = lines_of(transforms, dtype, self._norm, wired)[:2]
         lines = list(itertools.takewhile(lambda line: line.transform.axis not in self._library_axes, lines))
-        choice = kernels.for_plane(*lines, self.target) if lines[1:] else None
+        wants_ring = self.target.rings or block_bytes > self.target.cache_bytes  # or it stays in the cache anyway
+        choice = kernels.for_plane(*lines, self.target) if lines[1:] and wants_ring else None
         choice = choice or (kernels.for_axis(lines[0], self.target) if lines else None)
         return GeneratedPass(self, choice.kernel, choice.pace) if choice else None
 

@@ -126,10 +126,9 @@ class GeneratedPass(Pass):
             phases, lines = _phase(pitch, lead, lengths, self.axes[0], loops, *sides), pitch * math.prod(lengths[1:])
             runs = self._split(lines, held) if kernel.kind == "split" else [(-(-lines // kernel.tilings[0].lines), [])]
             runs = [(blocks, [*phases, *[0] * len(phases), *words]) for blocks, words in runs]
+        block, shared_bytes = (kernel.threads, 1, 1), kernel.shared_bytes
         return [
-            Launch(
-                function, (blocks, 1, 1), (kernel.threads, 1, 1), [_filled([*head, *words])], held, kernel.shared_bytes
-            )
+            Launch(function, (blocks, 1, 1), block, [_filled([*head, *words])], held, shared_bytes, early=True)
             for blocks, words in runs
         ]
 

@@ -76,10 +76,11 @@ DEVICE bool has_reached(const unsigned* counter, unsigned count) {
 }
 #endif
 
-// Lets the handshake that follows this kernel onto the GPU, where it waits for our end. That hides its launch.
-DEVICE void admit_successor() {
+// A kernel is launched early, and calls this before it touches memory. It waits for the end of its forerunner on the
+// stream, and lets its successor onto the GPU to do the same. That hides the time of a launch.
+DEVICE void take_turn() {
 #if __CUDA_ARCH__ >= 900 && !defined(__HIP_DEVICE_COMPILE__)
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
