@@ -171,7 +171,7 @@ def test_ranks_must_agree_on_the_setting(world, monkeypatch):
     ("kind", "old", "new", "cause"),
     [
         ("one_axis", "a.im, -a.re}", "a.im, a.re}", "differs from the FFT library"),
-        ("one_axis", "struct Phase", "struct", "cannot be loaded"),
+        ("one_axis", "struct Arrays", "struct", "cannot be loaded"),
         # A slot that is used again keeps its first plane, as a stale cache would.
         (
             "two_axes",

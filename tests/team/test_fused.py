@@ -73,6 +73,26 @@ def test_navier_stokes(world, kernels, grid):
             checked(u, q, a, b, dt)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [("f4", {"modes": (2048, 24)}), pytest.param("f8", {"support": (1537, 20), "wire": "f4"}, marks=pytest.mark.slow)],
+)
+def test_two_dimensional_flow_on_a_long_axis(world, dtype, options):
+    def step(plan, w, dt):
+        kx, ky = plan.wavenumbers(dtype)
+        u, v = plan.backward(np.stack([1j * ky * w, 1j * kx * w]) / 1024)
+        w += dt * plan.forward(u * v)
+        return plan.backward(w), (abs(w) ** 2).sum()
+
+    with Plan(world, (3072, 36), dtype, norm="ortho", **options) as plan:
+        Checked(plan, step)(spectrum(plan), 0.1)
+        fused = plan.fuse(lambda u: plan.backward(2 * plan.forward(u)))
+        fused(field(plan))
+        assert "second pass of fft of 3072 for 1 field, pointwise work in registers, first pass" in fused.report()
+        assert ("exchange" in fused.report()) == any(world.route(rank) != "direct" for rank in range(world.size))
+
+
 def test_magnetohydrodynamics(world, kernels):
     """Twelve fields go back, and six forward."""
 

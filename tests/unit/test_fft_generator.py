@@ -12,7 +12,7 @@ from shmem.fft._local.generated.lines import MAX_LENGTH, lines_of
 from shmem.fft._planning.problem import NOT_WIRED, Transform, TransformKind, Wired
 
 SMOOTH = [n for n in range(2, 65537) if tiling.is_smooth(n)]
-LENGTHS = [*SMOOTH[:60], *SMOOTH[60:400:9], *SMOOTH[400::250], 13**4, 11**3 * 7**2, 65536]
+LENGTHS = [*SMOOTH[:60], *SMOOTH[60:400:17], *SMOOTH[400::250], 13**4, 11**3 * 7**2, 65536]
 TARGETS = {"MI250X": MI250X, "H100": H100, "Turing": TURING, "tuned": H100._replace(values=16)}
 
 

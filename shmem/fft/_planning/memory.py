@@ -106,9 +106,10 @@ def with_temporaries(
     where = narrowed(task.everything, axis, range(first, first + src.shape[axis]))
     library, block, start, idle = task.library, task.block_bytes, aligned(at.temporaries), task.output.end
     room = max(block * WORKSPACE_BLOCKS - start, block * TEMPORARY_BLOCKS, library.small_bytes)
-    if dst.area == PEERS and not task.in_place and idle > room:
+    if dst.area == PEERS and not task.in_place and idle:
         steps = chain(library, passes, dst, src, at.order, where, (OUTPUT, 0), idle)
-        if all(step.dst.end <= idle for step in steps if step.dst.area == OUTPUT):
+        fits = all(step.dst.end <= idle for step in steps if step.dst.area == OUTPUT)
+        if fits and (idle > room or len(steps) == len(passes)):  # or the workspace would need fewer slices
             return steps
     return chain(library, passes, dst, src, at.order, where, (WORKSPACE, start), min(int(room), library.slice_bytes))
 

@@ -1,10 +1,5 @@
 // The kinds of kernel. The generator's entry point calls one of them.
 
-struct Phase {
-  Nest nest;
-  Side source, result;
-};
-
 // A kernel's one argument. launches.py fills it, word by word.
 struct Launch {
   char* result;
@@ -13,11 +8,12 @@ struct Launch {
   const Complex* constants;
   Routes routes;
   double scale;
-  Phase phases[2];
+  Side source_side, result_side;
+  Nest nests[2];  // the second is for a second axis
   Ring ring;
   Index slot_elements;
   Complex* slots;
-  Index width;         // the lines in a slice of a split axis
+  Index width;         // of a slot's rows: those of a plane, or the lines in a slice of a split axis
   Index phase, slice;  // what this launch does of those, if it has no ring
 };
 
@@ -29,8 +25,8 @@ struct Arrays {
 };
 
 template <class Line>
-DEVICE Position position_of(const Worker<Line>& worker, const Phase& phase, unsigned tile_number) {
-  return Position(phase.nest, tile_number * Line::kLines + worker.line);
+DEVICE Position position_of(const Worker<Line>& worker, const Nest& nest, unsigned tile_number) {
+  return Position(nest, tile_number * Line::kLines + worker.line);
 }
 
 // `load_line`, but a real inverse transform reads each mode once, and finds its mirror image in shared memory.
@@ -55,21 +51,21 @@ DEVICE void load_directly(const Worker<Line>& worker, Complex* v, const Complex*
 }
 
 template <bool kBusy, class Line>
-DEVICE void load_from_source(const Worker<Line>& worker, Complex* v, const Arrays& arrays, const Phase& phase,
+DEVICE void load_from_source(const Worker<Line>& worker, Complex* v, const Arrays& arrays, const Side& side,
                              const Position& position) {
   typedef const typename Line::Source Source;
   typedef Addresses<Source, Line::kStrided, Line::kSources, kSourcePieces> At;
-  const At at((Source*)arrays.source, phase.source, position, arrays.routes);
+  const At at((Source*)arrays.source, side, position, arrays.routes);
   load_directly<kBusy>(worker, v, arrays.constants, [&](unsigned i) { return read_once(at(i)); });
 }
 
 template <class Line, class Output>
-DEVICE void store_to_result(const Worker<Line>& worker, const Complex* v, const Arrays& arrays, const Phase& phase,
+DEVICE void store_to_result(const Worker<Line>& worker, const Complex* v, const Arrays& arrays, const Side& side,
                             const Position& position, Real scale, Output output) {
   typedef typename Line::Result Result;
   typedef Addresses<Result, Line::kStrided, Line::kResults, kResultPieces> At;
   if (!position.exists) return;
-  const At at((Result*)arrays.result, phase.result, position, arrays.routes);
+  const At at((Result*)arrays.result, side, position, arrays.routes);
   const auto write = [&](Result* place, Complex z) { write_once(place, z * scale); };
   constexpr bool kLoadsOutputs = kCombines<Line> && Line::kParts > 1;
   store_located<(kOneQueue && kResultPieces > 0) || kLoadsOutputs>(worker, v, arrays.constants, output, at, write);
@@ -78,36 +74,37 @@ DEVICE void store_to_result(const Worker<Line>& worker, const Complex* v, const 
 template <class Line>
 DEVICE void one_axis(const Arrays& arrays, const Launch& launch) {
   const Worker<Line> worker;
-  const Position position = position_of(worker, launch.phases[0], blockIdx.x);
+  const Position position = position_of(worker, launch.nests[0], blockIdx.x);
   Complex v[Line::kValues];
-  load_from_source<false>(worker, v, arrays, launch.phases[0], position);
+  load_from_source<false>(worker, v, arrays, launch.source_side, position);
   transform_line<Line, Line::kLoad == kHalf>(worker, v, arrays.constants);
-  store_to_result(worker, v, arrays, launch.phases[0], position, launch.scale, in_tile(worker));
+  store_to_result(worker, v, arrays, launch.result_side, position, launch.scale, in_tile(worker));
 }
 
 // Both axes of each plane in one launch, through a ring of planes that stays in the cache.
 template <class First, class Second>
 DEVICE void two_axes(const Arrays& arrays, const Launch& launch) {
-  const Phase &one = launch.phases[0], &two = launch.phases[1];
-  const unsigned tiles[] = {unsigned(one.nest.pitch) / First::kLines, unsigned(two.nest.pitch) / Second::kLines};
+  const Nest &one = launch.nests[0], &two = launch.nests[1];
+  const unsigned width = launch.width;
+  const unsigned tiles[] = {unsigned(one.pitch) / First::kLines, unsigned(two.pitch) / Second::kLines};
   const Task task = draw_task(launch.ring, tiles);
   Complex* const room = launch.slots + task.slot * launch.slot_elements;
   if (task.exists && task.phase == 0) {
     const Worker<First> worker;
     const Position position = position_of(worker, one, task.slice * tiles[0] + task.number);
-    Complex v[First::kValues], *const line = room + position.index[0] * one.result.stride[0];
-    load_from_source<true>(worker, v, arrays, one, position);
+    Complex v[First::kValues], *const line = room + position.index[0] * (First::kAcross ? 1 : width);
+    load_from_source<true>(worker, v, arrays, launch.source_side, position);
     transform_line<First, true>(worker, v, arrays.constants);
-    const int step = First::kAcross ? one.result.step : 1;
+    const unsigned step = First::kAcross ? width : 1;
     if (position.exists) store_line(worker, v, arrays.constants, [&](unsigned k, Complex z) { line[k * step] = z; });
   } else if (task.exists) {
     const Worker<Second> worker;
     const Position position = position_of(worker, two, task.slice * tiles[1] + task.number);
-    Complex v[Second::kValues], *const line = room + position.index[0] * two.source.stride[0];
-    const int step = Second::kAcross ? two.source.step : 1;
+    Complex v[Second::kValues], *const line = room + position.index[0] * (Second::kAcross ? 1 : width);
+    const unsigned step = Second::kAcross ? width : 1;
     load_directly<true>(worker, v, arrays.constants, [&](unsigned i) { return read_shared(line + i * step); });
     transform_line<Second, true>(worker, v, arrays.constants);
-    store_to_result(worker, v, arrays, two, position, launch.scale, in_tile(worker));
+    store_to_result(worker, v, arrays, launch.result_side, position, launch.scale, in_tile(worker));
   }
   finish_task<2>(launch.ring, task);
 }
@@ -126,12 +123,12 @@ struct Part {
       : worker(given),
         line(task.number * Line::kLines + given.line),
         step(Line::kStrided ? launch.width : 1),
-        position(launch.phases[0].nest, 0) {
+        position(launch.nests[0], 0) {
     const unsigned width = launch.width, part = Line::kStrided ? line / width : line % Line::kParts;
     line = Line::kStrided ? line % width : line / Line::kParts;
     const bool exists = part < Line::kParts && line < width;
     worker.part = exists ? part : 0, line = exists ? line : 0;
-    position = Position(launch.phases[0].nest, task.slice * width + line);
+    position = Position(launch.nests[0], task.slice * width + line);
     position.exists &= exists;
     room = launch.slots + task.slot * launch.slot_elements + line * (Line::kStrided ? 1 : Line::kWhole);
   }
@@ -150,11 +147,10 @@ DEVICE void split(const Arrays& arrays, const Launch& launch) {
                  : (unsigned(launch.width) * First::kParts - 1) / First::kLines + 1;
   const Task task = launch.ring.tickets ? draw_task(launch.ring, tiles)
                                         : Task{unsigned(launch.phase), unsigned(launch.slice), 0, blockIdx.x, true};
-  const Phase& phase = launch.phases[0];
   if (task.exists && task.phase == 0) {
     const Part<First> part(launch, task, Worker<First>());
     Complex v[First::kValues];
-    load_from_source<true>(part.worker, v, arrays, phase, part.position);
+    load_from_source<true>(part.worker, v, arrays, launch.source_side, part.position);
     transform_line<First, true>(part.worker, v, arrays.constants);
     const Part<First> end = First::kTurns ? Part<First>(launch, task, part.worker.at_end()) : part;
     if (end.position.exists) each_output(end.worker, v, [&](int, unsigned k, Complex z) { end.at(k) = z; });
@@ -169,7 +165,7 @@ DEVICE void split(const Arrays& arrays, const Launch& launch) {
         each_output(part.worker, v, [&](int, unsigned k, Complex z) { part.at(k) = z; });
     }
     if (kPhases == 2 || task.phase == 2)
-      store_to_result(part.worker, v, arrays, phase, part.position, launch.scale, read);
+      store_to_result(part.worker, v, arrays, launch.result_side, part.position, launch.scale, read);
   }
   if (launch.ring.tickets) finish_task<kPhases>(launch.ring, task);
 }

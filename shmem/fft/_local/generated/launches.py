@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from shmem.fft._local.generated.generator import Generator
 
 _LOOPS = 3
-_WORDS = 55  # of `Launch` in kernels.h
+_WORDS = 41  # of `Launch` in kernels.h
 _MAX_THREADS = 1 << 31  # of a launch: HIP counts them in 32 bits, and so do the kernels their lines
+
+_Run = tuple[int, list[int]]
+"""The blocks of a launch, and its words from the nests on."""
 
 
 class _Side(NamedTuple):
@@ -100,74 +103,55 @@ class GeneratedPass(Pass):
 
     def _launches(self, dst: View, src: View, where: Where, loops: Sequence[int]) -> list[Action]:
         kernel, routing = self.kernel, self._loads or self._stores
-        sides = _side(self._first, src, self._loads), _side(self._last, dst, self._stores)
         function, constants = self._generator.loaded(kernel)
-        held = [constants]
-        routes: list[Any] = [0, 0, 0]
-        places = [dst.offset]
+        held, routes, places = [constants], [0, 0, 0], [dst.offset]
         if routing:
-            table = self._routes(routing, where)
-            held.append(self._generator.upload(table))
-            routes = [held[-1].address, held[-1].address + table[:-1].nbytes, 0]
-            if routing.remote:
-                first, *others = (piece.peer - self._generator.first_peer for piece in routing.pieces)
-                routes[1:] = Address(PEER_TABLE, 8 * first), others[0] - first if others else 0
-            places = table[:-1, 0].tolist() if self._stores else places
-        arrays = (Address(view.area, 0 if r else view.offset) for view, r in ((dst, self._stores), (src, self._loads)))
-        scale = int(np.float64(self._scale).view(np.int64))
-        head = [*arrays, Address(VERDICT), constants.address, *routes, scale]
+            table = self._table(routing, where)
+            routes, places = self._routes(routing, table, held), table[:-1, 0].tolist() if self._stores else places
+        words: list[Any] = [Address(dst.area, 0 if self._stores else dst.offset), Address(src.area, src.offset)]
+        words += Address(VERDICT), constants.address, *routes, int(np.float64(self._scale).view(np.int64))
+        result = _side(self._last, dst, self._stores)
+        words += _side(self._first, src, self._loads).words(self.axes[0], [*self.axes[1:], *loops])
+        words += result.words(self.axes[-1], [*self.axes[:-1], *loops])
 
-        lead = self._lead(sides[1], places, loops) if dst.shape[-1] * self._result.itemsize > 2 * LINE_BYTES else None
-        if kernel.kind == "two_axes":
-            runs = self._two_axes(dst, src, loops, *sides, lead, held)
-        else:
-            lengths = [dst.shape[axis] for axis in loops] or [1]
-            pitch = lengths[0] if lead is None else _round_up(lead + lengths[0], LINE_BYTES // self._result.itemsize)
-            phases, lines = _phase(pitch, lead, lengths, self.axes[0], loops, *sides), pitch * math.prod(lengths[1:])
-            runs = self._split(lines, held) if kernel.kind == "split" else [(-(-lines // kernel.tilings[0].lines), [])]
-            runs = [(blocks, [*phases, *[0] * len(phases), *words]) for blocks, words in runs]
+        lead, lengths = self._lead(dst, result, places, loops), [dst.shape[axis] for axis in loops]
+        runs = self._planes(src, lengths, lead, held) if kernel.kind == "two_axes" else self._lines(lengths, lead, held)
         block, shared_bytes = (kernel.threads, 1, 1), kernel.shared_bytes
         return [
-            Launch(function, (blocks, 1, 1), block, [_filled([*head, *words])], held, shared_bytes, early=True)
-            for blocks, words in runs
+            Launch(function, (blocks, 1, 1), block, [_filled(words + rest)], held, shared_bytes, early=True)
+            for blocks, rest in runs
         ]
 
-    def _lead(self, result: _Side, places: Sequence[int], loops: Sequence[int]) -> int | None:
+    def _lead(self, dst: View, result: _Side, places: Sequence[int], loops: Sequence[int]) -> int | None:
         """How many elements into a cache line all rows of the result begin, if they do, and if tiles should mind it."""
         itemsize = self._result.itemsize
+        if not self._last.is_strided or self._result.kind != "c" or dst.shape[-1] * itemsize <= 2 * LINE_BYTES:
+            return None
         strides = [result.strides[axis] for axis in (*self.axes, *loops) if axis != -1]
         strides += [piece.width for piece in self._stores.pieces] if self._stores else []
         leads = {place % LINE_BYTES // itemsize for place in places}
-        is_even = len(leads) == 1 and not any(stride * itemsize % LINE_BYTES for stride in strides)
-        return leads.pop() if is_even and self._last.is_strided and self._result.kind == "c" else None
+        return leads.pop() if len(leads) == 1 and not any(n * itemsize % LINE_BYTES for n in strides) else None
 
-    def _two_axes(
-        self,
-        dst: View,
-        src: View,
-        loops: Sequence[int],
-        source: _Side,
-        result: _Side,
-        lead: int | None,
-        held: list[Buffer],
-    ) -> list[tuple[int, list[int]]]:
-        """The launch's blocks, and its words from the phases on."""
+    def _planes(self, src: View, lengths: Sequence[int], lead: int | None, held: list[Buffer]) -> list[_Run]:
         kernel, (early, late) = self.kernel, self.axes
         plane = self._first.transform.result(src.form).shape[-2:]
-        row = _round_up(plane[1], LINE_BYTES // kernel.dtype.itemsize)
-        zeros, lengths = (0,) * len(dst.shape), [dst.shape[axis] for axis in loops]
-        middle = _Side((*zeros[2:], row, 1), zeros)
-        lines = plane[late], (lead or 0) + plane[early]
-        tiles = [-(-count // tile.lines) for count, tile in zip(lines, kernel.tilings, strict=True)]
-        pitches = [count * tile.lines for count, tile in zip(tiles, kernel.tilings, strict=True)]
-        phases = _phase(pitches[0], 0, [plane[late], *lengths], early, [late, *loops], source, middle)
-        phases += _phase(pitches[1], lead, [plane[early], *lengths], late, [early, *loops], middle, result)
-        planes, slot = math.prod(lengths), plane[0] * row
-        blocks, ring = self._ring(tiles, planes, self._pace.lag, slot, held)
-        return [(blocks, phases + ring)]
+        row, tiles, nests = _round_up(plane[1], LINE_BYTES // kernel.dtype.itemsize), [], []
+        for count, before, tile in zip((plane[late], plane[early]), (0, lead or 0), kernel.tilings, strict=True):
+            tiles.append(-(-(before + count) // tile.lines))
+            nests += _nest(tiles[-1] * tile.lines, before, [count, *lengths])
+        blocks, ring = self._ring(tiles, math.prod(lengths), self._pace.lag, plane[0] * row, held)
+        return [(blocks, [*nests, *ring, row])]
 
-    def _split(self, lines: int, held: list[Buffer]) -> list[tuple[int, list[int]]]:
-        """For each launch its blocks, and its words from the ring on."""
+    def _lines(self, lengths: Sequence[int], lead: int | None, held: list[Buffer]) -> list[_Run]:
+        inner, *outer = lengths or [1]
+        pitch = inner if lead is None else _round_up(lead + inner, LINE_BYTES // self._result.itemsize)
+        nest, lines = _nest(pitch, lead or 0, [inner, *outer]), pitch * math.prod(outer)
+        if self.kernel.kind == "one_axis":
+            return [(-(-lines // self.kernel.tilings[0].lines), nest)]
+        return [(blocks, [*nest, *[0] * len(nest), *words]) for blocks, words in self._split(lines, held)]
+
+    def _split(self, lines: int, held: list[Buffer]) -> list[_Run]:
+        """Their words begin with the ring."""
         kernel, (lag, widest), step = self.kernel, self._pace, self._first.width
         width = min(widest, _round_up(len(equal_parts(lines, -(-lines // widest))[0]), step))
         tiles, slices, slot = kernel.tiles(width), -(-lines // width), width * self._first.whole
@@ -193,7 +177,7 @@ class GeneratedPass(Pass):
         blocks = (slices + (len(tiles) - 1) * lag) * sum(tiles)
         return blocks, [slices, lag, slots, tickets.address, slot, memory.address]
 
-    def _routes(self, routing: Routing, where: Where) -> NDArray[np.int64]:
+    def _table(self, routing: Routing, where: Where) -> NDArray[np.int64]:
         """`Routes::table`, for the lines from the start of `where` on. A row of zeros follows, as a base."""
         corner = [(part.start or 0) - first for part, first in zip(where, routing.origin, strict=True)]
         inner, outer = (int(np.dot(corner, numbers)) for numbers in (routing.strides, routing.outer))
@@ -203,6 +187,14 @@ class GeneratedPass(Pass):
             for indices, _, offset, width in routing.pieces
         ]
         return np.array([*rows, (0, 0)], np.int64)
+
+    def _routes(self, routing: Routing, table: NDArray[np.int64], held: list[Buffer]) -> list[Any]:
+        """The words of `Routes`. The ranks along one axis of a grid are evenly spaced."""
+        held.append(self._generator.upload(table))
+        if not routing.remote:
+            return [held[-1].address, held[-1].address + table[:-1].nbytes, 0]
+        first, *others = (piece.peer - self._generator.first_peer for piece in routing.pieces)
+        return [held[-1].address, Address(PEER_TABLE, 8 * first), others[0] - first if others else 0]
 
 
 def _filled(words: list[Any]) -> list[Any]:
@@ -234,13 +226,5 @@ def _side(line: Line, view: View, routing: Routing | None) -> _Side:
     return _Side(tuple(strides), (0,) * len(strides))
 
 
-def _phase(
-    pitch: int, lead: int | None, lengths: Sequence[int], axis: int, loops: Sequence[int], *sides: _Side
-) -> list[int]:
-    return [
-        pitch,
-        lead or 0,
-        *lengths,
-        *[1] * (_LOOPS - len(lengths)),
-        *(n for side in sides for n in side.words(axis, loops)),
-    ]
+def _nest(pitch: int, lead: int, lengths: Sequence[int]) -> list[int]:
+    return [pitch, lead, *lengths, *[1] * (_LOOPS - len(lengths))]
