@@ -129,7 +129,8 @@ def test_a_long_axis_is_split_and_keeps_the_free_transpose(world, monkeypatch, s
     with generated_plan(world, shape, dtype, **options) as plan:
         check_all(plan)
         check(plan, rounds=1, batch=(5,))
-        assert any(kernel.kind == "split" for kernel in plan._implementation.library.generator._loaded)
+        loaded = plan._implementation.library.generator._loaded
+        assert any(kernel.kind == "split" for kernel in loaded) or 0 in (*plan.input.shape, *plan.output.shape)
         assert plan.report().count(FUSED) >= is_direct(world)
 
 

@@ -233,9 +233,12 @@ class _Builder:
             return given[word.name] if isinstance(word, kernel_text.Given) else word
 
         arguments = [list(map(word, code.words)), *([table.address if table else 0] for table in tables)]
-        self._program.launch(
-            function, [launch.blocks], [code.threads], arguments, launch.kernel.shared_bytes, held, early=True
+        assert self.launcher
+        early, sizes = (
+            self.launcher.target.launches_early(launch.blocks * code.threads),
+            ([launch.blocks], [code.threads]),
         )
+        self._program.launch(function, *sizes, arguments, launch.kernel.shared_bytes, held, early=early)
 
     def _on_host(self, work: Callable[[host.Values], None]) -> None:
         def call_back(context: Context) -> None:

@@ -117,8 +117,9 @@ class GeneratedPass(Pass):
         lead, lengths = self._lead(dst, result, places, loops), [dst.shape[axis] for axis in loops]
         runs = self._planes(src, lengths, lead, held) if kernel.kind == "two_axes" else self._lines(lengths, lead, held)
         block, shared_bytes = (kernel.threads, 1, 1), kernel.shared_bytes
+        early = self._generator.target.launches_early(runs[0][0] * kernel.threads)
         return [
-            Launch(function, (blocks, 1, 1), block, [_filled(words + rest)], held, shared_bytes, early=True)
+            Launch(function, (blocks, 1, 1), block, [_filled(words + rest)], held, shared_bytes, early)
             for blocks, rest in runs
         ]
 

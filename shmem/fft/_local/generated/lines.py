@@ -41,6 +41,10 @@ class Target(NamedTuple):
         """AMD's cards have small caches or several, so there only a measurement can be for a ring."""
         return seems_faster and self.vendor == "cuda" if self.rings is None else self.rings
 
+    def launches_early(self, threads: int) -> bool:
+        """For a launch of so many. A long one gains nothing, and its waiting blocks would keep other work off the GPU."""
+        return threads <= 1024 * self.multiprocessors
+
     def registers_for(self, threads: Any, blocks: Any) -> Any:
         """Of a thread, in so many blocks. Each quarter of a multiprocessor has 512 for each lane of a wavefront."""
         wavefronts = -(-threads // self.wavefront) * blocks

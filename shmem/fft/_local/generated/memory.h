@@ -76,8 +76,8 @@ DEVICE bool has_reached(const unsigned* counter, unsigned count) {
 }
 #endif
 
-// A kernel is launched early, and calls this before it touches memory. It waits for the end of its forerunner on the
-// stream, and lets its successor onto the GPU to do the same. That hides the time of a launch.
+// A kernel may be launched early, and calls this before it touches memory. It waits for the end of its forerunner on
+// the stream, and lets its successor onto the GPU to do the same. That hides the time of a launch.
 DEVICE void take_turn() {
 #if __CUDA_ARCH__ >= 900 && !defined(__HIP_DEVICE_COMPILE__)
   asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
