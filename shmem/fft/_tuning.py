@@ -104,7 +104,7 @@ class Tuner:
         default = default_recipe(state, problem, self._grids[0], self._kernels)
         best = self._best_of([default_recipe(state, problem, grid, self._kernels) for grid in self._grids])
         fastest = min(self._seconds, key=self._seconds.__getitem__)
-        faster_grid = None if fastest.grid in self._eligible else fastest.grid
+        faster_grid = fastest.grid if self._seconds[fastest] < _MARGIN * self._seconds[best] else None
         if best.kernels:
             best = self._best_kernels(best, best.kernels)
         if state.size > 1:

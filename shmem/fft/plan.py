@@ -220,7 +220,7 @@ class Plan:
 
     @property
     def library_bytes(self) -> int:
-        """The work areas of the local FFT library on this rank; 0 once closed."""
+        """The work areas of the FFT library and of the generated kernels on this rank; 0 once closed."""
         return self._implementation.library.nbytes if self._implementation else 0
 
     def report(self) -> str:

@@ -88,7 +88,7 @@ def test_pencils(world, dtype, modes):
         pytest.skip("needs a grid of ranks")
     with generated_plan(world, (18, 18, 36), dtype, grid=(2, 0, 1), modes=modes) as plan:
         check_all(plan)
-        check_all(plan, batch=(2,))
+        check_all(plan, batch=(2, 3))  # which takes several launches
         assert plan.report().count(FUSED) == 2 or not is_direct(world)
 
 
@@ -132,6 +132,17 @@ def test_a_long_axis_is_split_and_keeps_the_free_transpose(world, monkeypatch, s
         loaded = plan._implementation.library.generator._loaded
         assert any(kernel.kind == "split" for kernel in loaded) or 0 in (*plan.input.shape, *plan.output.shape)
         assert plan.report().count(FUSED) >= is_direct(world)
+
+
+def test_outgrown_slices_are_counted_and_bounded(world, monkeypatch):
+    vary(monkeypatch, rings=False)
+    with generated_plan(world, (2310, 20), "c16", modes=(1540, None), support=(1201, None), wire="f4") as plan:
+        sizes = []
+        for count in range(1, 9):
+            plan.forward(world.device.xp.zeros((count, *plan.input.shape), "c16"))
+            sizes.append(plan.library_bytes)
+        needed = 16 * 2310 * 8 * plan.output.shape[1]
+        assert needed + sizes[0] <= sizes[-1] <= 4 * (needed + 16 * 2310 * 16)
 
 
 def test_messages_need_no_packing(world):

@@ -389,8 +389,8 @@ def test_one_fused_function_calls_another(plan):
 
 @pytest.mark.any_route
 def test_the_report(world, kernels):
-    """No generated kernel has the length 11."""
-    with Plan(world, (12, 11), "f8") as plan:
+    """No generated kernel has the length 17."""
+    with Plan(world, (12, 17), "f8") as plan:
         checked = Checked(plan, relax)
         assert isinstance(checked.fused.report(), str)
         checked(field(plan), field(plan, seed=1), 0.5)

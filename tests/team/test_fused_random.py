@@ -13,8 +13,8 @@ from shmem.fft import Plan
 FIRST = int(os.environ.get("FUSED_SEED", 0))
 CASES = int(os.environ.get("FUSED_CASES", 6))
 
-# By the number of axes. No generated kernel has the length 11, and the short ones leave some ranks nothing.
-LENGTHS = {2: [2, 5, 9, 11, 18, 48, 64], 3: [2, 3, 5, 8, 9, 11, 12, 18], 4: [2, 3, 4, 5, 8]}
+# By the number of axes. No generated kernel has the length 17, and the short ones leave some ranks nothing.
+LENGTHS = {2: [2, 5, 9, 17, 22, 48, 64], 3: [2, 3, 5, 8, 9, 17, 12, 18], 4: [2, 3, 4, 5, 8]}
 COSINES_AND_SINES = [f"{name}{number}" for name in ("dct", "dst") for number in range(1, 5)]
 
 

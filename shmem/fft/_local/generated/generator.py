@@ -38,11 +38,11 @@ class Generator:
         self._runtime, self._norm, self._library_axes = runtime, norm, choices.library_axes
         self.target, self.first_peer, self.upload = choices.target, first_peer, runtime.upload
         self._loaded: dict[Kernel, tuple[Any, Buffer]] = {}
-        self._slots: Buffer | None = None
+        self._slots: list[Buffer] = []
 
     @property
     def nbytes(self) -> int:
-        return self._slots.nbytes if self._slots else 0
+        return sum(each.nbytes for each in self._slots)
 
     def take(
         self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, block_bytes: int
@@ -64,10 +64,13 @@ class Generator:
         return self._loaded[kernel]
 
     def slots(self, nbytes: int) -> Buffer:
-        """Launches run one after another, so they can share this memory. Outgrown memory stays with its users."""
-        if self._slots is None or self._slots.nbytes < nbytes:
-            self._slots = self._runtime.allocate(nbytes)
-        return self._slots
+        """Launches run one after another, so they can share this memory.
+
+        What is outgrown stays with its users. So sizes at least double, which bounds their sum.
+        """
+        if (largest := self._slots[-1].nbytes if self._slots else 0) < nbytes:
+            self._slots.append(self._runtime.allocate(max(nbytes, 2 * largest)))
+        return self._slots[-1]
 
 
 _generate = functools.lru_cache(maxsize=32)(source.generate)

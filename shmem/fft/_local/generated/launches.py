@@ -108,7 +108,8 @@ class GeneratedPass(Pass):
         if routing:
             table = self._table(routing, where)
             routes, places = self._routes(routing, table, held), table[:-1, 0].tolist() if self._stores else places
-        words: list[Any] = [Address(dst.area, 0 if self._stores else dst.offset), Address(src.area, src.offset)]
+        ends = (dst, self._stores), (src, self._loads)  # the table of a routed one has its offset
+        words: list[Any] = [Address(view.area, 0 if routed else view.offset) for view, routed in ends]
         words += Address(VERDICT), constants.address, *routes, int(np.float64(self._scale).view(np.int64))
         result = _side(self._last, dst, self._stores)
         words += _side(self._first, src, self._loads).words(self.axes[0], [*self.axes[1:], *loops])

@@ -42,7 +42,7 @@ class Target(NamedTuple):
         return seems_faster and self.vendor == "cuda" if self.rings is None else self.rings
 
     def launches_early(self, threads: int) -> bool:
-        """For a launch of so many. A long one gains nothing, and its waiting blocks would keep other work off the GPU."""
+        """A long launch gains nothing, and its waiting blocks would keep other work off the GPU."""
         return threads <= 1024 * self.multiprocessors
 
     def registers_for(self, threads: Any, blocks: Any) -> Any:
@@ -162,8 +162,9 @@ class Line:
     def split(self, first: int) -> tuple[Line, Line]:
         """As two passes, of which the first has that length."""
         halves = Half(first, False), Half(self.whole // first, True)
-        wired = Wired(self.wired.source, False), Wired(False, self.wired.result)
-        one, two = (dataclasses.replace(self, half=half, wired=own) for half, own in zip(halves, wired, strict=True))
+        one, two = (
+            dataclasses.replace(self, half=half, wired=self.wired.of_part(n, 2)) for n, half in enumerate(halves)
+        )
         return one, two
 
 
@@ -171,6 +172,6 @@ def lines_of(transforms: Sequence[Transform], dtype: np.dtype[Any], norm: str, w
     """For transforms that follow each other. `wired` is about the first one's source and the last one's result."""
     lines: list[Line] = []
     for number, transform in enumerate(transforms):
-        own = Wired(wired.source and number == 0, wired.result and number == len(transforms) - 1)
+        own = wired.of_part(number, len(transforms))
         lines.append(Line(transform, lines[-1].result_dtype if lines else dtype, norm, own))
     return lines
