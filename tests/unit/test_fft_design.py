@@ -165,16 +165,6 @@ def test_the_workspace_is_little_more_than_a_block(dtype, grid, library, uses_mp
             for design in designs(case, grid, library, uses_mpi, in_place=in_place, chunks=chunks):
                 assert design.workspace_bytes <= limit * block, (modes, kinds, chunks)
 
-
-@pytest.mark.sampled(8)
-@pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("library", ["host", "cufft", "rocfft", "generated"])
-@pytest.mark.parametrize(
-    ("grid", "uses_mpi"),
-    [((1, 1, 1), False), ((4, 1, 1), False), ((2, 2, 1), False), ((8, 1, 1), True), ((2, 4, 1), True)],
-)
-@pytest.mark.parametrize("dtype", ["f8", "c16"])
-def test_a_support_and_a_wire_take_no_more_workspace(dtype, grid, library, uses_mpi, in_place):
     for support, wire in ((384, 384, 96), None), (None, "float32"), ((384, 384, 96), "float32"):
         case = problem((768, 768, 192), dtype, support=support, wire=wire)
         block = stages.largest(stages.stages(case, grid)[-1].cut, case.spectrum).nbytes

@@ -18,7 +18,7 @@ _PRIMES = (2, 3, 5, 7, 11, 13)
 MAX_THREADS = 1024
 _BLOCKS = (64, 96, 128, 160, 192, 256, 320, 384, 448, 512, 640, 768, 1024)  # threads
 _FEWEST_VALUES = 4  # of a thread
-_LARGE_TILE_BYTES = 24 << 10
+_LEAST_HALVED_BYTES = 12 << 10  # of a tile in halves: a smaller one has no memory to save
 
 
 class Tiling(NamedTuple):
@@ -41,9 +41,9 @@ class Tiling(NamedTuple):
 
     @property
     def slots(self) -> int:
-        """Of each line in shared memory."""
+        """Of each line in shared memory. Their number is odd if it turns, so that lines begin at different banks."""
         length = math.prod(self.radices)
-        return length + max(length // every * gap for every, gap in self.gaps) | self.turns
+        return (length + max(length // every * gap for every, gap in self.gaps)) | self.turns
 
     def shared_bytes(self, itemsize: int) -> int:
         return self.lines * self.slots * itemsize // (1 + self.in_halves)
@@ -103,9 +103,9 @@ def candidates(length: int, itemsize: int, most_values: int, width: int, turns: 
         for lines, in_halves in itertools.product(sizes, (False, True)):
             row_bytes = LINE_BYTES if turns else lines * itemsize * (width > 1)
             tile = laid_out(radices, threads, lines, row_bytes, in_halves=in_halves)._replace(turns=turns)
-            # A line turns between two stages, and a small tile has no memory to save.
-            is_useful = len(radices) > 1 and not turns and tile.shared_bytes(itemsize) >= _LARGE_TILE_BYTES // 2
-            if threads * lines <= MAX_THREADS and (is_useful or not in_halves) and len(radices) > turns:
+            is_useful = len(radices) > 1 and not turns and tile.shared_bytes(itemsize) >= _LEAST_HALVED_BYTES
+            can_turn = len(radices) > 1  # between two stages
+            if threads * lines <= MAX_THREADS and (is_useful or not in_halves) and (can_turn or not turns):
                 found.append(tile)
     return found
 
