@@ -27,7 +27,8 @@ def choice(dtype, *transforms, target=MI250X, wired=NOT_WIRED):
 
 def design(dtype, *transforms, pieces=(0, 0), **options):
     target = MI250X._replace(rings=True, cache_bytes=32 << 20)
-    return choice(dtype, *transforms, target=target, **options).kernel._replace(pieces=pieces)
+    kernel = choice(dtype, *transforms, target=target, **options).kernel
+    return kernels.with_fewest_conflicts(kernel, target)._replace(pieces=pieces)
 
 
 def spread():

@@ -7,6 +7,7 @@ shared memory and cache are in `Target`; the weights here were fitted to the tim
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ _AMD_REGISTERS = 48
 
 
 class Load(NamedTuple):
-    """What a phase asks of a multiprocessor. The members may be arrays, with one number for each choice of tile."""
+    """What a phase asks of a multiprocessor. The members are arrays, with one number for each choice of tile."""
 
     traffic: Any
     """The share by which its bytes cost more than a copy's."""
@@ -56,27 +57,34 @@ class Load(NamedTuple):
     """The registers that a thread's values take."""
 
 
+@functools.cache
 def _prime_work(radix: int) -> float:
     return next((work + _prime_work(radix // p) for p, work in _PRIME_WORK.items() if radix % p == 0), 0.0)
 
 
-def load_of(line: Line, tile: Tiling, lines: int, target: Target) -> Load:
-    """That of so many lines."""
-    held = [math.ceil(line.length / radix / tile.threads) * radix for radix in tile.radices]
-    work = sum(count * _prime_work(radix) for count, radix in zip(held, tile.radices, strict=True))
-    work += sum(held[1:]) * _EXCHANGE_WORK * (_IN_HALVES if tile.in_halves else 1)
-    work += sum(map(_MAPPING_WORK.__getitem__, line.mappings)) * line.length / tile.threads
+@functools.lru_cache(maxsize=1024)
+def _stage_work(radices: tuple[int, ...], threads: int) -> tuple[float, int, int]:
+    """A thread's work in butterflies, the values that it exchanges, and the most that it holds."""
+    held = [math.ceil(math.prod(radices) / radix / threads) * radix for radix in radices]
+    return sum(count * _prime_work(radix) for count, radix in zip(held, radices, strict=True)), sum(held[1:]), max(held)
+
+
+def load_of(line: Line, tiles: Sequence[Tiling], count: int, target: Target) -> Load:
+    """That of so many lines, for each of the tiles."""
+    itemsize = line.itemsize
+    rows = [
+        (*_stage_work(t.radices, t.threads), len(t.radices), t.threads, t.lines, t.in_halves, t.shared_bytes(itemsize))
+        for t in tiles
+    ]
+    work, exchanged, held, stages, threads, lines, in_halves, shared_bytes = np.array(rows).T
+    work += exchanged * _EXCHANGE_WORK * np.where(in_halves, _IN_HALVES, 1)
+    work += sum(map(_MAPPING_WORK.__getitem__, line.mappings)) * line.length / threads
     if line.across:
-        traffic = _STRIDED / (1 + (tile.lines > line.width))
+        traffic = _STRIDED / (1 + (lines > line.width))
     else:
-        traffic = _SHORT_ROW * max(LINE_BYTES / (tile.threads * line.itemsize) - 1, 0)
-    threads = -(-tile.threads * tile.lines // target.wavefront) * target.wavefront
-    sizes = tile.shared_bytes(line.itemsize), tile.values * line.itemsize // 4
-    return Load(traffic, work, _STAGE_WAIT * len(tile.radices), -(-lines // tile.lines), threads, *sizes)
-
-
-def _largest(numbers: Any) -> Any:
-    return np.maximum.reduce(np.broadcast_arrays(*numbers))
+        traffic = _SHORT_ROW * np.maximum(LINE_BYTES / (threads * itemsize) - 1, 0)
+    block = -(-threads * lines // target.wavefront) * target.wavefront
+    return Load(traffic, work, _STAGE_WAIT * stages, -(-count // lines), block, shared_bytes, held * itemsize // 4)
 
 
 def time_of(phases: Sequence[Load], resident: Any, moved: float, cached: float, itemsize: int, target: Target) -> Any:
@@ -85,16 +93,16 @@ def time_of(phases: Sequence[Load], resident: Any, moved: float, cached: float, 
     `moved` counts the complex numbers that are read from memory and written to it, and `cached` those that pass from
     one phase to the next. Several phases share their blocks' size and registers.
     """
-    threads, held = _largest(phase.threads for phase in phases), _largest(phase.held for phase in phases)
-    registers = np.maximum(target.registers_for(threads, resident), 1)
-    fits = target.holds(threads, _largest(phase.shared_bytes for phase in phases), resident)
+    held = functools.reduce(np.maximum, (phase.held for phase in phases))
+    registers = functools.reduce(np.minimum, (np.maximum(target.registers_for(p.threads, resident), 1) for p in phases))
+    fits = functools.reduce(np.logical_and, (target.holds(p.threads, p.shared_bytes, resident) for p in phases))
     if target.vendor == "cuda":
         spilled = np.maximum(held + _LEAST_REGISTERS * len(phases) - registers, 0) * _SPILLED
         wanted = held * (1 + _MORE_PER_HELD) + _MORE_REGISTERS + 8 * len(phases)
         slowing = (spilled + np.maximum(wanted - registers, 0) * _TIGHT * len(phases)) / held
         slowing, fits = slowing + _RING_PER_HELD * held * (len(phases) - 1), fits & (held < registers - 4)
     else:  # its compiler takes what it needs, and a routed line also holds an address for each value
-        slowing, fits = 0, fits & (held + held * 8 // itemsize + _AMD_REGISTERS <= registers)
+        slowing, fits = 0, fits & (held * (1 + 8 / itemsize) + _AMD_REGISTERS <= registers)
 
     crowding, ticket = 1 + _CROWDED_WORK * held / registers, _TICKET_WAIT * (len(phases) > 1)
     memory = moved / 2 * (1 + sum(phase.traffic for phase in phases) / len(phases)) + cached * _IN_RING

@@ -53,7 +53,7 @@ class Generator:
         wants_ring = self.target.rings or block_bytes > self.target.cache_bytes  # or it stays in the cache anyway
         choice = kernels.for_plane(*lines, self.target) if lines[1:] and wants_ring else None
         choice = choice or (kernels.for_axis(lines[0], self.target) if lines else None)
-        return GeneratedPass(self, choice.kernel, choice.pace) if choice else None
+        return choice and GeneratedPass(self, kernels.with_fewest_conflicts(choice.kernel, self.target), choice.pace)
 
     def loaded(self, kernel: Kernel) -> tuple[Any, Buffer]:
         """The kernel on the device, and its constants."""

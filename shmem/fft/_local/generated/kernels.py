@@ -82,8 +82,7 @@ class Choice(NamedTuple):
 def _tilings(line: Line, target: Target) -> Sequence[Tiling]:
     found = tiling.candidates(line.length, line.itemsize, target.most_values(line.itemsize), line.width, line.turns)
     can_halve = line.half is not None or not (line.combines or line.mappings[0] == "kHalf")
-    fitting = (tile for tile in found if tile.shared_bytes(line.itemsize) <= target.shared_bytes)
-    return [tile for tile in fitting if can_halve or not tile.in_halves]
+    return [tile for tile in found if can_halve or not tile.in_halves]
 
 
 def _fastest(kind: Kind, lines: Sequence[Line], counts: Sequence[int], cached: float, target: Target) -> Choice | None:
@@ -92,8 +91,8 @@ def _fastest(kind: Kind, lines: Sequence[Line], counts: Sequence[int], cached: f
     if not all(choices):
         return None
     for axis, (line, count, tilings) in enumerate(zip(lines, counts, choices, strict=True)):
-        members = np.array([costs.load_of(line, tile, count, target) for tile in tilings]).T
-        phases.append(Load(*members.reshape(len(members), -1, *[1] * (len(lines) - axis))))
+        load = costs.load_of(line, tilings, count, target)
+        phases.append(Load(*(member.reshape(-1, *[1] * (len(lines) - axis)) for member in load)))
     (first, last), itemsize = (lines[0], lines[-1]), lines[0].itemsize
     moved = counts[0] / first.parts * first.stored_bytes[0] + counts[-1] / last.parts * last.stored_bytes[1]
     times = costs.time_of(phases, _RESIDENT, moved / itemsize, cached, itemsize, target)
@@ -102,10 +101,11 @@ def _fastest(kind: Kind, lines: Sequence[Line], counts: Sequence[int], cached: f
         return None
     tilings = tuple(each[number] for each, number in zip(choices, numbers, strict=True))
     kernel = Kernel(kind, tuple(lines), tilings, target.vendor, int(_RESIDENT[resident]))
-    return Choice(_with_fewest_conflicts(kernel, target), float(times.min()))
+    return Choice(kernel, float(times.min()))
 
 
-def _with_fewest_conflicts(kernel: Kernel, target: Target) -> Kernel:
+def with_fewest_conflicts(kernel: Kernel, target: Target) -> Kernel:
+    """This takes longer than choosing the kernel, so it is for the one that is to run."""
     tilings = (
         tile if line.across else tiling.with_fewest_conflicts(tile, line.itemsize)
         for line, tile in zip(kernel.lines, kernel.tilings, strict=True)
