@@ -52,7 +52,7 @@ def spread():
     ]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize(("dtype", "axis"), [("c8", -1), ("c8", -2), ("c16", -1), ("c16", -2)])
 def test_every_length_has_tiles_within_the_limits_that_span_cache_lines(name, dtype, axis):

@@ -82,7 +82,7 @@ class GpuLibrary(Library):
         return Gather(self.runtime, tables.zeros(indices), axis)
 
     def passes(
-        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: int = 0
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: float = 0
     ) -> list[Pass]:
         """The library takes what lies between the generator's transforms."""
         generator = self.generator

@@ -60,7 +60,7 @@ class HostLibrary(Library):
         return _Copy()
 
     def passes(
-        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: int = 0
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: float = 0
     ) -> list[Pass]:
         return self._passes(transforms, dtype, wired, scales=True, at_home=False)
 

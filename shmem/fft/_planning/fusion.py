@@ -7,6 +7,7 @@ transpose would need a second block to land in. So the stage before it works in 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -51,7 +52,9 @@ class Handover(NamedTuple):
 def stage_work(task: Task, number: int) -> Work:
     """A transpose picks the kept modes out of a wide spectrum, or puts them into one, which saves those passes."""
     stage, before, after = task.stages[number], [], []
-    passes = task.library.passes(stage.transforms, stage.dtype, stage.wired, task.block_bytes)
+    # Over MPI the send buffer takes the room that two passes of a small block would need between them.
+    block_bytes = math.inf if task.setting.uses_mpi else task.block_bytes
+    passes = task.library.passes(stage.transforms, stage.dtype, stage.wired, block_bytes)
     if task.setting.size > 1:
         while number and passes and (transform := passes[0].resizes) and transform.inverse:
             before.append(transform)

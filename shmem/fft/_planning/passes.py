@@ -76,7 +76,7 @@ class Library(abc.ABC):
 
     @abc.abstractmethod
     def passes(
-        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: int = 0
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: float = 0
     ) -> list[Pass]:
         """The passes, possibly none, that apply the transforms to an array of that dtype.
 

@@ -45,7 +45,7 @@ class Generator:
         return sum(each.nbytes for each in self._slots)
 
     def take(
-        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, block_bytes: int
+        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, block_bytes: float
     ) -> GeneratedPass | None:
         """A pass for the first of these transforms, or the first two. `wired` is about the ends of all."""
         lines = lines_of(transforms, dtype, self._norm, wired)[:2]
