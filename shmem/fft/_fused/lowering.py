@@ -234,11 +234,9 @@ class _Builder:
 
         arguments = [list(map(word, code.words)), *([table.address if table else 0] for table in tables)]
         assert self.launcher
-        early, sizes = (
-            self.launcher.target.launches_early(launch.blocks * code.threads),
-            ([launch.blocks], [code.threads]),
-        )
-        self._program.launch(function, *sizes, arguments, launch.kernel.shared_bytes, held, early=early)
+        early = self.launcher.target.launches_early(launch.blocks * code.threads)
+        grid, block = [launch.blocks], [code.threads]
+        self._program.launch(function, grid, block, arguments, launch.kernel.shared_bytes, held, early=early)
 
     def _on_host(self, work: Callable[[host.Values], None]) -> None:
         def call_back(context: Context) -> None:

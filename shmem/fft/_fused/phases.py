@@ -48,7 +48,7 @@ class Move(NamedTuple):
         transform, half = self.line.transform, self.line.half
         if half and not half.is_second:
             return Form(self.before.shape, complex_dtype(self.line.dtype)).with_length(transform.axis, self.line.whole)
-        return transform.result(self.before)._replace(dtype=self.line.result_dtype)
+        return transform.result(self.before)
 
     @property
     def itemsize(self) -> int:

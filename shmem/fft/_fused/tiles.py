@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from collections.abc import Iterator
 from shmem.fft._local.generated import kernels, tiling
 from shmem.fft._local.generated.lines import Line, Target
 from shmem.fft._local.generated.tiling import MAX_THREADS, Tiling
-from shmem.fft._planning.problem import Wired
 
 REGISTERS = 1 << 16  # of an NVIDIA multiprocessor
 
@@ -100,8 +98,7 @@ def passes_of(line: Line, target: Target) -> tuple[Line, ...]:
     """
     forward = line
     if line.transform.inverse:
-        wired = Wired(line.wired.result, line.wired.source)
-        forward = dataclasses.replace(line, transform=line.transform.reversed(), dtype=line.result_dtype, wired=wired)
+        forward = Line(line.transform.reversed(), line.result_dtype, line.norm, line.wired.reversed())
     if (choice := kernels.for_axis(forward, target)) is None:
         return ()
     tile, is_short = plain_tile(forward, target), choice.kernel.kind == "one_axis"

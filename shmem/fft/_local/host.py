@@ -166,7 +166,7 @@ class _Tiled(Pass):
         self._library, self._transforms, self._scales, self._at_home = library, transforms, scales, at_home
         self._dtype, self._wired, self._halved = dtype, wired, _halved(transforms)
         self.axes = tuple({t.axis for t in self._transforms})
-        resizes = any(t.truncates or t.pads for t in transforms)
+        resizes = any(t.is_partial for t in transforms)
         self.in_place = not (at_home or self._halved or resizes) and wired.source == wired.result
         self.order = ()
 

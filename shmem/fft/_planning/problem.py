@@ -89,6 +89,9 @@ class Wired(NamedTuple):
     source: bool = False
     result: bool = False
 
+    def reversed(self) -> Wired:
+        return Wired(self.result, self.source)
+
     def of_part(self, number: int, count: int) -> Wired:
         """For one of so many pieces of work that follow each other."""
         return Wired(self.source and number == 0, self.result and number == count - 1)
@@ -127,6 +130,11 @@ class Transform(NamedTuple):
     @property
     def pads(self) -> bool:
         return self.support < self.length
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it leaves out modes or points."""
+        return self.truncates or self.pads
 
     @property
     def wide(self) -> int:

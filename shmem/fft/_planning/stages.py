@@ -37,7 +37,7 @@ class Stage:
 
     def reversed(self) -> Stage:
         transforms = tuple(t.reversed() for t in reversed(self.transforms))
-        return Stage(self.cut, transforms, self.after, self.before, Wired(self.wired.result, self.wired.source))
+        return Stage(self.cut, transforms, self.after, self.before, self.wired.reversed())
 
     def describe(self) -> str:
         ndim = len(self.before.shape)
@@ -203,7 +203,7 @@ def _in_order(transforms: Sequence[Transform]) -> tuple[Transform, ...]:
 
 def _needs_room(stage: Stage) -> bool:
     """Whether it needs temporaries, and has no untransformed axis along which to keep them small."""
-    plain = all(t.kind is FFT and not (t.truncates or t.pads) for t in stage.transforms)
+    plain = all(t.kind is FFT and not t.is_partial for t in stage.transforms)
     return len(stage.transforms) == len(stage.before.shape) and not plain
 
 

@@ -131,11 +131,11 @@ def for_split(line: Line, target: Target) -> Choice | None:
     """The fastest way in two passes."""
     length, step, nbytes = line.whole, line.width, line.whole * line.itemsize
     width = max(_SLICE_BYTES // nbytes // step, 1) * step
-    if line.is_strided and 2 * step * nbytes <= 2 * _SLICE_BYTES:
+    if line.is_strided and step * nbytes <= _SLICE_BYTES:
         width = max(width, 2 * step)  # memory is faster in longer pieces
-    firsts = [n for n in range(2, length // 2 + 1) if n * n <= length * _MOST_UNEVEN and length % n == 0]
+    firsts = [n for n in range(2, length // 2 + 1) if length % n == 0]
     found = []
-    for first in (n for n in firsts if n * n * _MOST_UNEVEN >= length):
+    for first in (n for n in firsts if length / _MOST_UNEVEN <= n * n <= length * _MOST_UNEVEN):
         halves = line.split(first)
         if choice := _fastest("split", halves, [width * half.parts for half in halves], width * length, target):
             # The rows of a contiguous line's two passes should begin at cache lines.

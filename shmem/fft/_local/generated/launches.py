@@ -51,7 +51,7 @@ class GeneratedPass(Pass):
         self._stores: Routing | None = None
         self._pace = pace
         self.axes = tuple(transform.axis for transform in self.transforms)
-        resizes = any(transform.truncates or transform.pads for transform in self.transforms)
+        resizes = any(transform.is_partial for transform in self.transforms)
         self.in_place = self._source == self._result and not resizes
         self.load_axis = self.axes[0] if self._source.kind == "c" else None
         self.store_axis = self.axes[-1] if self._result.kind == "c" else None
