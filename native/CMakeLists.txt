@@ -17,7 +17,7 @@ endif()
 
 function(add_module name)
   nanobind_add_module(${name} NOMINSIZE LTO NB_SUPPRESS_WARNINGS NB_DOMAIN shmem ${ARGN})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/..)
   target_compile_options(${name} PRIVATE ${warnings})
   install(TARGETS ${name} LIBRARY DESTINATION shmem)
 endfunction()

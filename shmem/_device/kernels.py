@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import functools
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,13 @@ def integer(dtype: np.dtype[Any]) -> str:
 
 @functools.cache
 def source(path: str, **macros: object) -> str:
-    """The text of a file of the package, behind the definitions of its macros."""
+    """The text of a file of the package, behind the definitions of its macros.
+
+    The package's headers are pasted in, since CuPy's cache would not notice a change in one.
+    """
     definitions = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
-    return definitions + (Path(__file__).parents[1] / path).read_text()
+    text = (Path(__file__).parents[1] / path).read_text().replace("#pragma once\n", "")
+    return definitions + re.sub(r'#include "shmem/(.+)"\n', lambda found: source(found[1]), text)
 
 
 def load(backend: Backend, text: str, name: str, shared_bytes: int = 0) -> Any:

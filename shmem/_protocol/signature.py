@@ -43,6 +43,8 @@ class Op(enum.IntEnum):
     MAKE_HALO = enum.auto()
     UPDATE = enum.auto()
     ACCUMULATE = enum.auto()
+    DEPOSIT = enum.auto()
+    INTERPOLATE = enum.auto()
     PLAN = enum.auto()
     FORWARD = enum.auto()
     BACKWARD = enum.auto()
@@ -50,6 +52,7 @@ class Op(enum.IntEnum):
     FUSED = enum.auto()
     PROFILE = enum.auto()
     CLOSE_PLAN = enum.auto()
+    RESAMPLE = enum.auto()
 
     @property
     def label(self) -> str:
@@ -65,6 +68,8 @@ LABELS: dict[int, str] = {op: op.name.lower() for op in Op} | {
     Op.MAKE_HALO: "making a halo",
     Op.UPDATE: "halo update",
     Op.ACCUMULATE: "halo accumulate",
+    Op.DEPOSIT: "halo deposit",
+    Op.INTERPOLATE: "halo interpolate",
     Op.PLAN: "making a plan",
     Op.FORWARD: "forward FFT",
     Op.BACKWARD: "backward FFT",
@@ -76,12 +81,13 @@ BLOCKING = frozenset(
     (
         *(Op.ALLOCATE, Op.FREE, Op.TRIM, Op.SPLIT, Op.LAYOUT, Op.MAKE_TRANSPOSE, Op.MAKE_HALO, Op.PLAN, Op.PROFILE),
         *(Op.RECEIVE_COUNTS, Op.MIGRATE, Op.GATHER, Op.SCATTER, Op.SAVE, Op.LOAD),
+        *(Op.DEPOSIT, Op.INTERPOLATE),
     )
 )
 """The host waits for these on every route, and so does a rank that refuses one, to tell the others why."""
 
 
-HANDS_TO_HOST = frozenset((Op.RECEIVE_COUNTS, Op.MIGRATE, Op.GATHER, Op.SAVE))
+HANDS_TO_HOST = frozenset((Op.RECEIVE_COUNTS, Op.MIGRATE, Op.GATHER, Op.SAVE, Op.DEPOSIT, Op.INTERPOLATE))
 """The host reads what these are given, so they first wait for the verdicts on the calls before them."""
 
 AMONG_NEIGHBOURS = frozenset((Op.UPDATE, Op.ACCUMULATE))
