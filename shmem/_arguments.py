@@ -8,9 +8,11 @@ import operator
 import reprlib
 import sys
 from collections.abc import Mapping, Set
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 _LARGEST_EMPTY = 1 << 48  # leaves room for any sensible item size
 _MAX_DIMENSIONS = 32
@@ -105,3 +107,19 @@ def as_shape(value: Any) -> tuple[int, ...]:
     if 0 in shape and math.prod(min(n, _LARGEST_EMPTY) for n in shape if n) >= _LARGEST_EMPTY:
         raise ValueError(f"shape {brief(shape)} has no elements, but its strides would pass 64 bits")
     return shape
+
+
+def per_axis(values: tuple[T, ...], given: object, name: str, ndim: int) -> tuple[T, ...]:
+    """The `values` that were read from `given`, which is one for all axes or one for each."""
+    if not np.iterable(given):
+        return values * ndim
+    if len(values) != ndim:
+        raise ValueError(f"{name} {brief(given)} must be one value, or one for each of the {ndim} axes")
+    return values
+
+
+def as_periodic(given: Any, ndim: int) -> tuple[bool, ...]:
+    flags = as_items(given, "periodic")
+    if not all(isinstance(flag, int | np.integer | np.bool_) and flag in (0, 1) for flag in flags):
+        raise TypeError(f"periodic must be True or False, or one of them for each axis, not {brief(given)}")
+    return per_axis(tuple(map(bool, flags)), given, "periodic", ndim)

@@ -262,6 +262,11 @@ def copy(moves: list[tuple[_Region, _Region, int]], /) -> None: ...
 def stream_array(dst: Any, src: Any, /) -> None:
     """Copies in C order, with stores that pass the cache by."""
 
+def find_owners(
+    ranks: int, rows: int, dtype: str, shape: Sequence[int], strides: Sequence[int], lookup: int, is_wide: bool, /
+) -> None:
+    """`ranks`, `rows` and `lookup` are addresses. The last is of the structs of shmem/layout/owners.h."""
+
 class Strips:
     """Steps that run on each strip of so many elements. A place is an address and a stride, which may be 0.
 

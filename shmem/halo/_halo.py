@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from shmem._arguments import as_ints, as_items, brief
+from shmem._arguments import as_ints, as_periodic, brief, per_axis
 from shmem._device.arrays import Array, as_dtype, c_strides, dtype_label
 from shmem._engine import entry, request
 from shmem._engine.entry import Call
@@ -21,31 +21,14 @@ from shmem.halo._ghosts import Ghosts
 from shmem.layout._layout import Layout, allocate_batch, check_addressable
 from shmem.team import _state_of
 
-T = TypeVar("T")
-
 _UPDATE, _ACCUMULATE = int(Op.UPDATE), int(Op.ACCUMULATE)  # plain integers reach native code faster
 
 
-def _per_axis(values: tuple[T, ...], given: object, name: str, ndim: int) -> tuple[T, ...]:
-    if not np.iterable(given):
-        return values * ndim
-    if len(values) != ndim:
-        raise ValueError(f"{name} {brief(given)} must be one value, or one for each of the {ndim} axes")
-    return values
-
-
 def _as_width(given: object, ndim: int) -> tuple[int, ...]:
-    width = _per_axis(as_ints(given, "width"), given, "width", ndim)
+    width = per_axis(as_ints(given, "width"), given, "width", ndim)
     if min(width) < 0:
         raise ValueError(f"width {brief(given)} must not be negative")
     return width
-
-
-def _as_periodic(given: Any, ndim: int) -> tuple[bool, ...]:
-    flags = as_items(given, "periodic")
-    if not all(isinstance(flag, int | np.integer | np.bool_) and flag in (0, 1) for flag in flags):
-        raise TypeError(f"periodic must be True or False, or one of them for each axis, not {brief(given)}")
-    return _per_axis(tuple(map(bool, flags)), given, "periodic", ndim)
 
 
 class Halo:
@@ -109,7 +92,7 @@ class Halo:
 
     def _make(self, call: Call, width: object, dtype: Any, periodic: object) -> Steps[Ghosts]:
         layout, state, ndim = self.layout, self._state, len(self.layout.shape)
-        self.width, self.periodic, self.dtype = _as_width(width, ndim), _as_periodic(periodic, ndim), as_dtype(dtype)
+        self.width, self.periodic, self.dtype = _as_width(width, ndim), as_periodic(periodic, ndim), as_dtype(dtype)
         if self.dtype.shape or not self.dtype.itemsize:
             raise TypeError(f"no array has dtype {self.dtype}. For several values in a cell, use leading axes")
         self.shape = tuple(n + 2 * w for n, w in zip(layout.shape, self.width, strict=True))

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from shmem._arguments import as_ints, as_rank, as_shape, brief, nested_shape
-from shmem._device.arrays import Array, Buffer
+from shmem._arguments import as_ints, as_periodic, as_rank, as_shape, brief, nested_shape
+from shmem._device.arrays import Array, Buffer, dtype_label
 from shmem._device.operands import Operands
 from shmem._engine import entry
 from shmem._engine.entry import Call
@@ -22,7 +22,7 @@ from shmem.errors import OutOfMemoryError
 from shmem.layout import _gathering, _tiling
 from shmem.layout._blocks import Decomposition, GridDecomposition, balanced_factors, extents
 from shmem.layout._files import storage
-from shmem.layout._owners import Owners, owners_of
+from shmem.layout._owners import Owners
 from shmem.team import Team, _state_of
 
 _MOST_AXES = 32
@@ -139,7 +139,6 @@ class Layout:
 
     def _adopt(self, team: Team, blocks: Decomposition) -> None:
         self.team, self._blocks = team, blocks
-        self._owners: Owners | None = None
         self.global_shape: tuple[int, ...] = blocks.shape
         self.grid: tuple[int, ...] | None = None
         self.coords: tuple[int, ...] | None = None
@@ -261,8 +260,8 @@ class Layout:
         Returns
         -------
         array
-            An int64 `xp` array of shape `(...)`, with -1 for cells outside the array. Negative indices are outside:
-            in a periodic box, take the remainder first.
+            An int64 `xp` array of shape `(...)`, with -1 for cells outside the array. Negative indices are outside.
+            `locate` takes positions, and wraps them.
 
         Raises
         ------
@@ -276,33 +275,85 @@ class Layout:
         >>> shmem.Layout(world, (8, 8), (0, 0)).owner([[0, 0], [8, 0], [0, -1]]).tolist()
         [0, -1, -1]
         """
-        state, ndim = _state_of(self.team), len(self.global_shape)
-
-        def check_shape(shape: tuple[int, ...]) -> None:
-            if shape[-1:] != (ndim,):
-                raise ValueError(f"cells has shape {shape}, but (..., {ndim}) is expected")
 
         def look_up(operands: Operands) -> Array:
-            array = cells
-            if isinstance(cells, list | tuple):  # an empty list says neither its dtype nor its last axis
-                if cells:
-                    check_shape(nested_shape(cells))  # before it is copied
-                array = np.asarray(cells) if cells else np.empty((0, ndim), np.int64)
-            operands.stay()
-            given = operands.take(array, "cells")
+            given = self._take_points(operands, cells, "cells", np.int64)
             if given.dtype.kind not in "iu":
-                raise TypeError(f"cells has dtype {given.dtype}, but integers are expected. Round positions down first")
-            check_shape(given.array.shape)
-            native = given.array.astype(given.dtype.newbyteorder("="), copy=False)
-            with state.backend.current():
-                if self._owners is None:
-                    owners = owners_of(self._blocks, state.backend.xp)
-                    if self.grid is None:  # its tables may next be read on another stream
-                        state.backend.finish(operands.stream)
-                    self._owners = owners
-                return self._owners(state.backend.xp.asarray(native))
+                raise TypeError(
+                    f"cells has dtype {dtype_label(given.dtype)}, but integers are expected. For positions, use locate"
+                )
+            return self._find_owners(operands, given, "cells", False)
 
-        return entry.alone(state, "owner", None, look_up)
+        return entry.alone(_state_of(self.team), "owner", None, look_up)
+
+    def locate(self, x: Array, *, periodic: bool | Sequence[bool] = True) -> Array:
+        """Return the rank that owns each position. Not collective.
+
+        Positions are in cells: point i of an axis lies at i, and its rank owns [i, i + 1).
+
+        Parameters
+        ----------
+        x : array of float32 or float64
+            Positions of shape `(..., ndim)`: a NumPy, CuPy or DLPack array, or nested lists.
+        periodic : bool or sequence of bool, default True
+            Whether positions wrap around, for all axes or for each. They wrap exactly, from any distance.
+
+        Returns
+        -------
+        array
+            An int64 `xp` array of shape `(...)`. It is -1 for a position that is not finite, or outside [0, length)
+            along an axis that is not periodic. `Team.migrate` refuses that rank.
+
+        Raises
+        ------
+        TypeError
+            If the positions have another dtype, or `periodic` is not made of booleans.
+        ValueError
+            If the last axis of `x`, or a sequence `periodic`, is not of length `ndim`.
+
+        Examples
+        --------
+        >>> layout = shmem.Layout(world, (8, 8), (0, 1))
+        >>> x = [[0.5, 7.9], [8.5, 3.0], [0.5, -0.1], [np.nan, 3.0]]
+        >>> layout.locate(x).tolist(), layout.locate(x, periodic=(True, False)).tolist()
+        ([0, 0, 0, -1], [0, 0, -1, -1])
+        """
+
+        def look_up(operands: Operands) -> Array:
+            given = self._take_points(operands, x, "x", np.float64)
+            if given.dtype.char not in "fd":
+                hint = ". For cells, use owner" if given.dtype.kind in "iu" else ""
+                raise TypeError(f"x has dtype {dtype_label(given.dtype)}, but float32 or float64 is expected{hint}")
+            return self._find_owners(operands, given, "x", periodic)
+
+        return entry.alone(_state_of(self.team), "locate", None, look_up)
+
+    def _take_points(self, operands: Operands, points: Array, name: str, usual: type[np.generic]) -> Buffer:
+        """Cells or positions. Lists that are empty or hold only integers get the `usual` dtype."""
+        if isinstance(points, list | tuple) and not points:  # it does not say what its last axis is
+            points = np.empty((0, len(self.shape)), usual)
+        elif isinstance(points, list | tuple):
+            self._check_last_axis(nested_shape(points), name)  # before it is copied
+            points = np.asarray(points)
+            if points.dtype.kind in "iu":
+                points = points.astype(usual, copy=False)
+        operands.stay()
+        return operands.take(points, name)
+
+    def _check_last_axis(self, shape: tuple[int, ...], name: str) -> None:
+        if shape[-1:] != (len(self.shape),):
+            raise ValueError(f"{name} has shape {shape}, but (..., {len(self.shape)}) is expected")
+
+    def _find_owners(self, operands: Operands, points: Buffer, name: str, periodic: object) -> Array:
+        backend, flags = operands.backend, as_periodic(periodic, len(self.shape))
+        self._check_last_axis(points.array.shape, name)
+        native = points.array.astype(points.dtype.newbyteorder("="), copy=False)
+        with backend.current():
+            return self._owners(backend.xp.asarray(native), flags, operands.stream)
+
+    @functools.cached_property
+    def _owners(self) -> Owners:
+        return Owners(self._blocks, _state_of(self.team).backend)
 
     def empty(self, dtype: Any = float, *, batch: int | Sequence[int] = ()) -> Array:
         """Allocate a symmetric array for this rank's block. Collective.

@@ -1,159 +1,137 @@
-"""Which rank holds a cell, for millions of cells at once, in NumPy or CuPy."""
+"""Which rank owns a cell or a position, for millions at once. This describes the blocks to `owners.h`."""
 
 from __future__ import annotations
 
-import abc
-import functools
 import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from shmem import _host
+from shmem._device import kernels
 from shmem._device.arrays import Array
+from shmem._device.backends import Backend
+from shmem._device.backends.base import RawStream
 from shmem.layout._blocks import Decomposition, GridDecomposition, TableDecomposition
 
-_HOST_CHUNK = 1 << 15  # cells; their temporaries stay in the cache
 _MOST_BINS = 1 << 20
 _LONGEST_TABLE = 1 << 20  # along a longer axis, bins are found by binary search
+_NARROW_BITS = 30  # axes up to this long take 32-bit arithmetic
+_THREAD_VALUES = 12  # the loads that a thread has in flight
+
+# The structs of owners.h.
+_DIVISOR = np.dtype([(name, "i8") for name in ("value", "factor", "shift")])
+_AXIS = np.dtype(
+    [(name, "i8") for name in ("length", "is_periodic", "parts", "by_cell", "edges", "origin", "step", "rest")]
+    + [("longer", _DIVISOR), ("shorter", _DIVISOR)]
+)
+_BINS = np.dtype([(name, "i8") for name in ("ranks", "first", "bounds")])
 
 
-class Owners(abc.ABC):
-    """Maps global indices to ranks. `xp` is the array module of the cells and of the result."""
+class Owners:
+    """Maps cells and positions to ranks, for blocks that cover their array exactly. A grid needs no table."""
 
-    def __init__(self, shape: tuple[int, ...], xp: Any) -> None:
-        self._shape, self._xp = shape, xp
+    def __init__(self, blocks: Decomposition, backend: Backend) -> None:
+        self._backend, self._shape = backend, blocks.shape
+        self._lookup = np.zeros(1, [("bins", _BINS), ("axes", _AXIS, (len(blocks.shape),))])
+        self._lookups: dict[tuple[bool, ...], NDArray[Any]] = {}
+        self._axes = self._lookup["axes"][0]
+        self._axes["length"] = blocks.shape
+        self._is_wide = max(blocks.shape) > 1 << _NARROW_BITS
+        self._tables: list[Array] = []
+        if isinstance(blocks, GridDecomposition):
+            self._describe_grid(blocks)
+        elif all(blocks.shape):
+            assert isinstance(blocks, TableDecomposition)
+            self._describe_table(blocks)
 
-    def __call__(self, cells: Array) -> Array:
-        """The int64 ranks for integer cells of shape `(..., ndim)`, with -1 outside the array."""
-        xp, rows = self._xp, cells.reshape(-1, len(self._shape))
-        if 0 in self._shape or not len(rows):
-            return xp.full(cells.shape[:-1], -1, np.int64)
-        if xp is not np:
-            return self._of_rows(rows).reshape(cells.shape[:-1])
-        ranks = np.empty(len(rows), np.int64)
-        for start in range(0, len(rows), _HOST_CHUNK):
-            ranks[start : start + _HOST_CHUNK] = self._of_rows(rows[start : start + _HOST_CHUNK])
-        return ranks.reshape(cells.shape[:-1])
-
-    def _of_rows(self, rows: Array) -> Array:
-        xp, columns, outside = self._xp, [], self._xp.zeros(len(rows), bool)
-        for axis, length in enumerate(self._shape):
-            column = rows[:, axis].astype(np.int64)
-            unsigned = column.view(np.uint64)  # a negative index becomes a huge one
-            outside |= unsigned >= np.uint64(length)
-            xp.minimum(unsigned, np.uint64(length - 1), out=unsigned)
-            columns.append(column)
-        return xp.where(outside, np.int64(-1), self._inside(columns))
-
-    @abc.abstractmethod
-    def _inside(self, columns: list[Array]) -> Array:
-        """The ranks for cells inside the array, given as one int64 array for each axis."""
-
-
-class _GridOwners(Owners):
-    def __init__(self, blocks: GridDecomposition, xp: Any) -> None:
-        super().__init__(blocks.shape, xp)
-        self._grid = blocks.grid
-
-    def _of_rows(self, rows: Array) -> Array:
-        if self._xp is np:
-            return super()._of_rows(rows)
-        axes = [(length, parts, *divmod(length, parts)) for length, parts in zip(self._shape, self._grid, strict=True)]
-        arguments = [
-            value for column, axis in zip(rows.T, axes, strict=True) for value in (column, *map(np.int64, axis))
-        ]
-        return _grid_kernel(self._xp, len(axes))(*arguments, self._xp.empty(len(rows), np.int64))
-
-    def _inside(self, columns: list[Array]) -> Array:
-        ranks = self._xp.zeros(len(columns[0]), np.int64)
-        for column, length, parts in zip(columns, self._shape, self._grid, strict=True):
-            if parts == 1:
-                continue
+    def _describe_grid(self, blocks: GridDecomposition) -> None:
+        for axis, length, parts in zip(self._axes, blocks.shape, blocks.grid, strict=True):
             share, rest = divmod(length, parts)
-            coords = column // (share + 1) if rest else column // share
-            if share and rest:  # the first `rest` blocks are one longer than the others
-                self._xp.maximum(coords, (column - rest) // share, out=coords)
-            ranks *= parts
-            ranks += coords
+            axis["parts"], axis["origin"], axis["step"], axis["rest"] = parts, 0, 1, rest
+            axis["longer"], axis["shorter"] = _divisor(share + 1), _divisor(max(share, 1))
+
+    def _describe_table(self, blocks: TableDecomposition) -> None:
+        edges, ranks, first = _bins_of(blocks)
+        for axis, cuts in zip(self._axes, edges, strict=True):
+            axis["parts"], axis["edges"] = len(cuts), self._upload(cuts)
+            if len(cuts) > 1 and axis["length"] <= _LONGEST_TABLE:
+                axis["by_cell"] = self._upload(np.arange(len(cuts)).repeat(np.diff(cuts, append=axis["length"])))
+        bins = self._lookup["bins"]
+        bins["ranks"] = self._upload(ranks)
+        if len(ranks) > len(first):
+            bins["first"], bins["bounds"] = self._upload(first), self._upload(np.dstack([blocks.starts, blocks.stops]))
+
+    def _upload(self, table: NDArray[Any]) -> int:
+        buffer = self._backend.upload(np.ascontiguousarray(table, np.int64))
+        self._tables.append(buffer.array)
+        return int(buffer.address)
+
+    def _lookup_for(self, periodic: tuple[bool, ...]) -> NDArray[Any]:
+        if periodic not in self._lookups:
+            lookup = self._lookup.copy()
+            lookup["axes"]["is_periodic"] = periodic
+            self._lookups[periodic] = lookup
+        return self._lookups[periodic]
+
+    def __call__(self, values: Array, periodic: tuple[bool, ...], stream: RawStream) -> Array:
+        """The int64 ranks, or -1, for an `xp` array of shape `(..., ndim)`: of integer cells, or of float positions.
+
+        `stream` is the current one. Only positions wrap.
+        """
+        xp = self._backend.xp
+        if 0 in self._shape or not values.size:
+            return xp.full(values.shape[:-1], -1, np.int64)
+        rows, ranks = values.reshape(-1, len(self._shape)), xp.empty(values.shape[:-1], np.int64)
+        lookup = self._lookup_for(periodic)
+        if xp is np:
+            given = rows.ctypes.data, rows.dtype.str[1:], rows.shape, rows.strides
+            _host.find_owners(ranks.ctypes.data, *given, lookup.ctypes.data, self._is_wide)
+            return ranks
+        ndim = len(self._shape)
+        kernel = kernels.load(self._backend, kernel_text(rows.dtype, ndim, is_wide=self._is_wide), "find_owners")
+        grid = -(-len(rows) // (kernels.THREADS * _thread_rows(ndim)))
+        numbers = map(np.int64, (len(rows), *rows.strides))
+        kernel((grid,), (kernels.THREADS,), (ranks, np.uint64(rows.data.ptr), *numbers, lookup))
+        if self._tables:
+            self._backend.hold(stream, self._tables)
         return ranks
 
 
-@functools.cache
-def _grid_kernel(cupy: Any, ndim: int) -> Any:
-    """One pass over the cells, where the array operations above make about twenty."""
-    parameters = "T cell{0}, int64 length{0}, int64 parts{0}, int64 share{0}, int64 rest{0}"
-    step = """
-        cell = cell{0};
-        if (found < 0 || cell < 0 || cell >= length{0}) {{
-          found = -1;
-        }} else if (parts{0} > 1) {{
-          const bool is_longer = cell < rest{0} * (share{0} + 1);
-          found = found * parts{0} + (is_longer ? cell : cell - rest{0}) / (share{0} + is_longer);
-        }}"""
-    operation = f"long long cell, found = 0; {''.join(map(step.format, range(ndim)))} rank = found"
-    return cupy.ElementwiseKernel(
-        ", ".join(map(parameters.format, range(ndim))), "int64 rank", operation, "shmem_owner"
-    )
+def kernel_text(dtype: np.dtype[Any], ndim: int, *, is_wide: bool) -> str:
+    value = {"f": "float", "d": "double"}.get(dtype.char) or kernels.integer(dtype)
+    types = {"VALUE": value, "INDEX": "long long" if is_wide else "int"}
+    return kernels.source("layout/owners.hip", **types, NDIM=ndim, THREADS=kernels.THREADS, ROWS=_thread_rows(ndim))
 
 
-class _TableOwners(Owners):
-    """Cuts the array into bins at the blocks' edges, and lists the ranks that reach into each bin.
+def _thread_rows(ndim: int) -> int:
+    return min(max(_THREAD_VALUES // ndim, 1), 8)
 
-    Usually every edge is used, and a bin has one rank. If that would make too many bins, some edges are left out,
-    and a cell tries the ranks of its bin in turn.
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    """With a factor of 32 bits and a shift, so that `n * factor >> shift` is `n // value` for all narrow `n`."""
+    shift = _NARROW_BITS + (value - 1).bit_length()
+    return value, (1 << shift) // value + 1, shift
+
+
+def _bins_of(blocks: TableDecomposition) -> tuple[list[NDArray[Any]], NDArray[Any], NDArray[Any]]:
+    """Cuts the array into bins. Returns each axis's edges, the ranks bin after bin, and each bin's place among those.
+
+    Usually every edge of a block is used, and a bin has one rank. If that would make too many bins, some edges are
+    left out, and a cell tries the ranks of its bin in turn.
     """
+    ranks = np.flatnonzero((blocks.starts < blocks.stops).all(axis=1))
+    edges = [np.unique(starts) for starts in blocks.starts[ranks].T]
+    while math.prod(map(len, edges)) > _MOST_BINS:
+        finest = max(range(len(edges)), key=lambda axis: len(edges[axis]))
+        edges[finest] = edges[finest][::2]
 
-    def __init__(self, blocks: TableDecomposition, xp: Any) -> None:
-        super().__init__(blocks.shape, xp)
-        ranks = np.flatnonzero((blocks.starts < blocks.stops).all(axis=1))
-        edges = [np.unique(starts) for starts in blocks.starts[ranks].T]
-        while math.prod(map(len, edges)) > _MOST_BINS:
-            finest = max(range(len(edges)), key=lambda axis: len(edges[axis]))
-            edges[finest] = edges[finest][::2]
-
-        bins = np.zeros(len(ranks), np.int64)
-        for axis, cuts in enumerate(edges):  # each (rank, bin) pair splits into one for each bin along this axis
-            first = np.searchsorted(cuts, blocks.starts[ranks, axis], "right") - 1
-            counts = np.searchsorted(cuts, blocks.stops[ranks, axis]) - first
-            bases = bins * len(cuts) + first - (counts.cumsum() - counts)
-            bins, ranks = bases.repeat(counts) + np.arange(counts.sum()), ranks.repeat(counts)
-        sharing = np.bincount(bins)
-
-        self._ranks = xp.asarray(ranks[np.argsort(bins)])
-        self._first = xp.asarray(sharing.cumsum() - sharing) if len(bins) > len(sharing) else None
-        self._starts, self._stops = xp.asarray(blocks.starts.T.copy()), xp.asarray(blocks.stops.T.copy())
-        self._edges = [xp.asarray(cuts) for cuts in edges]
-        self._tables = [
-            xp.asarray(np.searchsorted(cuts, np.arange(length), "right") - 1)
-            if len(cuts) > 1 and length <= _LONGEST_TABLE
-            else None
-            for cuts, length in zip(edges, self._shape, strict=True)
-        ]
-
-    def _inside(self, columns: list[Array]) -> Array:
-        xp = self._xp
-        bins = xp.zeros(len(columns[0]), np.int64)
-        for column, cuts, table in zip(columns, self._edges, self._tables, strict=True):
-            if len(cuts) > 1:
-                bins *= len(cuts)
-                bins += xp.searchsorted(cuts, column, "right") - 1 if table is None else table.take(column)
-        if self._first is None:
-            return self._ranks.take(bins)
-
-        ranks, pending, places = xp.empty_like(bins), xp.arange(len(bins)), self._first.take(bins)
-        while len(pending):
-            ranks[pending] = tried = self._ranks.take(places)
-            wrong = xp.zeros(len(pending), bool)
-            for column, starts, stops in zip(columns, self._starts, self._stops, strict=True):
-                wrong |= (column < starts.take(tried)) | (column >= stops.take(tried))
-            again = xp.flatnonzero(wrong)
-            pending, places, columns = pending[again], places[again] + 1, [column[again] for column in columns]
-        return ranks
-
-
-def owners_of(blocks: Decomposition, xp: Any) -> Owners:
-    """The lookup for blocks that cover their array exactly."""
-    if isinstance(blocks, GridDecomposition):
-        return _GridOwners(blocks, xp)
-    assert isinstance(blocks, TableDecomposition)
-    return _TableOwners(blocks, xp)
+    bins = np.zeros(len(ranks), np.int64)
+    for axis, cuts in enumerate(edges):  # each (rank, bin) pair splits into one for each bin along this axis
+        first = np.searchsorted(cuts, blocks.starts[ranks, axis], "right") - 1
+        counts = np.searchsorted(cuts, blocks.stops[ranks, axis]) - first
+        bases = bins * len(cuts) + first - (counts.cumsum() - counts)
+        bins, ranks = bases.repeat(counts) + np.arange(counts.sum()), ranks.repeat(counts)
+    sharing = np.bincount(bins)
+    return edges, ranks[np.argsort(bins)], sharing.cumsum() - sharing

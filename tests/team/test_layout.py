@@ -42,6 +42,45 @@ def test_bad_cells(world):
         layout.owner(np.zeros((2, 3), int))
 
 
+@pytest.mark.parametrize("cut", ["grid", "slices"])
+def test_positions_are_located(world, cut):
+    shape, xp = (9, 5, 7), world.device.xp
+    layout = uneven(world, shape) if cut == "slices" else shmem.Layout(world, shape, (0, 1, 0))
+    painted = np.empty(shape, "i8")
+    for rank in range(world.size):
+        painted[layout.slices_of(rank)] = rank
+    x = np.random.default_rng(world.rank).integers(-20, 60, (2, 700, 3)) / 4
+    cells = np.floor(x).astype(int)
+    wrapped = painted[tuple(np.moveaxis(cells % shape, -1, 0))]
+    unaligned = np.zeros(x.shape[:-1], [("id", "u1"), ("x", "f8", 3)])["x"]
+    unaligned[...] = x
+    columns = xp.asarray(x.transpose(2, 0, 1).copy()).transpose(1, 2, 0)
+    for given in x, x.tolist(), x.astype(">f8"), unaligned, columns, xp.asarray(x[:, ::-1].copy())[:, ::-1]:
+        assert isinstance(layout.locate(given), xp.ndarray)
+        assert_same(world, layout.locate(given), wrapped)
+    outside = (cells < 0) | (cells >= shape)
+    assert_same(world, layout.locate(x, periodic=False), np.where(outside.any(axis=-1), -1, wrapped))
+    assert_same(world, layout.locate(x, periodic=[True, False, True]), np.where(outside[..., 1], -1, wrapped))
+    assert_same(world, layout.locate([-1, 5, -1]), np.array(painted[8, 0, 6]))
+    assert layout.locate(np.empty((0, 3))).shape == layout.locate([]).shape == (0,)
+    with pytest.raises(ValueError, match=r"ranks\[0\] is -1"):
+        world.migrate(layout.locate([[0, np.nan, 0]]), xp.zeros(1))
+
+
+def test_bad_positions(world):
+    layout = shmem.Layout(world, (4, 4), (0, 0))
+    with pytest.raises(TypeError, match=r"locate.*int64, but float32 or float64.*use owner"):
+        layout.locate(np.zeros((3, 2), "i8"))
+    with pytest.raises(TypeError, match="float16"):
+        layout.locate(np.zeros((3, 2), "f2"))
+    with pytest.raises(ValueError, match=r"x has shape \(2, 3\), but \(\.\.\., 2\)"):
+        layout.locate(np.zeros((2, 3)))
+    with pytest.raises(ValueError, match="each of the 2 axes"):
+        layout.locate(np.zeros((3, 2)), periodic=[True])
+    with pytest.raises(TypeError, match="periodic must be True or False"):
+        layout.locate(np.zeros((3, 2)), periodic="no")
+
+
 def test_slices_are_read_as_numpy_reads_them(world):
     whole, last = pattern((6, 5), "f4"), world.size - 1
     own = {0: np.s_[:-2, ...], last: np.s_[-2:99, :]}.get(world.rank, np.s_[4:1, 2:]) if last else ...
