@@ -40,6 +40,8 @@ struct OwnedStream {
 struct Operand {
   char* data = nullptr;
   uintptr_t low = 0, high = 0;
+
+  bool may_overlap(const Operand& other) const { return low < other.high && other.low < high; }
 };
 
 // Reads the arguments of one backend. False leaves the call to Python.
@@ -107,13 +109,14 @@ class Entry {
   // Calls `function()` as one collective call of that kind or, if `outer`, as a series of them.
   nb::object guard(int kind, nb::handle function, bool outer);
 
-  // Repeats the call, or else has the engine make it with `prepare`.
+  // Repeats the call, or else has the engine make it with `prepare`. If `dst` is a tuple, its first array is the
+  // program's destination, and the others are its further arrays.
   nb::object run(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle stream,
                  nb::handle prepare);
   // Repeats the call if it can, and returns whether it did.
   bool repeat(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle stream);
 
-  // For a request, which Python drives: the program of the same call and the addresses of its two arrays, or None.
+  // For a request, which Python drives: the program of the same call and the addresses of its arrays, or None.
   nb::object find(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument);
   // Later calls with such arguments are repeated from the program. `held` keeps it and its memory alive.
   void remember(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle program,
@@ -128,12 +131,15 @@ class Entry {
  private:
   struct Arguments {
     Operand dst, src;
+    std::vector<Operand> further;
     OwnedStream stream;
     Key key;
   };
 
   template <class Body>
   nb::object guarded(int op, bool outer, nb::handle dst, nb::handle src, Body body);
+  bool describe_array(int64_t owner, nb::handle array, bool written, Operand& operand, Key& key);
+  bool describe_tuple(int64_t owner, nb::handle arrays, Arguments& arguments);
   bool describe(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, Arguments& arguments);
   const ProgramCache::Entry* look_up(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument,
                                      nb::handle stream, Arguments& arguments);

@@ -126,23 +126,44 @@ nb::object Entry::guard(int kind, nb::handle function, bool outer) {
   return guarded(kind, outer, nb::none(), nb::none(), [&] { return function(); });
 }
 
+bool Entry::describe_array(int64_t owner, nb::handle array, bool written, Operand& operand, Key& key) {
+  key.add(array.is_none());
+  if (!array.is_none() && !intake_->read_array(array, written, operand, key)) return false;
+  if (owner < ProgramCache::kFirstObject) return true;
+  // A plan's steps need aligned arrays, and it refuses a part of an in-place pair.
+  const Atlas::Entry* allocation = atlas_->find(uintptr_t(operand.data), 1);
+  const int64_t carving = allocation ? allocation->carving : 0;
+  key.add(carving);
+  key.add(carving ? uintptr_t(operand.data) - allocation->start : uintptr_t(operand.data) % 16);
+  return true;
+}
+
+// Addresses enter the key only as the distances of arrays that interleave, which decide whether those overlap.
+bool Entry::describe_tuple(int64_t owner, nb::handle arrays, Arguments& arguments) {
+  Key& key = arguments.key;
+  const Py_ssize_t count = PyTuple_GET_SIZE(arrays.ptr());
+  key.add(-1 - count);  // an array's part of a key never begins with a negative number
+  arguments.further.resize(larger(count - 1, 0));
+  const auto operand = [&](Py_ssize_t i) -> Operand& { return i ? arguments.further[i - 1] : arguments.dst; };
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    if (!describe_array(owner, PyTuple_GET_ITEM(arrays.ptr(), i), true, operand(i), key)) return false;
+    for (Py_ssize_t j = 0; j < i; ++j) {
+      if (!operand(i).may_overlap(operand(j))) continue;
+      key.add(-1 - j);
+      key.add(operand(i).data - operand(j).data);
+    }
+  }
+  return true;
+}
+
 bool Entry::describe(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, Arguments& arguments) {
   Key& key = arguments.key;
+  Operand &to = arguments.dst, &from = arguments.src;
   key.add(op);
-  for (const bool written : {true, false}) {
-    const nb::handle array = written ? dst : src;
-    Operand& operand = written ? arguments.dst : arguments.src;
-    key.add(array.is_none());
-    if (!array.is_none() && !intake_->read_array(array, written, operand, key)) return false;
-    if (owner < ProgramCache::kFirstObject) continue;
-    // A plan's steps need aligned arrays, and it refuses a part of an in-place pair.
-    const Atlas::Entry* allocation = atlas_->find(uintptr_t(operand.data), 1);
-    const int64_t carving = allocation ? allocation->carving : 0;
-    key.add(carving);
-    key.add(carving ? uintptr_t(operand.data) - allocation->start : uintptr_t(operand.data) % 16);
-  }
-  const Operand &to = arguments.dst, &from = arguments.src;
-  const bool overlap = to.low < from.high && from.low < to.high;
+  const bool has_dst =
+      PyTuple_Check(dst.ptr()) ? describe_tuple(owner, dst, arguments) : describe_array(owner, dst, true, to, key);
+  if (!has_dst || !describe_array(owner, src, false, from, key)) return false;
+  const bool overlap = to.may_overlap(from);
   key.add(overlap);
   if (overlap) key.add(from.data - to.data);
   return read_argument(argument.ptr(), key);
@@ -162,6 +183,8 @@ nb::object Entry::replay(const ProgramCache::Entry& entry, Arguments& arguments,
   const nb::object program = entry.program, result = entry.result;
   entry.native->places[0] = {arguments.dst.data, arguments.dst.data};
   entry.native->places[1] = {arguments.src.data, arguments.src.data};
+  auto place = entry.native->places.end() - arguments.further.size();
+  for (const Operand& operand : arguments.further) *place++ = {operand.data, operand.data};
   Outcome outcome = Outcome::kDone;
   try {
     executor_->start(entry.native, 0, arguments.stream.ptr, false,
@@ -197,7 +220,12 @@ nb::object Entry::find(int op, int64_t owner, nb::handle dst, nb::handle src, nb
   const auto* entry =
       describe(op, owner, dst, src, argument, arguments) ? cache_->find(owner, arguments.key.view()) : nullptr;
   if (!entry) return nb::none();
-  return nb::make_tuple(nb::object(entry->program), uintptr_t(arguments.dst.data), uintptr_t(arguments.src.data));
+  const nb::object program = entry->program;
+  nb::list addresses;
+  addresses.append(uintptr_t(arguments.dst.data));
+  addresses.append(uintptr_t(arguments.src.data));
+  for (const Operand& operand : arguments.further) addresses.append(uintptr_t(operand.data));
+  return nb::make_tuple(program, addresses);
 }
 
 void Entry::remember(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle program,

@@ -41,7 +41,7 @@ class Call(Operands):
         self.name = name or op.label
         """What errors call it. Calls of different names may be one operation, and so match each other."""
         self.program: Program | None = None
-        """If the call is nothing but this program on its own two arrays, and so may be cached."""
+        """If the call is nothing but this program on its own arrays, and so may be cached."""
         self.touches_host = False
         """Whether the host can read one of its arrays without waiting for a stream."""
         self.exchanges: list[range] = []
@@ -123,9 +123,9 @@ class Call(Operands):
         """The same for arrays that are given by their places."""
         return self._play(program, places, False, given)
 
-    def repeat(self, program: Program, dst: int, src: int) -> Steps[Any]:
+    def repeat(self, program: Program, addresses: list[int]) -> Steps[Any]:
         """The same for a program that the entry has found, and so has checked the arrays at those addresses."""
-        return self._play(program, [(dst, dst), (src, src)], False, None)
+        return self._play(program, [(address, address) for address in addresses], False, None)
 
     def _play(self, program: Program, arrays: list[Place], awaited: bool, given: object) -> Steps[Any]:
         self._moves_data = True

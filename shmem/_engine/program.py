@@ -20,6 +20,7 @@ from shmem._protocol.schedule import Box, Reduction, Schedule
 from shmem._protocol.signature import Signature, dtype_code
 from shmem._protocol.verdict import CAPACITY, EAGER_BYTES
 from shmem._routes.base import Compiled, Context, Handler, Span
+from shmem._routes.kernel import KernelRoute
 from shmem._waiting.progress import Steps
 
 DST, SRC, ANYWHERE, INBOX, STAGING, SCRATCH = range(6)
@@ -44,6 +45,11 @@ def spans(dst: Buffer, src: Buffer) -> tuple[Span, Span]:
 def describe(*buffers: Buffer) -> object:
     """All that a program depends on in these arrays."""
     return [(dtype_code(b.dtype), b.size, None if b.shape is FLAT else b.shape.tobytes()) for b in buffers]
+
+
+def verdict_words(state: TeamState) -> Span:
+    """Two words, of which one is set if the latest kernel exchange has failed. Address 0 if the team has none."""
+    return Span(ANYWHERE, offset=state.near.verdict_address if isinstance(state.near, KernelRoute) else 0)
 
 
 class Program:
@@ -107,7 +113,10 @@ class Program:
         return Span(ANYWHERE, offset=buffer.address)
 
     def further(self) -> Span:
-        """An array that a call gives besides its two. A repeated call finds it where the latest one had it."""
+        """An array that a call gives besides its two.
+
+        A repeated call finds it in its tuple of destinations, if it has one, and else where the latest call had it.
+        """
         self.places.append((0, 0))
         return Span(len(self.places) - 1)
 

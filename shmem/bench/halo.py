@@ -1,6 +1,7 @@
 """The halo suite: `Halo.update` of a periodic array, cut along its first two axes.
 
 The peers go axis by axis and send whole padded faces, so that edges and corners need no messages of their own.
+A second case updates three arrays: as a tuple, in three calls, and as one batch.
 """
 
 from __future__ import annotations
@@ -91,11 +92,23 @@ def _subarrays(run: Run, halo: shmem.Halo, a: Array) -> Iterator[_Step]:
         yield functools.partial(run.comm.Sendrecv, face(shift.cells), shift.to, 0, face(shift.ghosts), shift.source, 0)
 
 
+def _window(run: Run, layout: shmem.Layout, dtype: str, width: int) -> Array:
+    """This rank's block of noise, with its ghosts."""
+    window = data.noise(run.xp, layout.global_shape, dtype)
+    for axis, (own, length) in enumerate(zip(layout.slices, layout.global_shape, strict=True)):
+        window = window.take(run.xp.arange(own.start - width, own.stop + width) % length, axis)
+    return window
+
+
+def _report(run: Run, layout: shmem.Layout, width: int, window: Array, count: int, entries: list[Entry]) -> None:
+    nbytes = count * (window.nbytes - int(np.prod(layout.shape)) * window.itemsize)
+    case = f"{'x'.join(map(str, layout.global_shape))} {window.dtype}, grid {layout.grid}, width {width}"
+    run.compare("halo", case if count == 1 else f"{count} arrays of {case}", nbytes, entries)
+
+
 def _compare(run: Run, shape: tuple[int, ...], dtype: str, width: int) -> None:
     layout = shmem.Layout(run.world, shape, _GRID)
-    expected = data.noise(run.xp, shape, dtype)
-    for axis, (own, length) in enumerate(zip(layout.slices, shape, strict=True)):
-        expected = expected.take(run.xp.arange(own.start - width, own.stop + width) % length, axis)
+    expected = _window(run, layout, dtype, width)
 
     def contender(halo: shmem.Halo, a: Array, call: Callable[[], object]) -> Contender:
         def poison() -> None:
@@ -127,11 +140,40 @@ def _compare(run: Run, shape: tuple[int, ...], dtype: str, width: int) -> None:
     entries = [*run.on_each_route(ours), Entry("pack, Isend, unpack", lambda: peer(_packing), "mpi", "packing")]
     if not run.on_gpu:
         entries.append(Entry("Sendrecv with subarrays", lambda: peer(_subarrays), "mpi"))
-    nbytes = expected.nbytes - int(np.prod(layout.shape)) * expected.itemsize
-    run.compare("halo", f"{'x'.join(map(str, shape))} {dtype}, grid {layout.grid}, width {width}", nbytes, entries)
+    _report(run, layout, width, expected, 1, entries)
+
+
+def _compare_tuple(run: Run, shape: tuple[int, ...], dtype: str, width: int) -> None:
+    layout = shmem.Layout(run.world, shape, _GRID)
+    window = _window(run, layout, dtype, width)
+    expected = run.xp.stack([window, -window, 2 * window])
+
+    def contender(way: str) -> Contender:
+        halo = shmem.Halo(layout, width, dtype)
+        batch = halo.empty(batch=3)
+        arrays = tuple(batch)
+
+        def poison() -> None:
+            batch.fill(np.nan)
+            batch[halo.interior] = expected[halo.interior]
+
+        def one_by_one() -> None:
+            for a in arrays:
+                halo.update(a)
+
+        calls = {"tuple": lambda: halo.update(arrays), "calls": one_by_one, "batch": lambda: halo.update(batch)}
+        return run.writes(calls[way], batch, expected, poison=poison, close=halo.close)
+
+    entries = [
+        Entry("shmem, one tuple", lambda: contender("tuple")),
+        Entry("three calls", lambda: contender("calls")),
+        Entry("one batch", lambda: contender("batch")),
+    ]
+    _report(run, layout, width, window, 3, entries)
 
 
 def suite(run: Run) -> None:
     for shape, dtype in dict.fromkeys(grid[:2] for grid in run.shapes(_GPU_SHAPES if run.on_gpu else _HOST_SHAPES)):
-        _compare(run, shape, dtype, 2 if run.on_gpu else 1)
-        run.release()
+        for compare in _compare, _compare_tuple:
+            compare(run, shape, dtype, 2 if run.on_gpu else 1)
+            run.release()

@@ -8,12 +8,10 @@ from dataclasses import dataclass
 
 from shmem import _host
 from shmem._device.arrays import Buffer
-from shmem._engine.program import ANYWHERE, DST, SRC, Program
-from shmem._engine.state import TeamState
+from shmem._engine.program import ANYWHERE, DST, SRC, Program, verdict_words
 from shmem._protocol.schedule import Box, Schedule
 from shmem._routes.base import Context, Span
 from shmem._routes.host import HostRoute
-from shmem._routes.kernel import KernelRoute
 from shmem.fft._planning.design import Design
 from shmem.fft._planning.passes import Library, Local
 from shmem.fft._planning.problem import Form
@@ -82,11 +80,6 @@ def lower(
     if overlaps and on_gpu:
         program.switch_stream(None)
     return program
-
-
-def verdict_words(state: TeamState) -> Span:
-    """The area `VERDICT`."""
-    return Span(ANYWHERE, offset=state.near.verdict_address if isinstance(state.near, KernelRoute) else 0)
 
 
 def _span(areas: Sequence[Span], address: Address) -> Span:

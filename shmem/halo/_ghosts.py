@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from shmem import _host
-from shmem._device import kernels
-from shmem._device.arrays import Buffer, c_strides
+from shmem._arguments import brief
+from shmem._device.arrays import c_strides
 from shmem._engine.call import Call
-from shmem._engine.program import DST, Program, Word
+from shmem._engine.program import DST, Program
 from shmem._engine.state import TeamState
-from shmem._protocol.schedule import Box, Reduction, Schedule
+from shmem._protocol.schedule import Box, Schedule
 from shmem._protocol.signature import Op, Signature, dtype_code, fingerprint
-from shmem._routes.base import Context, Span
+from shmem._routes.base import Span
 from shmem._waiting.progress import Steps
 from shmem.errors import UnsupportedError
+from shmem.halo._fields import Fields, Form, Parcel, lay_out
 from shmem.halo._geometry import Mirror, Mirrors
 
 _ARRAY = Span(DST)
@@ -48,19 +48,25 @@ class Ghosts:
         state.set_neighbours([rank for _, neighbours in _halos[state] for rank in neighbours])
         state.connected = not all(itertools.compress(found[len(halos) :], found))
 
-    def program(self, call: Call, op: Op, batch: tuple[int, ...], strides: tuple[int, ...]) -> Program:
-        """For an array of these leading axes and strides, which is the call's destination."""
+    def program(self, call: Call, op: Op, forms: Sequence[Form]) -> Program:
+        """For arrays of these forms: the call's destination, and then its further arrays."""
 
         def build() -> Program:
             if call.captured:
                 raise UnsupportedError("graph capture needs one earlier call with such an array, outside the capture")
-            signature = Signature(op, dtype_code(self._dtype), math.prod(batch), fingerprint(self._name, batch))
-            detail = f"{f'a batch of {batch}' if batch else 'one array'} to {self._name}"
-            program = Program(self._state, signature, detail)
-            (self._add_update if op == Op.UPDATE else self._add_accumulate)(program, batch, strides)
+            batches = [form.batch for form in forms]
+            count, argument = sum(map(math.prod, batches)), fingerprint(self._name, *batches)
+            signature = Signature(op, dtype_code(self._dtype), count, argument)
+            program = Program(self._state, signature, f"{_in_words(batches)} to {self._name}")
+            if op == Op.UPDATE and len(forms) == 1:
+                self._add_update(program, forms[0].batch, forms[0].strides)
+            elif len(forms) == 1:
+                self._add_accumulate(program, forms[0])
+            else:
+                self._add_packed(program, op, forms)
             return program
 
-        return call.compiled((int(op), batch, strides), build, self.owner)
+        return call.compiled((int(op), *map(tuple, forms)), build, self.owner)
 
     def _add_update(self, program: Program, batch: tuple[int, ...], strides: tuple[int, ...]) -> None:
         mirrors, itemsize = self._mirrors, self._dtype.itemsize
@@ -80,31 +86,40 @@ class Ghosts:
             Schedule(sends, receives, strided=True, exposed=exposed, among_neighbours=True), _ARRAY, _ARRAY
         )
 
-    def _add_accumulate(self, program: Program, batch: tuple[int, ...], strides: tuple[int, ...]) -> None:
-        """The buffer is not symmetric, since allocating such a one for a new batch would wait for the whole team."""
-        backend, dtype, mirrors = self._state.backend, self._dtype, _batched(self._mirrors.of_cells, batch)
-        starts = [0, *itertools.accumulate(math.prod(mirror.extents) for mirror in mirrors)]
-        with backend.current(), backend.side:
-            received = Buffer(backend.xp.empty(starts[-1], dtype))
-        backend.finish(backend.side)
-        receives = [
-            Box.within(mirror.peer, [math.prod(mirror.extents)], dtype.itemsize, [start], [dtype.itemsize])
-            for mirror, start in zip(mirrors, starts, strict=False)
-        ]
-        sends, room = self._ghost_boxes(self._mirrors.of_ghosts, batch, strides), program.fixed(received)
-        program.exchange(Schedule(sends, receives, strided=True, exposed=False, among_neighbours=True), room, _ARRAY)
+    def _add_accumulate(self, program: Program, form: Form) -> None:
+        received = _cells(self._mirrors.of_cells)
+        fields = Fields(program, self._dtype, self._shape, [form], sum(parcel.cells for parcel in received))
+        sends = self._ghost_boxes(self._mirrors.of_ghosts, form.batch, form.strides)
+        program.exchange(_into_buffer(sends, [fields.run_of([parcel]) for parcel in received]), fields.buffer, _ARRAY)
+        fields.add(received)
 
-        native_sum = Reduction(dtype, "sum").native
-        if not received.size:
-            return
-        if native_sum and not backend.cupy:
-            pairs = zip(self._cell_boxes(self._mirrors.of_cells, batch, strides), receives, strict=True)
-            sums = [(Span(DST, to.shape), room.after(box.shape.origin), box.nbytes) for to, box in pairs]
-            program.add(_host.steps.add_boxes(native_sum, sums))
-        elif native_sum and dtype.kind != "b":
-            _add_by_kernel(program, mirrors, starts, received, strides)
-        else:
-            _add_by_ufunc(program, mirrors, starts, received, batch + self._shape, strides)
+    def _add_packed(self, program: Program, op: Op, forms: Sequence[Form]) -> None:
+        """An exchange is between two arrays, so several go through a buffer, with one run of it for each peer."""
+        state, mirrors = self._state, self._mirrors
+        wraps: list[Mirror] = []
+        of_cells, of_ghosts = mirrors.of_cells, mirrors.of_ghosts
+        if op == Op.UPDATE and not state.backend.cupy:  # the host pays for each box, and a GPU for each launch
+            wraps, of_cells, of_ghosts = mirrors.after_wrapping(state.rank)
+        sent = _cells(of_cells) if op == Op.UPDATE else _ghosts(of_ghosts)
+        cells = sum(parcel.cells for parcel in sent)
+        own = (parcel.at for parcel in sent if parcel.peer == state.rank)
+        received = []
+        for parcel in _ghosts(of_ghosts) if op == Op.UPDATE else _cells(of_cells):
+            if parcel.peer == state.rank:  # it is read where it was packed
+                received.append(parcel._replace(at=next(own)))
+            else:
+                received.append(parcel._replace(at=cells))
+                cells += parcel.cells
+        fields = Fields(program, self._dtype, self._shape, forms, cells)
+
+        def runs(parcels: Sequence[Parcel]) -> list[Box]:
+            groups = itertools.groupby(parcels, lambda parcel: parcel.peer)
+            return [fields.run_of(list(group)) for peer, group in groups if peer != state.rank]
+
+        fields.copy(_ghosts(wraps), _cells(wraps))
+        fields.pack(sent)
+        program.exchange(_into_buffer(runs(sent), runs(received)), fields.buffer, fields.buffer)
+        (fields.unpack if op == Op.UPDATE else fields.add)(received)
 
     def _ghost_boxes(self, mirrors: Sequence[Mirror], batch: tuple[int, ...], strides: tuple[int, ...]) -> list[Box]:
         return [
@@ -120,40 +135,19 @@ def _batched(mirrors: Sequence[Mirror], batch: tuple[int, ...]) -> list[Mirror]:
     return [Mirror(m.peer, batch + m.extents, zeros + m.cells, zeros + m.ghosts) for m in mirrors]
 
 
-def _add_by_kernel(
-    program: Program, mirrors: Sequence[Mirror], starts: Sequence[int], received: Buffer, strides: tuple[int, ...]
-) -> None:
-    """Adds the received boxes to their cells in one launch. The two parts of a complex number are one more axis."""
-    backend, dtype = program.state.backend, received.dtype
-    parts = 2 if dtype.kind == "c" else 1
-    size, inner = dtype.itemsize // parts, parts - 1
-    table = [*strides, *[size] * inner]
-    for mirror, start in zip(mirrors, starts, strict=False):
-        table += [parts * start, *mirror.cells, *[0] * inner, *mirror.extents, *[2] * inner]
-    number = kernels.UNSIGNED[size] if dtype.kind in "iu" else "float" if size == 4 else "double"
-    text = kernels.source("halo/add_ghosts.hip", NUMBER=number, AXES=len(strides) + inner)
-    total, uploaded = parts * received.size, program.fixed(backend.upload(np.array(table, np.int64)))
-    arguments: list[Word] = [_ARRAY, program.fixed(received), uploaded, len(mirrors), total]
-    grid, block = (-(-total // kernels.THREADS),), (kernels.THREADS,)
-    program.launch(kernels.load(backend, text, "add_ghosts"), grid, block, [[word] for word in arguments])
+def _cells(mirrors: Sequence[Mirror]) -> list[Parcel]:
+    return lay_out((mirror.peer, mirror.extents, mirror.cells) for mirror in mirrors)
 
 
-def _add_by_ufunc(
-    program: Program,
-    mirrors: Sequence[Mirror],
-    starts: Sequence[int],
-    received: Buffer,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-) -> None:
-    """The same box after box, for the dtypes that native code leaves to NumPy or CuPy."""
-    backend, executor = program.state.backend, program.state.executor
+def _ghosts(mirrors: Sequence[Mirror]) -> list[Parcel]:
+    return lay_out((mirror.peer, mirror.extents, mirror.ghosts) for mirror in mirrors)
 
-    def add(context: Context) -> None:
-        array = backend.view("device", executor.addresses()[DST], shape, received.dtype, strides, None)
-        for mirror, (start, stop) in zip(mirrors, itertools.pairwise(starts), strict=True):
-            cells = array[tuple(slice(i, i + n) for i, n in zip(mirror.cells, mirror.extents, strict=True))]
-            with np.errstate(all="ignore"):
-                backend.xp.add(cells, received.array[start:stop].reshape(mirror.extents), cells)
 
-    program.call(add)
+def _into_buffer(sends: Sequence[Box], receives: Sequence[Box]) -> Schedule:
+    return Schedule(sends, receives, strided=True, exposed=False, among_neighbours=True)
+
+
+def _in_words(batches: Sequence[tuple[int, ...]]) -> str:
+    if len(batches) == 1:
+        return f"a batch of {batches[0]}" if batches[0] else "one array"
+    return f"{len(batches)} arrays" + (f" with leading axes {brief(tuple(batches))}" if any(batches) else "")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from shmem._arguments import as_ints, as_periodic, brief, per_axis
-from shmem._device.arrays import Array, as_dtype, c_strides, dtype_label
+from shmem._device.arrays import Array, Buffer, as_dtype, c_strides, dtype_label
 from shmem._engine import entry, request
 from shmem._engine.entry import Call
 from shmem._engine.request import Request
@@ -16,6 +17,7 @@ from shmem._protocol.signature import Op, dtype_name
 from shmem._protocol.verdict import same_everywhere
 from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError
+from shmem.halo._fields import Form
 from shmem.halo._geometry import Mirrors
 from shmem.halo._ghosts import Ghosts
 from shmem.layout._layout import Layout, allocate_batch, check_addressable
@@ -102,7 +104,7 @@ class Halo:
             *(slice(w, w + n) for n, w in zip(layout.shape, self.width, strict=True)),
         )
         ghosts = Ghosts(state, Mirrors(layout._blocks, state.rank, self.width, self.periodic), self.dtype, repr(self))
-        ghosts.program(call, Op.UPDATE, (), c_strides(self.shape, self.dtype.itemsize))
+        ghosts.program(call, Op.UPDATE, [Form.of(self.dtype, (), c_strides(self.shape, self.dtype.itemsize))])
 
         def steps() -> Steps[Ghosts]:
             yield from call.agree()
@@ -154,7 +156,7 @@ class Halo:
         team = self.layout.team
         return allocate_batch(team, team.zeros, self.shape, self.dtype, batch)
 
-    def update(self, a: Array, stream: Any = None) -> None:
+    def update(self, a: Array | tuple[Array, ...], stream: Any = None) -> None:
         """Fill the ghosts, edges and corners included, with the cells that they mirror. Collective.
 
         `a` is then this rank's window on `numpy.pad(whole, width, "wrap")`. Ghosts beyond a non-periodic end stay as
@@ -162,9 +164,10 @@ class Halo:
 
         Parameters
         ----------
-        a : array
+        a : array or tuple of arrays
             Of the halo's dtype and shape, after any leading axes, which must be the same on every rank. It may have
-            any strides. One from `empty` or `zeros` is fastest.
+            any strides. One from `empty` or `zeros` is fastest. The arrays of a tuple move in one exchange. Each has
+            leading axes and strides of its own, and they must not overlap.
         stream : Stream, optional
             The call is ordered on it. By default the current stream.
 
@@ -185,15 +188,17 @@ class Halo:
         >>> halo.update(velocity)
         >>> bool((velocity == 1).all())
         True
+        >>> pressure = halo.zeros()
+        >>> halo.update((velocity, pressure))
         """
         self._run(_UPDATE, self._owner, a, None, None, stream, self._prepare)
 
-    def iupdate(self, a: Array, stream: Any = None) -> Request[None]:
+    def iupdate(self, a: Array | tuple[Array, ...], stream: Any = None) -> Request[None]:
         """Start an `update` without waiting for any rank. Collective.
 
         Parameters
         ----------
-        a : array
+        a : array or tuple of arrays
             As for `update`, which also lists the errors. Until the request is over, you may only read its interior.
         stream : Stream, optional
             The exchange begins after its earlier work, and runs on `device.high`.
@@ -215,7 +220,7 @@ class Halo:
         """
         return request.start(self._state, Op.UPDATE, self._owner, a, None, None, stream, self._prepare)
 
-    def accumulate(self, a: Array, stream: Any = None) -> None:
+    def accumulate(self, a: Array | tuple[Array, ...], stream: Any = None) -> None:
         """Add each ghost to the cell that it mirrors: the adjoint of `update`. Collective.
 
         Ghosts stay as they were, and those beyond a non-periodic end are added nowhere. The order of the sums is
@@ -247,28 +252,44 @@ class Halo:
     def _prepare(self, call: Call, a: object, *_: object) -> Steps[None]:
         if self._ghosts is None:
             raise ClosedError("the halo has been closed")
-        given, ndim = call.take(a, "a", written=True), len(self.shape)
+        if isinstance(a, list):
+            raise TypeError("a must be an array or a tuple of arrays, not a list. Pass tuple(a)")
+        # The entry repeats the call on the tuple's own items, whatever a subclass yields.
+        values = {f"a[{i}]": each for i, each in enumerate(tuple.__iter__(a))} if isinstance(a, tuple) else {"a": a}
+        given = {name: self._take(call, value, name) for name, value in values.items()}
+        for first, second in itertools.combinations(given, 2):
+            if given[first].overlaps(given[second]):
+                raise ValueError(f"{first} and {second} overlap in memory. Pass separate arrays, and each only once")
+        buffers, forms = [], []
+        for name, each in given.items():
+            buffers.append(buffer := call.reach(each, written=True))
+            if call.op == Op.ACCUMULATE:
+                self._check_addable(buffer.array, name)
+            batch = buffer.array.shape[: -len(self.shape)]
+            forms.append(Form.of(self.dtype, batch, buffer.array.strides, buffer.address))
+        program = self._ghosts.program(call, call.op, forms)
+        return call.play(program, buffers[0] if buffers else None, None, *buffers[1:])
+
+    def _take(self, call: Call, value: object, name: str) -> Buffer:
+        given = call.take(value, name, written=True)
         if given.dtype != self.dtype:
-            raise TypeError(f"a has dtype {dtype_label(given.dtype)}, but {self.dtype} is expected. Nothing is cast")
-        if given.array.shape[-ndim:] != self.shape:
+            label = dtype_label(given.dtype)
+            raise TypeError(f"{name} has dtype {label}, but {self.dtype} is expected. Nothing is cast")
+        if given.array.shape[-len(self.shape) :] != self.shape:
             raise ValueError(
-                f"a has shape {given.array.shape}, but it must end in {self.shape}: this rank's block of "
+                f"{name} has shape {given.array.shape}, but it must end in {self.shape}: this rank's block of "
                 f"{self.layout.shape} with {self.width} ghosts on each side. halo.empty() makes such an array"
             )
-        buffer = call.reach(given, written=True)
-        if call.op == Op.ACCUMULATE:
-            self._check_addable(buffer.array)
-        program = self._ghosts.program(call, call.op, buffer.array.shape[:-ndim], buffer.array.strides)
-        return call.play(program, buffer, None)
+        return given
 
-    def _check_addable(self, array: Array) -> None:
+    def _check_addable(self, array: Array, name: str) -> None:
         dtype = self.dtype
         if dtype.kind not in "biufc":
             raise TypeError(f"values of dtype {dtype_label(dtype)} cannot be added")
         if self._state.backend.cupy and (dtype.char in "gG" or not dtype.isnative):
             raise TypeError(f"a GPU cannot add values of dtype {dtype}")
         if self._state.backend.cupy and isinstance(array, np.ndarray) and not array.flags.aligned:
-            raise ValueError("a is not aligned, so a GPU cannot add to it. Pass a copy")
+            raise ValueError(f"{name} is not aligned, so a GPU cannot add to it. Pass a copy")
 
     def close(self) -> None:
         """Free the halo's buffers. Idempotent, and waits for nobody. Arrays stay valid, and requests finish."""

@@ -78,6 +78,7 @@ def tools(world):
             plan=plan,
             transpose=shmem.Transpose(rows, columns, "c8"),
             halo=shmem.Halo(shmem.Layout(world, (2 * world.size, n), (0, 1)), (1, 0), "c8"),
+            spare=rows.zeros("c8"),
             counts=[16] * world.size,
         )
 
@@ -100,6 +101,7 @@ IN_PLACE = {
     "update": lambda t, a, _: t.halo.update(a),
     "iupdate": lambda t, a, _: t.halo.iupdate(a).wait(),
     "accumulate": lambda t, a, _: t.halo.accumulate(a),
+    "update of a tuple": lambda t, a, _: t.halo.update((t.spare, a)),
     "memset": lambda t, a, _: t.world.device.memset(a, 1),
 }
 

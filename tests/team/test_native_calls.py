@@ -114,6 +114,16 @@ def test_halos_and_transposes(world, n):
         assert_same(world, dst, whole[columns.slices])
 
 
+@pytest.mark.parametrize("name", ["update", "accumulate"])
+def test_a_halo_s_tuple_of_swapped_or_new_arrays(world, name):
+    with shmem.Halo(shmem.Layout(world, (8, 8), (0, 1)), 1, "f8") as halo:
+        a, b, c, new = halo.zeros(), halo.zeros(), *(upload(world, np.zeros(halo.shape)) for _ in range(2))
+        call = getattr(halo, name)
+        call((a, b, c))
+        for arrays in (b, c, a), (new, a, b):
+            assert functions_entered(lambda arrays=arrays: call(arrays)) == [name]
+
+
 @pytest.mark.gpu
 def test_an_fft_on_generated_kernels(world):
     whole = pattern((64, 64, 64), "c16")

@@ -77,6 +77,7 @@ WRITES = {
     "update": into_blocks(lambda world, a, _: shmem.Halo(rows(world), 0, "f4").update(a)),
     "iupdate": into_blocks(lambda world, a, _: shmem.Halo(rows(world), 0, "f4").iupdate(a).wait()),
     "accumulate": into_blocks(lambda world, a, _: shmem.Halo(rows(world), 0, "f4").accumulate(a)),
+    "update of a tuple": into_blocks(lambda world, a, other: shmem.Halo(rows(world), 0, "f4").update((other, a))),
     "copy": into_blocks(lambda world, dst, src: world.device.copy(dst, src)),
     "memset": into_blocks(lambda world, a, _: world.device.memset(a, 1)),
     "put": into_pinned(lambda world, dst, src: world.put(dst, src, world.rank)),

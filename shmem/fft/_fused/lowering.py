@@ -13,7 +13,7 @@ import numpy as np
 from shmem import _host
 from shmem._device import kernels
 from shmem._device.arrays import Buffer, c_strides, host_view
-from shmem._engine.program import ANYWHERE, Program
+from shmem._engine.program import ANYWHERE, Program, verdict_words
 from shmem._protocol.schedule import Schedule
 from shmem._routes.base import Context, Span
 from shmem.fft import _lowering
@@ -146,7 +146,7 @@ class _Builder:
         room, kept = map(program.temporary, sizes)
         program.report = Report(state.rank, way.workspace_bytes)
         nowhere, workspace = Span(ANYWHERE), program.fixed(self._workspace.buffer)
-        self._areas = [nowhere, room, workspace, nowhere, nowhere, _lowering.verdict_words(state), kept]
+        self._areas = [nowhere, room, workspace, nowhere, nowhere, verdict_words(state), kept]
         self._areas += [program.further() for _ in self._operands]
         self._scalars = [program.further() for _ in range(2 * scalars * bool(self.launcher))]
         if self.launcher:
