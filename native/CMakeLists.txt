@@ -10,7 +10,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(warnings -Wall -Wextra)
+set(warnings -Wall -Wextra -Wno-unknown-pragmas)  # headers that kernels share have `#pragma unroll`
 if(SHMEM_WERROR)
   list(APPEND warnings -Werror)
 endif()

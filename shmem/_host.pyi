@@ -262,6 +262,11 @@ def copy(moves: list[tuple[_Region, _Region, int]], /) -> None: ...
 def stream_array(dst: Any, src: Any, /) -> None:
     """Copies in C order, with stores that pass the cache by."""
 
+def sweep_clouds(
+    work: str, real_bytes: int, position_bytes: int, ndim: int, order: int, sweep: int, field: int, x: int, values: int, /
+) -> int:
+    """The last four are addresses. Returns the first row whose cloud does not fit, at which it stops, or -1."""
+
 def find_owners(
     ranks: int, rows: int, dtype: str, shape: Sequence[int], strides: Sequence[int], lookup: int, is_wide: bool, /
 ) -> None:

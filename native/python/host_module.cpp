@@ -197,6 +197,7 @@ NB_MODULE(_host, m) {
   bind_descriptions(m);
   bind_channel(m);
   bind_memory(m);
+  bind_clouds(m);
   bind_engine(m);
   bind_entry(m);
   bind_method(m);

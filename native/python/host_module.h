@@ -5,6 +5,7 @@
 
 namespace shmem {
 
+void bind_clouds(nanobind::module_& m);
 void bind_engine(nanobind::module_& m);
 void bind_method(nanobind::module_& m);
 void bind_entry(nanobind::module_& m);

@@ -34,6 +34,22 @@ def source(path: str, **macros: object) -> str:
     return definitions + re.sub(r'#include "shmem/(.+)"\n', lambda found: source(found[1]), text)
 
 
+@functools.lru_cache(maxsize=16)
+def _properties(cupy: Any, device: int) -> Any:
+    """CuPy's `Device.attributes` has wrong numbers on HIP."""
+    return cupy.cuda.runtime.getDeviceProperties(device)
+
+
+def most_shared_bytes(backend: Backend) -> int:
+    """For one block."""
+    name = "sharedMemPerBlockOptin" if backend.name == "cuda" else "sharedMemPerBlock"
+    return int(_properties(backend.cupy, backend.index)[name])
+
+
+def cache_bytes(backend: Backend) -> int:
+    return max(int(_properties(backend.cupy, backend.index)["l2CacheSize"]), 1)
+
+
 def load(backend: Backend, text: str, name: str, shared_bytes: int = 0) -> Any:
     """CuPy's function of the grid, the block, the arguments and the bytes of shared memory.
 

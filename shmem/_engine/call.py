@@ -183,13 +183,16 @@ class Call(Operands):
         program = self.compiled((), build, _ANY_OPERATION)
         return self._execute(program, program.places, account, flags)
 
-    def conclude(self, error: Exception | None) -> Steps[None]:
-        """A further verdict, by which an error on one rank raises on all. Like any other, a kernel's may come late."""
+    def conclude(self, error: Exception | None, *, checking: bool = False) -> Steps[None]:
+        """A further verdict, by which an error on one rank raises on all. Like any other, a kernel's may come late.
+
+        With `checking`, the error is that of a bad argument.
+        """
         flags = Flag.CONTINUES | Flag.AWAITED * self._awaited
         if error is None:
             yield from self._agree(Account(Signature(self.op)), flags)
         else:
-            raise (yield from self.refuse(error, flags, checking=False))
+            raise (yield from self.refuse(error, flags, checking=checking))
 
     def refuse(self, error: Exception, flags: int = 0, *, checking: bool = True) -> Steps[Exception]:
         """Fails the verdict, to tell the others that this rank cannot go on. Returns the error to raise here."""

@@ -207,7 +207,8 @@ def _arguments(account: Account) -> str:
         return f"{size} {name} with root {argument}"
     if op in (Op.ALLREDUCE, Op.REDUCE_SCATTER):
         return f"{size} {name} with op {list(REDUCTIONS)[argument]!r}"
-    owners: dict[int, str] = {Op.TRANSPOSE: "transpose", Op.UPDATE: "halo", Op.ACCUMULATE: "halo"}
+    owners: dict[int, str] = {Op.TRANSPOSE: "transpose"}
+    owners |= dict.fromkeys((Op.UPDATE, Op.ACCUMULATE, Op.DEPOSIT, Op.INTERPOLATE), "halo")
     owners |= dict.fromkeys((Op.FORWARD, Op.BACKWARD, Op.CONVOLVE), "plan")
     return f"{size} {name}" + (f" to {owners.get(op, 'variant')} {argument % 0x10000:04x}" if argument else "")
 

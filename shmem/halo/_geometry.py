@@ -29,7 +29,7 @@ class Mirrors:
     """All that concerns one rank, in an order on which both ends agree. On a grid, the work is per neighbour."""
 
     def __init__(self, blocks: Decomposition, rank: int, width: Sequence[int], periodic: Sequence[bool]) -> None:
-        self._blocks, self._width, self._periodic = blocks, width, periodic
+        self._blocks, self.width, self._periodic = blocks, width, periodic
         self.of_cells: list[Mirror] = []
         """This rank's cells, and the peers' ghosts."""
         self.of_ghosts: list[Mirror] = []
@@ -43,7 +43,7 @@ class Mirrors:
         """Each of them names this rank in turn."""
 
     def padded_shape(self, rank: int) -> tuple[int, ...]:
-        return tuple(len(r) + 2 * w for r, w in zip(self._blocks.block_of(rank), self._width, strict=True))
+        return tuple(len(r) + 2 * w for r, w in zip(self._blocks.block_of(rank), self.width, strict=True))
 
     def after_wrapping(self, rank: int) -> tuple[list[Mirror], list[Mirror], list[Mirror]]:
         """An update in two steps: the rank's own copies along the periodic axes that are not cut, and then the rest.
@@ -87,7 +87,7 @@ class Mirrors:
 
     def _reach(self, axis: int, indices: range) -> list[range]:
         """The widened indices, and their nearest periodic images. One that is further away meets no further block."""
-        length, width = self._blocks.shape[axis], self._width[axis]
+        length, width = self._blocks.shape[axis], self.width[axis]
         shifts = (-length, 0, length) if self._periodic[axis] else (0,)
         return [range(indices.start - width + shift, indices.stop + width + shift) for shift in shifts]
 
@@ -97,20 +97,20 @@ class Mirrors:
         images = [self._images(axis, *pair) for axis, pair in enumerate(zip(owner, viewer, strict=True))]
         if (count := math.prod(map(len, images))) > _MOST_MIRRORS:
             raise UnsupportedError(
-                f"width {tuple(self._width)} wraps around an array of shape {self._blocks.shape} so often that a block "
+                f"width {tuple(self.width)} wraps around an array of shape {self._blocks.shape} so often that a block "
                 f"would be mirrored {count} times, and the limit is {_MOST_MIRRORS}. Use a smaller width"
             )
         mirrors = []
         for shifts in itertools.product(*images) if count else ():
             if same_rank and not any(shifts):
                 continue  # the interior itself
-            axes = map(_overlap, owner, viewer, self._width, shifts)
+            axes = map(_overlap, owner, viewer, self.width, shifts)
             mirrors.append(Mirror(peer, *zip(*axes, strict=True)))
         return mirrors
 
     def _images(self, axis: int, owner: range, viewer: range) -> range:
         """The shifts, in whole periods, that bring some of the owner's indices into the viewer's padded block."""
-        length, width = self._blocks.shape[axis], self._width[axis]
+        length, width = self._blocks.shape[axis], self.width[axis]
         low, high = viewer.start - width - owner.stop + 1, viewer.stop + width - owner.start
         if not (viewer or width):
             return range(0)

@@ -16,7 +16,7 @@ from shmem._engine.call import Call
 from shmem._engine.program import DST, Program
 from shmem._engine.state import TeamState
 from shmem._protocol.schedule import Box, Schedule
-from shmem._protocol.signature import Op, Signature, dtype_code, fingerprint
+from shmem._protocol.signature import AMONG_NEIGHBOURS, Op, Signature, dtype_code, fingerprint
 from shmem._routes.base import Span
 from shmem._waiting.progress import Steps
 from shmem.errors import UnsupportedError
@@ -33,7 +33,7 @@ class Ghosts:
     """The geometry of an open halo, from which its programs are built."""
 
     def __init__(self, state: TeamState, mirrors: Mirrors, dtype: np.dtype[Any], name: str) -> None:
-        self._state, self._mirrors, self._dtype, self._name = state, mirrors, dtype, name
+        self._state, self._mirrors, self._dtype, self.name = state, mirrors, dtype, name
         self._shape = mirrors.padded_shape(state.rank)
         self.owner = state.new_owner(self)
 
@@ -55,21 +55,21 @@ class Ghosts:
             if call.captured:
                 raise UnsupportedError("graph capture needs one earlier call with such an array, outside the capture")
             batches = [form.batch for form in forms]
-            count, argument = sum(map(math.prod, batches)), fingerprint(self._name, *batches)
+            count, argument = sum(map(math.prod, batches)), fingerprint(self.name, *batches)
             signature = Signature(op, dtype_code(self._dtype), count, argument)
-            program = Program(self._state, signature, f"{_in_words(batches)} to {self._name}")
+            program = Program(self._state, signature, f"{_in_words(batches)} to {self.name}")
             if op == Op.UPDATE and len(forms) == 1:
-                self._add_update(program, forms[0].batch, forms[0].strides)
+                self.add_update(program, forms[0])
             elif len(forms) == 1:
-                self._add_accumulate(program, forms[0])
+                self.add_accumulate(program, forms[0])
             else:
                 self._add_packed(program, op, forms)
             return program
 
         return call.compiled((int(op), *map(tuple, forms)), build, self.owner)
 
-    def _add_update(self, program: Program, batch: tuple[int, ...], strides: tuple[int, ...]) -> None:
-        mirrors, itemsize = self._mirrors, self._dtype.itemsize
+    def add_update(self, program: Program, form: Form) -> None:
+        mirrors, itemsize, (batch, strides, _) = self._mirrors, self._dtype.itemsize, form
         of_cells, of_ghosts = mirrors.of_cells, mirrors.of_ghosts
         if self._state.distant and not self._state.backend.cupy:  # MPI can then send a face from where it lies
             wraps, of_cells, of_ghosts = mirrors.after_wrapping(self._state.rank)
@@ -82,15 +82,26 @@ class Ghosts:
         shape = batch + self._shape
         exposed = all(a == b for a, b, n in zip(strides, c_strides(shape, itemsize), shape, strict=True) if n > 1)
         receives = self._ghost_boxes(of_ghosts, batch, strides)
-        program.exchange(
-            Schedule(sends, receives, strided=True, exposed=exposed, among_neighbours=True), _ARRAY, _ARRAY
-        )
+        program.exchange(_schedule(program, sends, receives, exposed=exposed), _ARRAY, _ARRAY)
 
-    def _add_accumulate(self, program: Program, form: Form) -> None:
+    def add_clearing(self, program: Program, form: Form) -> None:
+        """Sets all ghosts to zero, those beyond a wall too."""
+        itemsize, extents = self._dtype.itemsize, [*form.batch, *self._shape]
+        zero, moves = program.fixed(self._state.backend.upload(np.zeros(1, self._dtype))), []
+        for axis, width in enumerate(self._mirrors.width, len(form.batch)):
+            for start in 0, extents[axis] - width:
+                corner = [start if other == axis else 0 for other in range(len(extents))]
+                face = [width if other == axis else n for other, n in enumerate(extents)]
+                to, source = (Box.within(0, face, itemsize, corner, s) for s in (form.strides, [0] * len(face)))
+                moves.append((Span(DST, to.shape), Span(zero.array, source.shape, 0, zero.offset), to.nbytes))
+        program.copy_all([move for move in moves if move[2]])
+
+    def add_accumulate(self, program: Program, form: Form) -> None:
         received = _cells(self._mirrors.of_cells)
         fields = Fields(program, self._dtype, self._shape, [form], sum(parcel.cells for parcel in received))
         sends = self._ghost_boxes(self._mirrors.of_ghosts, form.batch, form.strides)
-        program.exchange(_into_buffer(sends, [fields.run_of([parcel]) for parcel in received]), fields.buffer, _ARRAY)
+        receives = [fields.run_of([parcel]) for parcel in received]
+        program.exchange(_schedule(program, sends, receives), fields.buffer, _ARRAY)
         fields.add(received)
 
     def _add_packed(self, program: Program, op: Op, forms: Sequence[Form]) -> None:
@@ -118,7 +129,7 @@ class Ghosts:
 
         fields.copy(_ghosts(wraps), _cells(wraps))
         fields.pack(sent)
-        program.exchange(_into_buffer(runs(sent), runs(received)), fields.buffer, fields.buffer)
+        program.exchange(_schedule(program, runs(sent), runs(received)), fields.buffer, fields.buffer)
         (fields.unpack if op == Op.UPDATE else fields.add)(received)
 
     def _ghost_boxes(self, mirrors: Sequence[Mirror], batch: tuple[int, ...], strides: tuple[int, ...]) -> list[Box]:
@@ -143,8 +154,9 @@ def _ghosts(mirrors: Sequence[Mirror]) -> list[Parcel]:
     return lay_out((mirror.peer, mirror.extents, mirror.ghosts) for mirror in mirrors)
 
 
-def _into_buffer(sends: Sequence[Box], receives: Sequence[Box]) -> Schedule:
-    return Schedule(sends, receives, strided=True, exposed=False, among_neighbours=True)
+def _schedule(program: Program, sends: Sequence[Box], receives: Sequence[Box], *, exposed: bool = False) -> Schedule:
+    among_neighbours = program.account.signature.op in AMONG_NEIGHBOURS
+    return Schedule(sends, receives, strided=True, exposed=exposed, among_neighbours=among_neighbours)
 
 
 def _in_words(batches: Sequence[tuple[int, ...]]) -> str:

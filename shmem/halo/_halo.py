@@ -17,6 +17,8 @@ from shmem._protocol.signature import Op, dtype_name
 from shmem._protocol.verdict import same_everywhere
 from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError
+from shmem.halo._clouds.calls import Clouds
+from shmem.halo._clouds.sweeps import Reach
 from shmem.halo._fields import Form
 from shmem.halo._geometry import Mirrors
 from shmem.halo._ghosts import Ghosts
@@ -36,9 +38,9 @@ def _as_width(given: object, ndim: int) -> tuple[int, ...]:
 class Halo:
     """Ghost cells around each rank's block of a layout, for stencils and particle deposits. Making one is collective.
 
-    Its calls are collective too, but wait only for neighbours: the ranks with which any of the team's halos exchanges
-    cells. So a faulty rank and its neighbours raise at once, and the others in a later call. To go on after that, all
-    ranks resume at one place with a blocking call of the whole team, such as `barrier`.
+    Its calls are collective too. `update` and `accumulate` wait only for neighbours: the ranks with which any of the
+    team's halos exchanges cells. So a faulty rank and its neighbours raise at once, and the others in a later call. To
+    go on after that, all ranks resume at one place with a blocking call of the whole team, such as `barrier`.
 
     Parameters
     ----------
@@ -249,9 +251,97 @@ class Halo:
         """
         self._run(_ACCUMULATE, self._owner, a, None, None, stream, self._prepare)
 
-    def _prepare(self, call: Call, a: object, *_: object) -> Steps[None]:
+    def deposit(self, a: Array, x: Array, weights: Any = 1, *, order: int = 2, stream: Any = None) -> None:
+        """Add the particles of all ranks to the interior of a padded array. Collective over the team.
+
+        Each spreads its weight over the nearest points with a B-spline. What falls on a ghost goes to the cell that
+        this mirrors, and what falls beyond a wall is dropped. The host waits until all positions are known to be good.
+
+        Parameters
+        ----------
+        a : array
+            As for `update`, with real or complex floats of either precision. It is not cleared first. Its ghosts are
+            scratch, those beyond a wall too.
+        x : array of float32 or float64
+            This rank's positions, of shape `(n, ndim)`, in cells: point i lies at i. There may be 1 to 3 dimensions. A
+            particle may lie wherever its cloud fits this rank's block and ghosts, in any periodic image. For those
+            that `layout.locate` gives to this rank, orders 1 and 2 need a width of 1, and the others of 2.
+        weights : scalar or array, default 1
+            An array has the halo's dtype, and shape `(n, *batch)` for the leading axes of `a`.
+        order : int, default 2
+            1 is the nearest point, 2 cloud-in-cell, 3 the triangular cloud and 4 the cubic B-spline.
+        stream : Stream, optional
+            The call is ordered on it. By default the current stream.
+
+        Raises
+        ------
+        TypeError, ValueError, ClosedError
+            On the rank whose argument is bad. A position that does not fit, or is not finite, is a `ValueError` that
+            names its row.
+        MismatchError
+            On the other ranks then, and on all if they disagree. No rank's `a` has changed, and the team stays usable.
+
+        Examples
+        --------
+        >>> layout = shmem.Layout(world, (8,), (0,))
+        >>> halo = shmem.Halo(layout, 1, "float64")
+        >>> x = world.device.xp.array([[2.25], [-0.5]])
+        >>> density = halo.zeros()
+        >>> halo.deposit(density, x[layout.locate(x) == world.rank])
+        >>> layout.gather(density[halo.interior]).tolist()
+        [0.5, 0.0, 0.75, 0.25, 0.0, 0.0, 0.0, 0.5]
+        """
+        entry.run(self._state, Op.DEPOSIT, stream, lambda call: self._clouds(call, a, x, order).deposit(weights))
+
+    def interpolate(self, a: Array, x: Array, *, order: int = 2, gradient: bool = False, stream: Any = None) -> Array:
+        """Update the ghosts of a padded array, and return its values at the particles. Collective over the team.
+
+        It is the adjoint of `deposit`. Beyond a wall it reads what the ghosts hold. The host waits for the result.
+
+        Parameters
+        ----------
+        a, x, order, stream
+            As for `deposit`. The interior of `a` is only read.
+        gradient : bool, default False
+            Return the derivatives of the values by `x` instead, per cell. Where they jump, it is those from above.
+
+        Returns
+        -------
+        array
+            A new `xp` array of the halo's dtype. Its shape is `(n, *batch)`, or `(n, *batch, ndim)` with `gradient`.
+
+        Raises
+        ------
+        TypeError, ValueError, ClosedError, MismatchError
+            As for `deposit`, but ghosts may have been filled.
+
+        Examples
+        --------
+        >>> layout = shmem.Layout(world, (8,), (0,))
+        >>> halo = shmem.Halo(layout, 1, "float64")
+        >>> a = halo.zeros()
+        >>> a[halo.interior] = 10 * layout.indices()[0]
+        >>> x = layout.indices()[0][:, None] + 0.5
+        >>> layout.gather(halo.interpolate(a, x)).tolist()
+        [5.0, 15.0, 25.0, 35.0, 45.0, 55.0, 65.0, 35.0]
+        """
+        return entry.run(
+            self._state, Op.INTERPOLATE, stream, lambda call: self._clouds(call, a, x, order).interpolate(gradient)
+        )
+
+    def _clouds(self, call: Call, a: object, x: object, order: object) -> Clouds:
+        call.stay()
+        axes = zip(self.layout.slices, self.width, self.layout.global_shape, self.periodic, strict=True)
+        reaches = tuple(Reach(own.start - w, own.stop + w, n if periodic else 0) for own, w, n, periodic in axes)
+        return Clouds(call, self._open_ghosts(), reaches, self._take(call, a, "a"), x, order)
+
+    def _open_ghosts(self) -> Ghosts:
         if self._ghosts is None:
             raise ClosedError("the halo has been closed")
+        return self._ghosts
+
+    def _prepare(self, call: Call, a: object, *_: object) -> Steps[None]:
+        ghosts = self._open_ghosts()
         if isinstance(a, list):
             raise TypeError("a must be an array or a tuple of arrays, not a list. Pass tuple(a)")
         # The entry repeats the call on the tuple's own items, whatever a subclass yields.
@@ -267,7 +357,7 @@ class Halo:
                 self._check_addable(buffer.array, name)
             batch = buffer.array.shape[: -len(self.shape)]
             forms.append(Form.of(self.dtype, batch, buffer.array.strides, buffer.address))
-        program = self._ghosts.program(call, call.op, forms)
+        program = ghosts.program(call, call.op, forms)
         return call.play(program, buffers[0] if buffers else None, None, *buffers[1:])
 
     def _take(self, call: Call, value: object, name: str) -> Buffer:

@@ -126,7 +126,5 @@ class Runtime:
 
 
 def target_of(backend: Backend) -> Target:
-    """CuPy's `Device.attributes` has wrong numbers on HIP."""
-    found = backend.cupy.cuda.runtime.getDeviceProperties(backend.index)
-    shared_bytes = found["sharedMemPerBlockOptin" if backend.name == "cuda" else "sharedMemPerBlock"]
-    return Target(backend.name, shared_bytes, max(found["l2CacheSize"], 1), backend.properties.multiprocessors)
+    sizes = kernels.most_shared_bytes(backend), kernels.cache_bytes(backend)
+    return Target(backend.name, *sizes, backend.properties.multiprocessors)

@@ -37,6 +37,20 @@ T atomicAdd(T* word, V value) {
   return old;
 }
 
+template <class T>
+T atomicMax(T* word, T value) {
+  const T old = *word;
+  if (value > old) *word = value;
+  return old;
+}
+
+template <class T>
+T atomicCAS(T* word, T expected, T value) {
+  const T old = *word;
+  if (old == expected) *word = value;
+  return old;
+}
+
 namespace standin {
 
 constexpr int kStackBytes = 64 << 10;
@@ -184,3 +198,14 @@ extern "C" int standin_resume(Launch* launch) {
 }  // namespace standin
 
 inline void __syncthreads() { standin::switch_to(*standin::running->fiber, standin::running->grid); }
+
+// Unlike a GPU's, it needs all threads of the block.
+template <class T>
+T __shfl_xor(T value, int mask) {
+  static T values[1024];
+  values[threadIdx.x] = value;
+  __syncthreads();
+  value = values[threadIdx.x ^ mask];
+  __syncthreads();
+  return value;
+}

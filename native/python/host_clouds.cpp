@@ -1,0 +1,110 @@
+// Deposits and interpolates the clouds of particles, on the host.
+
+#include <math.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "python/binding.h"
+#include "python/host_module.h"
+
+#define __device__
+#include "shmem/halo/_clouds/clouds.h"
+
+namespace nb = nanobind;
+
+namespace shmem {
+namespace {
+
+enum class Work { kCheck, kDeposit, kInterpolate, kGradient };
+
+struct Job {
+  Work work;
+  Sweep sweep;
+  size_t position_bytes;
+  uintptr_t field, x, values;
+};
+
+// Clouds are placed a tile at a time. The loop that follows is then short enough for the processor to overlap the
+// cache misses of many.
+constexpr int kTile = 256;
+
+template <class Real, int kDims, int kOrder>
+struct Tile {
+  Cloud<Real, Word, kDims, kOrder> clouds[kTile];
+  int count;
+
+  // Returns the number that fit, up to the first that does not.
+  template <class Position>
+  int place(const Sweep sweep, const Position* x, Word first) {
+    for (int i = 0; i < count; ++i)
+      if (!clouds[i].place(sweep, Point<Position, kDims>(sweep, x, first + i))) return i;
+    return count;
+  }
+
+  __attribute__((flatten)) void deposit(const Sweep sweep, Real* field, const Real* weights) const {
+    auto add = [&](Word at, Real share) { field[at] += share; };
+    for (int i = 0; i < count; ++i) {
+      const auto cloud = clouds[i];
+      cloud.template spread<1>(sweep, 0, cloud.first, weights[i * sweep.values_row], add);
+    }
+  }
+
+  template <bool kGradient>
+  __attribute__((flatten)) void interpolate(const Sweep sweep, const Real* field, Real* values) const {
+    for (int i = 0; i < count; ++i) {
+      const auto sample = clouds[i].template sample<1>(sweep, 0, field + clouds[i].first);
+      for (int axis = 0; axis < (kGradient ? kDims : 1); ++axis)
+        values[i * sweep.values_row + axis * sweep.values_axis] = kGradient ? sample.slopes[axis] : sample.value;
+    }
+  }
+};
+
+template <class Real, int kDims, int kOrder>
+Word run(const Job& job) {
+  const Sweep& sweep = job.sweep;
+  Tile<Real, kDims, kOrder> tile;
+  for (Word first = 0; first < sweep.rows; first += kTile) {
+    tile.count = std::min<Word>(kTile, sweep.rows - first);
+    const int placed = job.position_bytes == 4 ? tile.place(sweep, reinterpret_cast<const float*>(job.x), first)
+                                               : tile.place(sweep, reinterpret_cast<const double*>(job.x), first);
+    if (placed < tile.count) return first + placed;
+    for (Word k = 0; k < sweep.components && job.work != Work::kCheck; ++k) {
+      Real* const field = reinterpret_cast<Real*>(job.field) + k * sweep.field_component;
+      Real* const values = reinterpret_cast<Real*>(job.values) + first * sweep.values_row + k * sweep.values_component;
+      if (job.work == Work::kDeposit) tile.deposit(sweep, field, values);
+      if (job.work == Work::kInterpolate) tile.template interpolate<false>(sweep, field, values);
+      if (job.work == Work::kGradient) tile.template interpolate<true>(sweep, field, values);
+    }
+  }
+  return -1;
+}
+
+template <class Real, int kDims>
+constexpr std::array kByOrder = {run<Real, kDims, 1>, run<Real, kDims, 2>, run<Real, kDims, 3>, run<Real, kDims, 4>};
+
+template <class Real>
+constexpr std::array kByDims = {kByOrder<Real, 1>, kByOrder<Real, 2>, kByOrder<Real, 3>};
+
+Work work_named(const std::string& name) {
+  if (name == "check") return Work::kCheck;
+  if (name == "deposit") return Work::kDeposit;
+  if (name == "interpolate") return Work::kInterpolate;
+  if (name == "gradient") return Work::kGradient;
+  throw std::invalid_argument("no sweep is called " + name);
+}
+
+// Stops at the first row whose cloud does not fit, and returns that, or else -1.
+Word sweep_clouds(const std::string& work, size_t real_bytes, size_t position_bytes, int ndim, int order,
+                  uintptr_t sweep, uintptr_t field, uintptr_t x, uintptr_t values) {
+  const Job job{work_named(work), *reinterpret_cast<const Sweep*>(sweep), position_bytes, field, x, values};
+  const auto function = (real_bytes == 4 ? kByDims<float> : kByDims<double>).at(ndim - 1).at(order - 1);
+  nb::gil_scoped_release unlocked;
+  return function(job);
+}
+
+}  // namespace
+
+void bind_clouds(nb::module_& m) { m.def("sweep_clouds", sweep_clouds); }
+
+}  // namespace shmem

@@ -1,0 +1,1 @@
+"""Particles on a mesh: their B-spline clouds are deposited on a padded block, or weigh its values."""

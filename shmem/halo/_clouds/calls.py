@@ -1,0 +1,189 @@
+"""The checks and the steps of `deposit` and `interpolate`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shmem._arguments import as_int, brief, nested_shape
+from shmem._device.arrays import Array, Buffer, dtype_label
+from shmem._engine.call import Call
+from shmem._engine.program import Program
+from shmem._protocol.signature import Op, Signature, dtype_code, fingerprint
+from shmem._routes.base import Context
+from shmem._waiting.progress import Steps
+from shmem.errors import UnsupportedError
+from shmem.halo._clouds.launches import DeviceSweeps
+from shmem.halo._clouds.sweeps import HostSweeps, Reach, Sweeps
+from shmem.halo._fields import Form
+from shmem.halo._ghosts import Ghosts
+
+_ORDERS = {1: "nearest point", 2: "cloud-in-cell", 3: "triangular cloud", 4: "cubic"}
+
+
+class Clouds:
+    """The particles of one call, and the array of the halo that they lie in.
+
+    Unlike a halo's other calls, these have a verdict of the whole team. The host has to wait for the check of the
+    positions anyway, and a deposit that only some ranks had made could not be tried again.
+    """
+
+    def __init__(
+        self, call: Call, ghosts: Ghosts, reaches: tuple[Reach, ...], a: Buffer, x: object, order: object
+    ) -> None:
+        if call.captured:
+            raise UnsupportedError("the host must learn whether the particles fit, so this cannot be captured in a graph")
+        if len(reaches) > 3:
+            raise ValueError(f"particles have 1 to 3 dimensions, and the layout has {len(reaches)}")
+        if a.dtype.char not in "fdFD" or not a.dtype.isnative:
+            raise TypeError(f"a has dtype {dtype_label(a.dtype)}, but particles need float32, float64 or a complex of those")
+        if a.on_host and not a.array.flags.aligned:
+            raise ValueError("a is not aligned. Pass a copy")
+        self._call, self._ghosts, self._reaches, self._given = call, ghosts, reaches, a
+        self._order, self._batch = as_int(order, "order"), a.array.shape[: -len(reaches)]
+        if self._order not in _ORDERS:
+            raise ValueError(f"order {brief(order)} must be one of {', '.join(f'{k} ({v})' for k, v in _ORDERS.items())}")
+        self._a, self._x = call.reach(a, written=True), self._take_positions(x)
+        self._rows = len(self._x.array)
+
+    def _take_positions(self, x: object) -> Buffer:
+        ndim = len(self._reaches)
+
+        def check_shape(shape: tuple[int, ...]) -> None:
+            if len(shape) != 2 or shape[1] != ndim:
+                raise ValueError(f"x has shape {shape}, but (n, {ndim}) is expected: a row for each particle")
+
+        if isinstance(x, list | tuple):
+            if x:
+                check_shape(nested_shape(x))  # before it is copied
+            x = np.asarray(x) if x else np.empty((0, ndim))
+        given = self._call.take(x, "x")
+        if given.dtype.char not in "fd":
+            raise TypeError(f"x has dtype {dtype_label(given.dtype)}, but float32 or float64 is expected. Nothing is cast")
+        check_shape(given.array.shape)
+        return self._readable(given, "x")
+
+    def _take_weights(self, weights: Any) -> Buffer:
+        call, dtype, shape = self._call, self._a.dtype, (self._rows, *self._batch)
+        if isinstance(weights, numbers.Number | np.bool_):
+            weights = _as_weight(weights, dtype)
+            with call.backend.current(), call.stream:
+                weights = call.backend.xp.full((), weights, dtype)
+        given = call.take(weights, "weights")
+        if given.dtype != dtype:
+            raise TypeError(f"weights has dtype {dtype_label(given.dtype)}, but {dtype} is expected. Nothing is cast")
+        if given.array.shape not in ((), shape):
+            raise ValueError(f"weights has shape {given.array.shape}, but a scalar or {shape} is expected: (n, *batch)")
+        return self._readable(given, "weights")
+
+    def _readable(self, given: Buffer, name: str) -> Buffer:
+        if given.overlaps(self._given):
+            raise ValueError(f"{name} and a overlap in memory. Pass a copy")
+        if given.on_host and not (given.array.flags.aligned and given.dtype.isnative):
+            given = self._call.take(given.array.astype(given.dtype.newbyteorder("=")), name)
+        return self._call.reach(given)
+
+    def _sweeps(self, values: Buffer) -> Sweeps | None:
+        """None if there is no particle."""
+        if not self._rows:
+            return None
+        if any(reach.stop - reach.start < self._order for reach in self._reaches):
+            raise self._misfit(0)
+        kind = DeviceSweeps if self._call.backend.cupy else HostSweeps
+        sweeps = kind(self._call, self._reaches, self._order, self._a, self._x, values)
+        sweeps.prepare(deposits=self._call.op == Op.DEPOSIT)
+        return sweeps
+
+    def _program(self, add_steps: Callable[[Program, Form], None], *, gradient: bool = False) -> Program:
+        call, ghosts, a = self._call, self._ghosts, self._a
+        form = Form.of(a.dtype, self._batch, a.array.strides, a.address)
+
+        def build() -> Program:
+            argument = fingerprint(ghosts.name, self._batch, self._order, gradient)
+            signature = Signature(call.op, dtype_code(a.dtype), math.prod(self._batch), argument)
+            batch = f"a batch of {self._batch}" if self._batch else "one array"
+            detail = f"{batch} with order={self._order}{' and gradient' if gradient else ''} to {ghosts.name}"
+            add_steps(program := Program(call.state, signature, detail, continues=call.op == Op.DEPOSIT), form)
+            return program
+
+        return call.compiled((int(call.op), tuple(form), self._order, gradient), build, ghosts.owner)
+
+    def deposit(self, weights: object) -> Steps[None]:
+        """Checks the weights, and returns the steps."""
+        call, ghosts = self._call, self._ghosts
+        sweeps = self._sweeps(self._take_weights(weights))
+
+        def add_steps(program: Program, form: Form) -> None:
+            ghosts.add_clearing(program, form)
+            program.call(_deposit_given)
+            ghosts.add_accumulate(program, form)
+
+        program = self._program(add_steps)
+
+        def steps() -> Steps[None]:
+            if sweeps and (row := (yield from sweeps.check())) is not None:
+                raise (yield from call.refuse(self._misfit(row)))
+            yield from call.agree(program.account.signature, program.account.detail)
+            yield from call.play(program, self._a, None, given=sweeps)
+
+        return steps()
+
+    def interpolate(self, gradient: object) -> Steps[Array]:
+        """Allocates the result, and returns the steps."""
+        call = self._call
+        if not isinstance(gradient, bool | np.bool_):
+            raise TypeError(f"gradient must be True or False, not {brief(gradient)}")
+        shape = (self._rows, *self._batch, len(self._reaches)) if gradient else (self._rows, *self._batch)
+        with call.backend.current(), call.stream:
+            values = Buffer(call.backend.xp.empty(shape, self._a.dtype))
+        call.keep(values)
+        sweeps, program = self._sweeps(values), self._program(self._ghosts.add_update, gradient=bool(gradient))
+
+        def steps() -> Steps[Array]:
+            yield from call.play(program, self._a, None, awaited=True)
+            row = (yield from sweeps.interpolate() if values.size else sweeps.check()) if sweeps else None
+            yield from call.conclude(None if row is None else self._misfit(row), checking=True)
+            return values.array
+
+        return steps()
+
+    def _misfit(self, row: int) -> ValueError:
+        call = self._call
+        with call.backend.current(), call.stream:
+            position = self._x.array[row].tolist()
+        return ValueError(f"x[{row}] is {position}, {_why_not(position, self._reaches, self._order)}")
+
+
+def _deposit_given(context: Context) -> None:
+    if isinstance(context.given, Sweeps):
+        context.given.deposit()
+
+
+def _as_weight(value: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind != "c" and np.iscomplexobj(value):
+        raise TypeError(f"weights is complex, but a has dtype {dtype}")
+    with np.errstate(over="ignore"):
+        weight = dtype.type(value)
+    if np.isinf(weight) and not math.isinf(abs(value)):
+        raise ValueError(f"weights {brief(value)} is too large for {dtype}")
+    return weight
+
+
+def _why_not(position: Sequence[float], reaches: Sequence[Reach], order: int) -> str:
+    if not all(map(math.isfinite, position)):
+        return "which is not finite"
+    for axis, (x, reach) in enumerate(zip(position, reaches, strict=True)):
+        low, high = reach.positions(order)
+        if high <= low:
+            return f"but along axis {axis} this rank's block and ghosts are shorter than a cloud of order {order}"
+        if not low <= (low + (math.fmod(x, reach.period) - low) % reach.period if reach.period else x) < high:
+            images = f", or by multiples of {reach.period} from there" if reach.period else ""
+            return (
+                f"where a cloud of order {order} does not fit this rank's block and ghosts. Along axis {axis} it must "
+                f"lie in [{low}, {high}){images}. Migrate the particles to layout.locate(x), or widen the halo"
+            )
+    return f"where a cloud of order {order} does not fit this rank's block and ghosts"
