@@ -126,7 +126,7 @@ nb::object Entry::guard(int kind, nb::handle function, bool outer) {
   return guarded(kind, outer, nb::none(), nb::none(), [&] { return function(); });
 }
 
-bool Entry::describe_array(int64_t owner, nb::handle array, bool written, Operand& operand, Key& key) {
+inline bool Entry::describe_array(int64_t owner, nb::handle array, bool written, Operand& operand, Key& key) {
   key.add(array.is_none());
   if (!array.is_none() && !intake_->read_array(array, written, operand, key)) return false;
   if (owner < ProgramCache::kFirstObject) return true;

@@ -169,7 +169,8 @@ class Halo:
         a : array or tuple of arrays
             Of the halo's dtype and shape, after any leading axes, which must be the same on every rank. It may have
             any strides. One from `empty` or `zeros` is fastest. The arrays of a tuple move in one exchange. Each has
-            leading axes and strides of its own, and they must not overlap.
+            leading axes and strides of its own, and they must not overlap. They pass through a buffer, so with large
+            faces a batch is faster.
         stream : Stream, optional
             The call is ordered on it. By default the current stream.
 
