@@ -37,6 +37,7 @@ from shmem.errors import (
 from shmem.halo import Halo
 from shmem.layout import Layout, Transpose
 from shmem.mapping import Mapping
+from shmem.migration import Migration
 from shmem.streams import Event, Stream
 from shmem.team import Team, init, is_initialized
 
@@ -51,6 +52,7 @@ __all__ = [
     "Halo",
     "Layout",
     "Mapping",
+    "Migration",
     "MismatchError",
     "OutOfMemoryError",
     "Request",
@@ -65,7 +67,7 @@ __all__ = [
     "is_initialized",
     "system",
 ]
-_ranges.classes += [Team, Request, Layout, Transpose, Halo, fft.Plan, fft.Fused]
+_ranges.classes += [Team, Request, Layout, Transpose, Halo, Migration, fft.Plan, fft.Fused]
 
 
 def get_include() -> str:

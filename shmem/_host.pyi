@@ -259,6 +259,12 @@ class SharedMemory:
 
 def advise_huge_pages(address: int, nbytes: int, /) -> int: ...
 def copy(moves: list[tuple[_Region, _Region, int]], /) -> None: ...
+def take_rows(to: int, source: int, pitch: int, width: int, count: int, index: int, listed: int, /) -> None:
+    """Packs rows. See `RowChoice` in native/host/host_copy.h."""
+
+def put_rows(to: int, source: int, pitch: int, width: int, count: int, index: int, listed: int, /) -> None:
+    """The inverse of `take_rows`."""
+
 def stream_array(dst: Any, src: Any, /) -> None:
     """Copies in C order, with stores that pass the cache by."""
 

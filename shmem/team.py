@@ -22,7 +22,7 @@ from shmem._onesided import operations as onesided
 from shmem._protocol.signature import Op
 from shmem._waiting.progress import Steps
 from shmem.device import Device
-from shmem.particles import _migration
+from shmem.particles import _operations as particles
 
 if TYPE_CHECKING:
     from shmem._comm.mpi import MPI
@@ -90,7 +90,7 @@ def is_initialized() -> bool:
 
 
 def _state_of(team: Team) -> TeamState:
-    """The one way in which layouts, transposes, plans and halos reach the inside of a team."""
+    """The one way in which layouts, transposes, plans, halos and migrations reach the inside of a team."""
     if not isinstance(team, Team):
         raise TypeError(f"team must be a shmem.Team, not {type(team).__name__}")
     return team._state
@@ -658,6 +658,7 @@ class Team:
         """Send row i of each array to `ranks[i]`, as when particles change owner. Collective.
 
         The host waits until it knows how many rows arrive. Only the rows that leave are sorted and sent.
+        A `Migration` can repeat the trip, and reverse it.
 
         Parameters
         ----------
@@ -690,7 +691,7 @@ class Team:
         >>> x.shape == (world.size, 3), ids.tolist() == list(range(world.size))
         (True, True)
         """
-        return self._call(Op.MIGRATE, stream, _migration.migrate, ranks, arrays)
+        return self._call(Op.MIGRATE, stream, particles.migrate, ranks, arrays)
 
     @entry.repeating(Op.BROADCAST, arrays=1)
     def broadcast(self, a: Array, root: int, stream: Any = None) -> None:

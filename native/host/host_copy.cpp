@@ -161,7 +161,33 @@ int64_t short_run(const Move& move) {
   return run < kLine && move.bytes > kRunsInTurn * run ? run : 0;
 }
 
+// Calls `copy` with the offset among the packed rows, that in the array, and the bytes, for each run of chosen rows.
+template <class Copy>
+void each_run(const RowChoice& rows, Copy copy) {
+  const auto [pitch, width, count, list, listed] = rows;
+  if (listed < 0) {
+    for (int64_t k = 0; k < count; ++k) copy(k * width, list[k] * pitch, width);
+    return;
+  }
+  for (int64_t skipped = 0, k = 0; k < count; ++skipped) {
+    const int64_t end = skipped < listed ? list[skipped] - skipped : count;
+    if (pitch == width && k < end) {
+      copy(k * width, (k + skipped) * pitch, (end - k) * width);
+      k = end;
+    }
+    for (; k < end; ++k) copy(k * width, (k + skipped) * pitch, width);
+  }
+}
+
 }  // namespace
+
+void take_rows(char* to, const char* from, const RowChoice& rows) {
+  each_run(rows, [=](int64_t packed, int64_t at, int64_t bytes) { copy_run(to + packed, from + at, bytes, false); });
+}
+
+void put_rows(char* to, const char* from, const RowChoice& rows) {
+  each_run(rows, [=](int64_t packed, int64_t at, int64_t bytes) { copy_run(to + at, from + packed, bytes, false); });
+}
 
 void host_copy(const Move& move, bool streaming) {
   if (move.bytes == 0) return;

@@ -68,6 +68,14 @@ void stream_array(nb::handle dst, nb::handle src) {
   host_copy(move, true);
 }
 
+template <auto kMove>
+void move_rows(uintptr_t to, uintptr_t from, int64_t pitch, int64_t width, int64_t count, uintptr_t list,
+               int64_t listed) {
+  nb::gil_scoped_release unlocked;
+  kMove(reinterpret_cast<char*>(to), reinterpret_cast<const char*>(from),
+        {pitch, width, count, reinterpret_cast<const int64_t*>(list), listed});
+}
+
 // `numbers` has the first four members of each `Traffic`.
 void make_exchange(Exchange* exchange, int place, const std::vector<int64_t>& numbers, uint16_t flags, bool counted,
                    const Shape& dst_shape, const Shape& src_shape, uintptr_t boxes, int box_count,
@@ -175,6 +183,8 @@ void bind_memory(nb::module_& m) {
     for (const Move& move : moves) host_copy(move, false);
   });
   m.def("stream_array", stream_array);
+  m.def("take_rows", move_rows<take_rows>);
+  m.def("put_rows", move_rows<put_rows>);
   m.def("sched_yield", sched_yield, nb::call_guard<nb::gil_scoped_release>());
   m.def("fence", [] { __atomic_thread_fence(__ATOMIC_SEQ_CST); });
   m.def("can_reduce", [](uint64_t dtype, int op) { return find_reducer({dtype, op}) != nullptr; });

@@ -31,7 +31,7 @@ from shmem._waiting import progress
 from shmem._waiting.progress import Queue, Steps
 
 _CACHED_PEERS = 1 << 17  # the schedule of an all-to-all takes about 1 KiB for each rank
-_OBJECT_ENTRIES = 48  # in the cache, for a halo, transpose or plan
+_OBJECT_ENTRIES = 48  # in the cache, for a halo, transpose, migration or plan
 _owners = itertools.count(2 * REQUEST)
 
 
@@ -95,6 +95,8 @@ class TeamState(Members):
         self.neighbours: Sequence[int] = ()
         self.connected = False
         """Whether every rank is known to reach every other from neighbour to neighbour."""
+        self.migrations = 0
+        """How many have been made. Making one fails on all ranks or none, so this names it on all."""
         self.has_graphs = False
         """Whether any of its calls has been captured."""
         self._trace: Trace | None = None

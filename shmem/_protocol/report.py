@@ -199,6 +199,9 @@ def _arguments(account: Account) -> str:
     name = account.dtype or name_of_code(code)
     if op == Op.ALLOCATE:
         return "another batch" if argument else "no batch"
+    if op in (Op.MIGRATE_FORWARD, Op.MIGRATE_BACKWARD):
+        arrays = f"arrays of variant {argument % 0x10000:04x}, the first of {name}," if code else "no arrays"
+        return f"{arrays} to migration {size}"
     if not code:  # the signature is only a fingerprint
         return f"other arguments (variant {argument % 0x10000:04x})"
     if op == Op.ALLTOALLV:

@@ -28,6 +28,9 @@ class Op(enum.IntEnum):
     ALLGATHER = enum.auto()
     REDUCE_SCATTER = enum.auto()
     MIGRATE = enum.auto()
+    MAKE_MIGRATION = enum.auto()
+    MIGRATE_FORWARD = enum.auto()
+    MIGRATE_BACKWARD = enum.auto()
     ALLOCATE = enum.auto()
     FREE = enum.auto()
     TRIM = enum.auto()
@@ -62,6 +65,9 @@ class Op(enum.IntEnum):
 
 LABELS: dict[int, str] = {op: op.name.lower() for op in Op} | {
     Op.SYNC: "sync or barrier",
+    Op.MAKE_MIGRATION: "making a migration",
+    Op.MIGRATE_FORWARD: "forward migration",
+    Op.MIGRATE_BACKWARD: "backward migration",
     Op.ALLOCATE: "allocation",
     Op.LAYOUT: "Layout.from_slices",
     Op.MAKE_TRANSPOSE: "making a transpose",
@@ -80,14 +86,16 @@ LABELS: dict[int, str] = {op: op.name.lower() for op in Op} | {
 BLOCKING = frozenset(
     (
         *(Op.ALLOCATE, Op.FREE, Op.TRIM, Op.SPLIT, Op.LAYOUT, Op.MAKE_TRANSPOSE, Op.MAKE_HALO, Op.PLAN, Op.PROFILE),
-        *(Op.RECEIVE_COUNTS, Op.MIGRATE, Op.GATHER, Op.SCATTER, Op.SAVE, Op.LOAD),
+        *(Op.RECEIVE_COUNTS, Op.MIGRATE, Op.MAKE_MIGRATION, Op.GATHER, Op.SCATTER, Op.SAVE, Op.LOAD),
         *(Op.DEPOSIT, Op.INTERPOLATE),
     )
 )
 """The host waits for these on every route, and so does a rank that refuses one, to tell the others why."""
 
 
-HANDS_TO_HOST = frozenset((Op.RECEIVE_COUNTS, Op.MIGRATE, Op.GATHER, Op.SAVE, Op.DEPOSIT, Op.INTERPOLATE))
+HANDS_TO_HOST = frozenset(
+    (Op.RECEIVE_COUNTS, Op.MIGRATE, Op.MAKE_MIGRATION, Op.GATHER, Op.SAVE, Op.DEPOSIT, Op.INTERPOLATE)
+)
 """The host reads what these are given, so they first wait for the verdicts on the calls before them."""
 
 AMONG_NEIGHBOURS = frozenset((Op.UPDATE, Op.ACCUMULATE))

@@ -135,7 +135,12 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     add("--count", type=_positive(int), default=60, metavar="N", help="for sweep: random shapes (%(default)s)")
     add("--seed", type=int, default=0, metavar="N", help="for sweep: which random shapes (%(default)s)")
-    add("--particles", type=_positive(int), metavar="N", help="for migrate: particles on each rank")
+    add(
+        "--particles",
+        type=_positive(int),
+        metavar="N",
+        help="for migrate: particles on each rank, and the most rows of a round trip",
+    )
     add("--budget", type=_positive(float), metavar="SECONDS", help="timing per case (1; for sweep 0.2)")
     add("--samples", type=_positive(int), default=7, metavar="N", help="samples per contender (%(default)s)")
     add("--with", dest="added", type=names, default=[], metavar="NAMES", help="contenders to add")

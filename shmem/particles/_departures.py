@@ -7,7 +7,7 @@ import abc
 import numpy as np
 
 from shmem._device import kernels
-from shmem._device.arrays import Array
+from shmem._device.arrays import Array, Buffer
 from shmem._device.backends import Backend
 
 _THREAD_ROWS = 8
@@ -17,15 +17,19 @@ _RUN_BLOCKS = 64
 class Departures(abc.ABC):
     """A row's key is its rank, or the team's size if that lies outside the team."""
 
-    rows: Array
+    rows: Buffer
     """In their old order, once they are listed."""
+    by_rank: Buffer
+    """By the rank that they go to, and then in their old order, once they are sorted."""
     _keys: Array
 
     def __init__(self, backend: Backend, ranks: Array, own: int, size: int) -> None:
-        self._backend, self._own, self._size = backend, own, size
+        self._backend, self._own, self._team_size = backend, own, size
+        self.size = len(ranks)
+        """All rows, with those that stay."""
         if isinstance(ranks, np.ndarray):
             ranks = backend.xp.asarray(ranks.astype(ranks.dtype.newbyteorder("="), copy=False))
-        self._ranks = ranks
+        self._ranks: Array = ranks
         self._key_type = np.min_scalar_type(size)  # a radix sort's time goes with the width of its keys
         by_key = self._count() if len(ranks) else np.zeros(size + 1, np.int64)
         if by_key[size]:
@@ -44,22 +48,22 @@ class Departures(abc.ABC):
     def list_rows(self) -> None:
         """Sets `rows`."""
 
-    def by_rank(self) -> Array:
-        """The listed rows by the rank that they go to, and then in their old order."""
-        if len(self.counts) < 2:
-            return self.rows
-        return self.rows.take(self._backend.xp.argsort(self._keys, kind="stable"))
+    def sort(self) -> None:
+        """Sets `by_rank` from the listed rows, and lets go of the user's ranks."""
+        self.by_rank = self.rows
+        if len(self.counts) > 1:
+            self.by_rank = Buffer(self.rows.array.take(self._backend.xp.argsort(self._keys, kind="stable")))
+        self._ranks = self._keys = None
 
 
 class HostDepartures(Departures):
-    rows = staying = np.empty(0, np.int64)
+    rows = Buffer(np.empty(0, np.int64))
 
     def _count(self) -> Array:
-        leaves = self._ranks != np.int64(self._own)
-        self.rows, self.staying = np.flatnonzero(leaves), np.flatnonzero(~leaves)
-        unsigned = self._ranks.take(self.rows).astype(np.uint64)  # a negative rank becomes a huge one
-        self._keys = np.minimum(unsigned, np.uint64(self._size)).astype(self._key_type)
-        return np.bincount(self._keys, minlength=self._size + 1)
+        self.rows = Buffer(np.flatnonzero(self._ranks != np.int64(self._own)))
+        unsigned = self._ranks.take(self.rows.array).astype(np.uint64)  # a negative rank becomes a huge one
+        self._keys = np.minimum(unsigned, np.uint64(self._team_size)).astype(self._key_type)
+        return np.bincount(self._keys, minlength=self._team_size + 1)
 
     def list_rows(self) -> None:
         """Counting has listed them."""
@@ -71,12 +75,12 @@ class DeviceDepartures(Departures):
         types = {"RANK": kernels.integer(ranks.dtype), "KEY": kernels.integer(self._key_type)}
         sizes = {"THREADS": kernels.THREADS, "ROWS": _THREAD_ROWS, "RUN": _RUN_BLOCKS}
         kernel = kernels.load(self._backend, kernels.source("particles/leaving.hip", **types, **sizes), function)
-        numbers = np.int64(ranks.strides[0]), np.int64(len(ranks)), np.int32(self._own), np.int32(self._size)
+        numbers = np.int64(ranks.strides[0]), np.int64(self.size), np.int32(self._own), np.int32(self._team_size)
         kernel((len(self._by_block),), (kernels.THREADS,), (np.uint64(ranks.data.ptr), *numbers, *arrays))
 
     def _count(self) -> Array:
         xp = self._backend.xp
-        keys, blocks = self._size + 1, -(-len(self._ranks) // (kernels.THREADS * _THREAD_ROWS))
+        keys, blocks = self._team_size + 1, -(-self.size // (kernels.THREADS * _THREAD_ROWS))
         sums = xp.zeros(keys + blocks + -(-blocks // _RUN_BLOCKS), np.int64)
         by_key, self._by_block, self._by_run = sums[:keys], sums[keys : keys + blocks], sums[keys + blocks :]
         self._launch("count_leaving", by_key, self._by_block, self._by_run)
@@ -84,6 +88,6 @@ class DeviceDepartures(Departures):
 
     def list_rows(self) -> None:
         xp = self._backend.xp
-        self.rows, self._keys = xp.empty(self.total, np.int64), xp.empty(self.total, self._key_type)
+        self.rows, self._keys = Buffer(xp.empty(self.total, np.int64)), xp.empty(self.total, self._key_type)
         if self.total:
-            self._launch("list_leaving", self._by_block, self._by_run, self.rows, self._keys)
+            self._launch("list_leaving", self._by_block, self._by_run, self.rows.array, self._keys)

@@ -22,6 +22,6 @@ def test_the_halo_and_migrate_suites_check_every_contender(tmp_path, ranks):
     status, output = run_job(ranks, "-m", "shmem.bench", "halo", "migrate", *options, "--json", tmp_path / "rows.json")
     assert status == 0, output
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    contenders = {"shmem", "pack, Isend, unpack", "shmem, one tuple", "argsort, Alltoallv for each array"}
-    assert contenders <= {row["contender"] for row in rows}
+    peers = {"pack, Isend, unpack", "argsort, Alltoallv for each array", "take, Alltoallv twice, scatter"}
+    assert {"shmem", "shmem, one tuple", *peers} <= {row["contender"] for row in rows}
     assert all((row["seconds"] or "not GPU-aware" in row["skipped"]) and not row["wrong"] for row in rows)

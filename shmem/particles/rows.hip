@@ -1,6 +1,6 @@
-// Packs some rows of an array, each of `width` words. Needs the macros WORD and TILE_ROWS.
+// Packs some rows of an array, each of `width` words, or puts them back. Needs the macros WORD and TILE_ROWS.
 //
-// With `listed` below 0, row k of `to` is row `list[k]` of `from`. Otherwise `to` gets all rows but the `listed`
+// With `listed` below 0, packed row k is the array's row `list[k]`. Otherwise the packed rows are all but the `listed`
 // ones, which are in rising order. That needs no index of the many rows that stay where few leave.
 
 typedef long long Index;
@@ -17,9 +17,10 @@ __device__ inline Index skipped_before(Index k, const Index* list, Index low, In
   return low;
 }
 
-// A block writes `tile` words, which must be no more than TILE_ROWS rows' worth. `pitch` is in words.
-extern "C" __global__ void take_rows(WORD* __restrict__ to, const WORD* __restrict__ from, Index pitch, Index width,
-                                     Index total, Index tile, const Index* __restrict__ list, Index listed) {
+// A block moves `tile` packed words, which must be no more than TILE_ROWS rows' worth. `pitch` is in words.
+template <bool kPuts>
+__device__ inline void move_rows(WORD* __restrict__ to, const WORD* __restrict__ from, Index pitch, Index width,
+                                 Index total, Index tile, const Index* __restrict__ list, Index listed) {
   __shared__ Index skipped[2], starts[TILE_ROWS + 1];
   const Index begin = blockIdx.x * tile, first = begin / width, head = begin - first * width;
   const int words = total - begin < tile ? total - begin : tile, rows = (head + words - 1) / width + 1;
@@ -37,6 +38,17 @@ extern "C" __global__ void take_rows(WORD* __restrict__ to, const WORD* __restri
   for (int word = threadIdx.x; word < words; word += blockDim.x) {
     const Index at = head + word;
     const int row = width > tile ? at >= width : unsigned(at) / unsigned(width);  // 64-bit division is slow
-    to[begin + word] = from[starts[row] + at - row * width];
+    const Index packed = begin + word, spread = starts[row] + at - row * width;
+    to[kPuts ? spread : packed] = from[kPuts ? packed : spread];
   }
+}
+
+extern "C" __global__ void take_rows(WORD* __restrict__ to, const WORD* __restrict__ from, Index pitch, Index width,
+                                     Index total, Index tile, const Index* __restrict__ list, Index listed) {
+  move_rows<false>(to, from, pitch, width, total, tile, list, listed);
+}
+
+extern "C" __global__ void put_rows(WORD* __restrict__ to, const WORD* __restrict__ from, Index pitch, Index width,
+                                    Index total, Index tile, const Index* __restrict__ list, Index listed) {
+  move_rows<true>(to, from, pitch, width, total, tile, list, listed);
 }
