@@ -13,6 +13,7 @@ namespace {
 constexpr int64_t kLine = 64;
 constexpr int64_t kManyPieces = 8;  // enough to pay for setting up a loop over them
 constexpr int64_t kRunsInTurn = 256;
+constexpr int64_t kIndexedRows = 512;
 
 #ifdef __x86_64__
 // Each copies whole cache lines to an aligned destination.
@@ -161,33 +162,62 @@ int64_t short_run(const Move& move) {
   return run < kLine && move.bytes > kRunsInTurn * run ? run : 0;
 }
 
-// Calls `copy` with the offset among the packed rows, that in the array, and the bytes, for each run of chosen rows.
-template <class Copy>
-void each_run(const RowChoice& rows, Copy copy) {
-  const auto [pitch, width, count, list, listed] = rows;
-  if (listed < 0) {
-    for (int64_t k = 0; k < count; ++k) copy(k * width, list[k] * pitch, width);
-    return;
+// The rows that an index lists, from packed row `first` on. `Size` may be a constant.
+template <bool kPuts, class Size>
+void move_listed(char* to, const char* from, int64_t first, const int64_t* index, int64_t count, int64_t pitch,
+                 Size width) {
+  for (int64_t k = 0; k < count; ++k) {
+    const int64_t packed = (first + k) * width, spread = index[k] * pitch;
+    if constexpr (std::is_integral_v<Size>)
+      copy_run(to + (kPuts ? spread : packed), from + (kPuts ? packed : spread), width, false);
+    else
+      std::memcpy(to + (kPuts ? spread : packed), from + (kPuts ? packed : spread), width);
   }
-  for (int64_t skipped = 0, k = 0; k < count; ++skipped) {
-    const int64_t end = skipped < listed ? list[skipped] - skipped : count;
-    if (pitch == width && k < end) {
-      copy(k * width, (k + skipped) * pitch, (end - k) * width);
+}
+
+template <bool kPuts>
+void move_rows(char* to, const char* from, const RowChoice& rows) {
+  const auto by_index = [&](int64_t first, const int64_t* index, int64_t count) {
+    const auto move = [&](auto width) { move_listed<kPuts>(to, from, first, index, count, rows.pitch, width); };
+    switch (rows.width) {
+      case 1: return move(Bytes<1>());
+      case 2: return move(Bytes<2>());
+      case 4: return move(Bytes<4>());
+      case 8: return move(Bytes<8>());
+      case 12: return move(Bytes<12>());
+      case 16: return move(Bytes<16>());
+      case 24: return move(Bytes<24>());
+      default: return move(rows.width);
+    }
+  };
+  const auto [pitch, width, count, list, listed] = rows;
+  if (listed < 0) return by_index(0, list, count);
+
+  if (pitch == width && count >= kManyPieces * listed) {  // the runs between the listed rows are long
+    for (int64_t skipped = 0, k = 0; k < count; ++skipped) {
+      const int64_t end = skipped < listed ? list[skipped] - skipped : count;
+      const int64_t packed = k * width, spread = (k + skipped) * width;
+      copy_run(to + (kPuts ? spread : packed), from + (kPuts ? packed : spread), (end - k) * width, false);
       k = end;
     }
-    for (; k < end; ++k) copy(k * width, (k + skipped) * pitch, width);
+    return;
+  }
+
+  // The end of each short run would be a mispredicted branch, so a few rows at a time get an index.
+  for (int64_t row = 0, skipped = 0; row < count + listed; row += kIndexedRows) {
+    const int64_t first = row - skipped, length = smaller(kIndexedRows, count + listed - row);
+    bool is_listed[kIndexedRows] = {};
+    for (; skipped < listed && list[skipped] < row + length; ++skipped) is_listed[list[skipped] - row] = true;
+    int64_t index[kIndexedRows], found = 0;
+    for (int64_t i = 0; i < length; found += !is_listed[i++]) index[found] = row + i;
+    by_index(first, index, found);
   }
 }
 
 }  // namespace
 
-void take_rows(char* to, const char* from, const RowChoice& rows) {
-  each_run(rows, [=](int64_t packed, int64_t at, int64_t bytes) { copy_run(to + packed, from + at, bytes, false); });
-}
-
-void put_rows(char* to, const char* from, const RowChoice& rows) {
-  each_run(rows, [=](int64_t packed, int64_t at, int64_t bytes) { copy_run(to + at, from + packed, bytes, false); });
-}
+void take_rows(char* to, const char* from, const RowChoice& rows) { move_rows<false>(to, from, rows); }
+void put_rows(char* to, const char* from, const RowChoice& rows) { move_rows<true>(to, from, rows); }
 
 void host_copy(const Move& move, bool streaming) {
   if (move.bytes == 0) return;
