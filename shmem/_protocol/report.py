@@ -213,6 +213,7 @@ def _arguments(account: Account) -> str:
     owners: dict[int, str] = {Op.TRANSPOSE: "transpose"}
     owners |= dict.fromkeys((Op.UPDATE, Op.ACCUMULATE, Op.DEPOSIT, Op.INTERPOLATE), "halo")
     owners |= dict.fromkeys((Op.FORWARD, Op.BACKWARD, Op.CONVOLVE), "plan")
+    owners[Op.RESAMPLE] = "pair of plans"
     return f"{size} {name}" + (f" to {owners.get(op, 'variant')} {argument % 0x10000:04x}" if argument else "")
 
 

@@ -98,6 +98,8 @@ class Implementation:
         self._designs: _Designs = {}
         self._programs, self.calls, self.fused = (self._state.new_owner(self) for _ in range(3))
         """The owners in the team's cache: of its programs, and of the calls and fused programs on this workspace."""
+        self.resamplings = self._state.new_owner(self)
+        """The owner of the programs that resample to this plan."""
         self._follow(recipe, Op.PLAN)
 
     def _follow(self, recipe: Recipe, op: Op) -> None:
@@ -122,6 +124,7 @@ class Implementation:
     def _forget(self) -> None:
         self._designs.clear()
         self._state.cache.forget(self._programs)
+        self._state.cache.forget(self.resamplings)
         self.forget_calls()
 
     def forget_calls(self) -> None:

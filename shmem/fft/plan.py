@@ -18,7 +18,7 @@ from shmem._protocol.signature import Op
 from shmem._protocol.verdict import same_everywhere
 from shmem._waiting.progress import Steps
 from shmem.errors import ClosedError
-from shmem.fft import _operands, _profile, _tuning
+from shmem.fft import _operands, _profile, _resample, _tuning
 from shmem.fft._fused import calls
 from shmem.fft._fused.refusals import refusal
 from shmem.fft._fused.trace import Trace
@@ -480,6 +480,68 @@ class Plan:
         return self._run(
             Op.CONVOLVE, stream, lambda call: calls.prepare_convolution(self._open(), call, u, factor, out)
         )
+
+    def resample(self, spectrum: Array, source: Plan, out: Array | None = None, stream: Any = None) -> Array:
+        """Return this plan's spectrum of the function whose spectrum another plan has given. Collective.
+
+        Both grids cover the same box, and the plans may differ in `shape`, `modes`, `support`, `norm` and layouts.
+        Modes that `source` lacks are zero. Where the numbers of modes differ, the smaller's Nyquist mode is dropped,
+        and so is one that either plan counts as dropped. On a "dct1" or "dst2" axis that is the grid's last mode.
+
+        The modes move in one exchange. With "ortho", a "dct1", "dct3" or "dst3" axis has a share of the wall values in
+        every coefficient. The result has that share as `forward` would give it, which takes further exchanges.
+
+        Parameters
+        ----------
+        spectrum : array
+            This rank's block of `source.output`, with any leading axes. It stays unchanged, unless `out` overlaps it.
+        source : Plan
+            An open plan on the same team, with the same `axes`, `kinds` and dtype, and the same lengths along the axes
+            that are not transformed. It may be this plan.
+        out : array, optional
+            For the result. It may overlap `spectrum`.
+        stream : stream, optional
+            Where the work is queued. By default the current stream.
+
+        Returns
+        -------
+        array
+            `out`, or a new local array: this rank's block of `output`.
+
+        Raises
+        ------
+        TypeError, ValueError
+            On a rank that passes a source that does not fit, or a wrong dtype or shape. Nothing is cast.
+        MismatchError
+            On the other ranks then, and on all if they pass different plans or leading axes.
+        OutOfMemoryError
+            On all ranks, if any has no room for the result or a temporary.
+        ClosedError
+            If either plan has been closed.
+
+        Examples
+        --------
+        A wave that is sampled on 8 points, and then found on 12:
+
+        >>> def wave(n):
+        ...     return np.sin(3 * 2 * np.pi / n * np.arange(n))[:, None] * np.ones(4)
+        >>> with shmem.fft.Plan(world, (8, 4), "float64") as coarse, shmem.fft.Plan(world, (12, 4), "float64") as fine:
+        ...     spectrum = fine.resample(coarse.forward(wave(8)[coarse.input.slices]), coarse)
+        ...     np.allclose(fine.input.gather(fine.backward(spectrum)), wave(12))
+        True
+        """
+
+        def prepare(call: Call) -> Steps[Array]:
+            target = self._open()
+            if not isinstance(source, Plan):
+                raise TypeError(f"source must be the Plan that the spectrum belongs to, not {type(source).__name__}")
+            if source.team is not self.team:
+                raise ValueError("source is a plan of another team")
+            if source._implementation is None:
+                raise ClosedError("source has been closed")
+            return _resample.prepare(call, target, source._implementation, spectrum, out)
+
+        return entry.run(self._state, Op.RESAMPLE, stream, prepare)
 
     def fuse(self, function: Callable[Parameters, Result]) -> Fused[Parameters, Result]:
         """Make a function run as a few kernels, with its pointwise work inside this plan's transforms. Not collective.

@@ -92,6 +92,7 @@ TWO_ARRAYS = {
     "transpose": lambda t, dst, src: t.transpose(dst, src),
     "forward": lambda t, dst, src: t.plan.forward(src, dst),
     "convolve": lambda t, dst, src: t.plan.convolve(src, src, dst),
+    "resample": lambda t, dst, src: t.plan.resample(src, t.plan, dst),
     "get": lambda t, dst, src: t.world.get(dst, src, t.world.rank),
     "put": lambda t, dst, src: t.world.put(dst, src, t.world.rank),
     "copy": lambda t, dst, src: t.world.device.copy(dst, src),
