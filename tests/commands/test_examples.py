@@ -44,6 +44,32 @@ def test_taylor_green_gives_the_published_energy_and_enstrophy(ranks, points):
     assert number_after("enstrophy", output) == pytest.approx(VORTEX_ENSTROPHY, abs=1e-11)
 
 
+def test_taylor_green_restarts_on_a_finer_grid_and_other_ranks(tmp_path):
+    """The grids are those of the test above, so that a GPU has their kernels."""
+    path = tmp_path / "vortex.npy"
+    run("taylor_green", 2, "--points", 16, "--end", 0.07, "--save", path)
+    output = run("taylor_green", 3, "--points", 17, "--end", 0.1, "--restart", path, "--save", path)
+    assert number_after("t = 0.1: energy", output) == pytest.approx(VORTEX_ENERGY, abs=1e-11)
+    assert number_after("enstrophy", output) == pytest.approx(VORTEX_ENSTROPHY, abs=1e-11)
+    assert np.load(path).shape == (3, 17, 17, 9)
+    np.testing.assert_allclose(np.load(path)[:, 0, 0, 0], 0.1j, atol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (np.zeros((3, 4, 4, 4)), "is not a checkpoint from --save: it holds float64 of shape (3, 4, 4, 4)"),
+        (np.zeros((3, 4, 4, 3), complex), "is not a checkpoint from --save: it holds no time"),
+        (np.full((3, 4, 4, 3), 5j), "beyond the checkpoint's time, 5"),
+    ],
+    ids=["field", "spectrum", "later"],
+)
+def test_taylor_green_refuses_a_file_that_it_cannot_go_on_from(tmp_path, content, words):
+    np.save(tmp_path / "other.npy", content)
+    status, output = run_job(None, ROOT / "examples" / "taylor_green.py", "--restart", tmp_path / "other.npy")
+    assert status == 2 and words in output, output
+
+
 @pytest.mark.slow
 def test_taylor_green_draws_a_curve_and_a_slice(tmp_path):
     image = pytest.importorskip("matplotlib.image")
