@@ -273,6 +273,9 @@ def sweep_clouds(
 ) -> int:
     """The last four are addresses. Returns the first row whose cloud does not fit, at which it stops, or -1."""
 
+def fill_normal(out: int, itemsize: int, noise: int, /) -> None:
+    """Fills the floats at address `out`. `noise` is the address of the struct of shmem/layout/noise.h."""
+
 def find_owners(
     ranks: int, rows: int, dtype: str, shape: Sequence[int], strides: Sequence[int], lookup: int, is_wide: bool, /
 ) -> None:

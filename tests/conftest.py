@@ -5,7 +5,10 @@ import faulthandler
 import io
 import os
 import random
+import shutil
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,6 +161,16 @@ def shuffled(world):
 @pytest.fixture(params=["world", "shuffled"])
 def team(request, transport):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def folder(world):
+    """Shared by all ranks."""
+    path = Path(world.comm.bcast(None if world.rank else tempfile.mkdtemp()))
+    yield path
+    world.barrier()
+    if world.rank == 0:
+        shutil.rmtree(path)
 
 
 @pytest.fixture

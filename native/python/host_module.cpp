@@ -212,6 +212,7 @@ NB_MODULE(_host, m) {
   bind_entry(m);
   bind_method(m);
   bind_one_sided(m);
+  bind_noise(m);
   bind_owners(m);
   bind_strips(m);
   bind_process_exit(m);

@@ -10,6 +10,7 @@ void bind_engine(nanobind::module_& m);
 void bind_method(nanobind::module_& m);
 void bind_entry(nanobind::module_& m);
 void bind_one_sided(nanobind::module_& m);
+void bind_noise(nanobind::module_& m);
 void bind_owners(nanobind::module_& m);
 void bind_strips(nanobind::module_& m);
 void bind_process_exit(nanobind::module_& m);

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
@@ -17,7 +18,7 @@ namespace nb = nanobind;
 namespace shmem {
 namespace {
 
-constexpr int kMostAxes = 32;
+constexpr int kMostAxes = 32, kStrip = 64;
 
 struct Rows {
   const char* start;
@@ -25,49 +26,45 @@ struct Rows {
   int ndim;
 };
 
-// kNdim is 0 for any number of axes.
-template <class Index, class Value, int kNdim>
-void find(int64_t* __restrict__ ranks, Rows rows, const Bins* lookup) {
-  Axis axes[kNdim ? kNdim : kMostAxes];  // a copy, which the compiler knows to be constant
-  std::memcpy(axes, lookup + 1, (kNdim ? kNdim : rows.ndim) * sizeof(Axis));
-  Index cells[kMostAxes];
-  for (int64_t i = 0; i < rows.count; ++i) {
-    const auto read = [&](int axis) {
+// The axes follow the bins in `lookup`.
+template <class Index, class Value>
+void find(int64_t* ranks, Rows rows, const Bins* lookup) {
+  Index cells[kMostAxes][kStrip];
+  int found[kStrip];
+  for (int64_t first = 0; first < rows.count; first += kStrip) {
+    const int count = std::min<int64_t>(kStrip, rows.count - first);
+    const auto read = [&](int row, int axis) {
       Value value;  // NumPy's arrays need not be aligned
-      std::memcpy(&value, rows.start + i * rows.row_stride + axis * rows.axis_stride, sizeof value);
+      std::memcpy(&value, rows.start + (first + row) * rows.row_stride + axis * rows.axis_stride, sizeof value);
       return value;
     };
-    ranks[i] = owner_of(read, kNdim ? kNdim : rows.ndim, axes, *lookup, cells);
+    owners_of(found, count, read, rows.ndim, reinterpret_cast<const Axis*>(lookup + 1), *lookup, cells);
+    std::copy_n(found, count, ranks + first);
   }
 }
 
 template <class Value>
-auto finder(int ndim, bool is_wide) {
-  if (is_wide) return find<long long, Value, 0>;
-  if constexpr (sizeof(Value) >= 4) {
-    if (ndim == 2) return find<int, Value, 2>;
-    if (ndim == 3) return find<int, Value, 3>;
-  }
-  return find<int, Value, 0>;
+auto finder(bool is_wide) {
+  return is_wide ? find<long long, Value> : find<int, Value>;
 }
 
-auto finder(const std::string& dtype, int ndim, bool is_wide) {
-  if (dtype == "f4") return finder<float>(ndim, is_wide);
-  if (dtype == "f8") return finder<double>(ndim, is_wide);
-  if (dtype == "i1") return finder<int8_t>(ndim, is_wide);
-  if (dtype == "u1") return finder<uint8_t>(ndim, is_wide);
-  if (dtype == "i2") return finder<int16_t>(ndim, is_wide);
-  if (dtype == "u2") return finder<uint16_t>(ndim, is_wide);
-  if (dtype == "i4") return finder<int32_t>(ndim, is_wide);
-  if (dtype == "u4") return finder<uint32_t>(ndim, is_wide);
-  if (dtype == "i8" || dtype == "u8") return finder<uint64_t>(ndim, is_wide);
+auto finder(const std::string& dtype, bool is_wide) {
+  if (dtype == "f4") return finder<float>(is_wide);
+  if (dtype == "f8") return finder<double>(is_wide);
+  if (dtype == "i1") return finder<int8_t>(is_wide);
+  if (dtype == "u1") return finder<uint8_t>(is_wide);
+  if (dtype == "i2") return finder<int16_t>(is_wide);
+  if (dtype == "u2") return finder<uint16_t>(is_wide);
+  if (dtype == "i4") return finder<int32_t>(is_wide);
+  if (dtype == "u4") return finder<uint32_t>(is_wide);
+  if (dtype == "i8" || dtype == "u8") return finder<uint64_t>(is_wide);
   throw std::invalid_argument("no cell or position has dtype " + dtype);
 }
 
 void find_owners(uintptr_t ranks, uintptr_t rows, const std::string& dtype, std::pair<int64_t, int> shape,
                  std::pair<int64_t, int64_t> strides, uintptr_t lookup, bool is_wide) {
   if (shape.second > kMostAxes) throw std::invalid_argument("too many axes");
-  const auto run = finder(dtype, shape.second, is_wide);
+  const auto run = finder(dtype, is_wide);
   nb::gil_scoped_release unlocked;
   run(reinterpret_cast<int64_t*>(ranks),
       {reinterpret_cast<const char*>(rows), shape.first, strides.first, strides.second, shape.second},

@@ -37,6 +37,7 @@ class Op(enum.IntEnum):
     SPLIT = enum.auto()
     CLOSE = enum.auto()
     LAYOUT = enum.auto()
+    SELECT = enum.auto()
     GATHER = enum.auto()
     SCATTER = enum.auto()
     SAVE = enum.auto()
@@ -70,6 +71,7 @@ LABELS: dict[int, str] = {op: op.name.lower() for op in Op} | {
     Op.MIGRATE_BACKWARD: "backward migration",
     Op.ALLOCATE: "allocation",
     Op.LAYOUT: "Layout.from_slices",
+    Op.SELECT: "Layout.select",
     Op.MAKE_TRANSPOSE: "making a transpose",
     Op.MAKE_HALO: "making a halo",
     Op.UPDATE: "halo update",
@@ -87,7 +89,7 @@ BLOCKING = frozenset(
     (
         *(Op.ALLOCATE, Op.FREE, Op.TRIM, Op.SPLIT, Op.LAYOUT, Op.MAKE_TRANSPOSE, Op.MAKE_HALO, Op.PLAN, Op.PROFILE),
         *(Op.RECEIVE_COUNTS, Op.MIGRATE, Op.MAKE_MIGRATION, Op.GATHER, Op.SCATTER, Op.SAVE, Op.LOAD),
-        *(Op.DEPOSIT, Op.INTERPOLATE),
+        *(Op.SELECT, Op.DEPOSIT, Op.INTERPOLATE),
     )
 )
 """The host waits for these on every route, and so does a rank that refuses one, to tell the others why."""

@@ -28,7 +28,7 @@ from shmem.fft._planning import filling, stages
 from shmem.fft._planning.problem import Problem, as_problem, real_dtype
 from shmem.fft._planning.stages import Cut
 from shmem.fft.fused import Fused, Parameters, Result
-from shmem.layout._blocks import TableDecomposition
+from shmem.layout._blocks import SelectedGrid, TableDecomposition
 from shmem.layout._layout import Layout, as_grid
 from shmem.team import Team, _state_of
 
@@ -51,6 +51,8 @@ def _as_cut(value: object, name: str, team: Team, shape: tuple[int, ...]) -> Cut
         raise ValueError(f"{name} is a layout of another team")
     if value.global_shape != shape:
         raise ValueError(f"{name} is a layout of shape {value.global_shape}, but {shape} is expected")
+    if isinstance(value._blocks, SelectedGrid):
+        return value._blocks.as_table()
     return value._blocks if isinstance(value._blocks, TableDecomposition) else value.grid
 
 

@@ -19,7 +19,7 @@ from shmem._engine.entry import Call
 from shmem._protocol.signature import Op, Signature, fingerprint
 from shmem._waiting.progress import Steps
 from shmem.errors import OutOfMemoryError
-from shmem.layout import _gathering, _tiling
+from shmem.layout import _gathering, _noise, _slicing, _tiling
 from shmem.layout._blocks import Decomposition, GridDecomposition, balanced_factors, extents
 from shmem.layout._files import storage
 from shmem.layout._owners import Owners
@@ -44,6 +44,14 @@ def as_grid(value: object, ndim: int, size: int) -> tuple[int, ...]:
     )
 
 
+def _as_batch(value: object) -> tuple[int, ...]:
+    batch = as_ints(value, "batch")
+    if len(batch) >= _MOST_AXES or min(batch, default=0) < 0:
+        raise ValueError(f"batch {brief(batch)} must be fewer than {_MOST_AXES} lengths, none of them negative")
+    check_addressable([length for length in batch if length])
+    return batch
+
+
 def agree_on_batch(team: Team, value: object) -> tuple[int, ...]:
     """The leading axes of a ragged allocation, which would not notice if they differed. Collective."""
     if isinstance(value, tuple) and not value:
@@ -52,10 +60,7 @@ def agree_on_batch(team: Team, value: object) -> tuple[int, ...]:
 
     def prepare(call: Call) -> Steps[None]:
         nonlocal batch
-        batch = as_ints(value, "batch")
-        if len(batch) >= _MOST_AXES or min(batch, default=0) < 0:
-            raise ValueError(f"batch {brief(batch)} must be fewer than {_MOST_AXES} lengths, none of them negative")
-        check_addressable([length for length in batch if length])
+        batch = _as_batch(value)
         return call.agree(Signature(Op.ALLOCATE, argument=fingerprint(batch)), f"batch={batch}")
 
     entry.run(_state_of(team), Op.ALLOCATE, None, prepare)
@@ -105,7 +110,8 @@ class Layout:
     global_shape : tuple of int
         The shape of the whole array.
     grid, coords : tuple of int or None
-        The grid with its zeros filled in, and this rank's place in it. None for a layout from `from_slices`.
+        The grid with its zeros filled in, and this rank's place in it. None for a layout from `from_slices`, and
+        for one from `select` whose blocks may not be those of a grid.
     shape : tuple of int
         The shape of this rank's block.
     slices : tuple of slice
@@ -142,7 +148,7 @@ class Layout:
         self.global_shape: tuple[int, ...] = blocks.shape
         self.grid: tuple[int, ...] | None = None
         self.coords: tuple[int, ...] | None = None
-        if isinstance(blocks, GridDecomposition):
+        if type(blocks) is GridDecomposition:  # `grid` promises even cuts, which a selection may lack
             self.grid, self.coords = blocks.grid, blocks.coords_of(team.rank)
         self.shape: tuple[int, ...] = extents(blocks.block_of(team.rank))
         self.slices: tuple[slice, ...] = self.slices_of(team.rank)
@@ -214,6 +220,43 @@ class Layout:
             If the rank is outside the team.
         """
         return tuple(slice(r.start, r.stop) for r in self._blocks.block_of(as_rank(rank, self.team.size)))
+
+    def select(self, index: Sequence[slice] | slice) -> tuple[Layout, tuple[Any, ...]]:
+        """Describe a part of the array, such as a plane or every fourth point. Collective.
+
+        No data moves: each rank keeps the selected points that it owns, which may be none.
+
+        Parameters
+        ----------
+        index : sequence of slice
+            One slice for each axis, or `...` for several whole axes, the same on every rank. Bounds may be open,
+            negative or past the end, as in NumPy. Steps must be positive. For plane i, write `i : i + 1`.
+
+        Returns
+        -------
+        part : Layout
+            The layout of `whole[index]`.
+        where : tuple
+            If `a` is this rank's block, after any leading axes, the view `a[where]` is its block of `part`.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If `index` is not made of such slices.
+        MismatchError
+            If the ranks select different points or from different layouts, or another rank passes a bad argument.
+
+        Examples
+        --------
+        >>> layout = shmem.Layout(world, (5, 6), (0, 0))
+        >>> a = layout.scatter(np.arange(30).reshape(5, 6))
+        >>> part, where = layout.select(np.s_[1::3, ::2])
+        >>> part.gather(a[where]).tolist()
+        [[6, 8, 10], [24, 26, 28]]
+        """
+        state = _state_of(self.team)
+        blocks, where = entry.run(state, Op.SELECT, None, lambda call: _slicing.select(call, self._blocks, index))
+        return self._of(self.team, blocks), (..., *where)
 
     def indices(self) -> tuple[Array, ...]:
         """Return the global indices of this rank's block along each axis. Not collective.
@@ -404,6 +447,48 @@ class Layout:
             As for `empty`.
         """
         return allocate_batch(self.team, self.team.zeros, self.shape, dtype, batch)
+
+    def normal(self, seed: int, dtype: Any = float, *, batch: int | Sequence[int] = ()) -> Array:
+        """Return this rank's block of standard normal noise. Not collective.
+
+        A value depends only on the seed, the global shape and its own index. So the whole array has the same bits for
+        every layout and number of ranks, and is the same to rounding on every backend and in both precisions.
+
+        Parameters
+        ----------
+        seed : int
+            From 0 to 2**64 - 1. Different seeds give independent fields. Pass the same on every rank.
+        dtype : dtype, default float
+            float32, float64, complex64 or complex128. The two parts of a complex value each have variance 1/2.
+        batch : int or sequence of int, optional
+            The lengths of leading axes, whose fields are independent. They are counted in C order, and the first is
+            the field without `batch`.
+
+        Returns
+        -------
+        array
+            A new `xp` array of shape `(*batch, *shape)`. It is not symmetric.
+
+        Raises
+        ------
+        TypeError
+            If the seed is no integer, or the dtype is another.
+        ValueError
+            If the seed is out of range, or a length in `batch` is negative.
+
+        Examples
+        --------
+        >>> rows, columns = shmem.Layout(world, (6, 5), (0, 1)), shmem.Layout(world, (6, 5), (1, 0))
+        >>> np.array_equal(rows.gather(rows.normal(42)), columns.gather(columns.normal(42)))
+        True
+        """
+
+        def draw(operands: Operands) -> Array:
+            leading, block = _as_batch(batch), self._blocks.block_of(self.team.rank)
+            check_addressable([length for length in (*leading, *self.shape) if length])
+            return _noise.normal(operands.backend, seed, dtype, leading, self.global_shape, block)
+
+        return entry.alone(_state_of(self.team), "normal", None, draw)
 
     def _take(self, call: Call, value: object, name: str, *, written: bool = False) -> Buffer:
         """An argument that must be this rank's block, after any leading axes."""

@@ -47,9 +47,10 @@ class Owners:
             self._describe_table(blocks)
 
     def _describe_grid(self, blocks: GridDecomposition) -> None:
-        for axis, length, parts in zip(self._axes, blocks.shape, blocks.grid, strict=True):
+        self._is_wide = max(length for length, _ in blocks.origins()) > 1 << _NARROW_BITS
+        for axis, (length, kept), parts in zip(self._axes, blocks.origins(), blocks.grid, strict=True):
             share, rest = divmod(length, parts)
-            axis["parts"], axis["origin"], axis["step"], axis["rest"] = parts, 0, 1, rest
+            axis["parts"], axis["origin"], axis["step"], axis["rest"] = parts, kept.start, kept.step, rest
             axis["longer"], axis["shorter"] = _divisor(share + 1), _divisor(max(share, 1))
 
     def _describe_table(self, blocks: TableDecomposition) -> None:

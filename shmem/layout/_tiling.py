@@ -3,38 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from shmem._arguments import as_items, brief
+from shmem._arguments import brief
 from shmem._engine.entry import Call
 from shmem._protocol.signature import Signature, fingerprint
 from shmem._waiting.progress import Steps
 from shmem.errors import agreed
 from shmem.layout._blocks import Block, TableDecomposition, common, name_block
+from shmem.layout._slicing import as_ranges
 
 
 def as_block(slices: object, shape: Sequence[int]) -> Block:
     """The indices of `whole[slices]`."""
-    given: list[Any] = list(as_items(slices, "slices")) if isinstance(slices, tuple | list) else [slices]
-    if not all(isinstance(entry, slice) or entry is ... for entry in given):
-        raise TypeError(f"slices must be one slice for each axis, such as np.s_[2:4, :], not {brief(slices)}")
-    if given.count(...) == 1 and len(given) <= len(shape) + 1:
-        at = given.index(...)
-        given[at : at + 1] = [slice(None)] * (len(shape) + 1 - len(given))
-    if len(given) != len(shape) or ... in given:
-        raise ValueError(f"slices must be {len(shape)} slices, one for each axis, not {brief(slices)}")
-    block = []
-    for axis, (entry, length) in enumerate(zip(given, shape, strict=True)):
-        try:
-            start, stop, step = entry.indices(length)
-        except TypeError:
-            raise TypeError(f"the slice for axis {axis} must have integer bounds, not {brief(entry)}") from None
-        if step != 1:
-            raise ValueError(f"the slice for axis {axis} has step {brief(step)}, but a block's step must be 1")
-        block.append(range(start, max(start, stop)))
-    return tuple(block)
+    block = as_ranges(slices, shape, "slices")
+    for axis, indices in enumerate(block):
+        if indices.step != 1:
+            raise ValueError(f"the slice for axis {axis} has step {brief(indices.step)}, but a block's step must be 1")
+    return tuple(range(r.start, max(r.start, r.stop)) for r in block)
 
 
 def collect(call: Call, shape: tuple[int, ...], slices: object) -> Steps[TableDecomposition]:

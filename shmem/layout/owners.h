@@ -1,7 +1,7 @@
 // The rank that owns a cell or a position, for the host and for kernels. _owners.py fills in the structs.
 //
 // Each axis is cut into parts, and a part of every axis is a bin. On a grid, the bin's number is the rank.
-// Needs the macro UNROLLED, which stands before each loop over the axes.
+// Needs the macro UNROLLED, which stands before each loop whose length a kernel knows.
 #pragma once
 
 #include "shmem/layout/cells.h"
@@ -27,20 +27,24 @@ struct Bins {
   const long long* bounds;  // the start and the stop of each axis of each rank's block
 };
 
-// The cell of an integer index or a float position, or -1.
+// The cell of an integer index or a float position that lies inside the axis, or else -1.
+// That is also the answer for a float just below a length that rounds down.
 template <class Index, class Value>
-__device__ inline Index cell_of(Value value, const Axis& axis) {
-  const Index length = Index(axis.length);
+__device__ inline Index cell_inside(Value value, Index length) {
   if constexpr (Value(0.5) == 0) {
     typedef unsigned long long Unsigned;  // a negative index becomes a huge one
-    return Unsigned(value) < Unsigned(axis.length) ? Index(value) : -1;
+    return Unsigned(value) < Unsigned(length) ? Index(value) : -1;
   } else {
-    if (value >= 0 && value < Value(length)) return Index(value);
-    const Value whole = whole_part(value);
-    if (axis.is_periodic) return wrapped(whole, length);
-    // The comparison above may have rounded the length down.
-    return whole >= 0 && is_index<Index>(whole) && Index(whole) < length ? Index(whole) : -1;
+    return value >= 0 && value < Value(length) ? Index(value) : -1;
   }
+}
+
+// The cell of any position, or -1.
+template <class Index, class Real>
+__device__ inline Index cell_anywhere(Real x, Index length, bool is_periodic) {
+  const Real whole = whole_part(x);
+  if (is_periodic) return wrapped(whole, length);
+  return whole >= 0 && is_index<Index>(whole) && Index(whole) < length ? Index(whole) : -1;
 }
 
 template <class Index>
@@ -52,14 +56,7 @@ __device__ inline Index quotient(Index number, const Divisor& divisor) {
 }
 
 template <class Index>
-__device__ inline int part_of(Index cell, const Axis& axis) {
-  if (axis.edges) {
-    if (axis.by_cell) return int(axis.by_cell[cell]);
-    int part = 0;
-    for (int count = int(axis.parts); count > 1; count -= count / 2)  // with a mask, since a branch would be a toss-up
-      part += count / 2 & -int(Index(axis.edges[part + count / 2]) <= cell);
-    return part;
-  }
+__device__ inline int even_part(Index cell, const Axis& axis) {
   const Index index = Index(axis.origin) + cell * Index(axis.step);
   if (!axis.rest) return int(quotient(index, axis.shorter));
   // Neither quotient is too large where the other is right, so no branch has to be guessed.
@@ -68,22 +65,61 @@ __device__ inline int part_of(Index cell, const Axis& axis) {
   return int(early > late ? early : late);
 }
 
-// The rank for the `ndim` values that `read` gives, or -1. `cells` has room for as many.
-// Index is int if no axis is longer than 2^30, and else long long.
-template <class Index, class Read>
-__device__ inline int owner_of(Read read, int ndim, const Axis* axes, const Bins& bins, Index* cells) {
-  int bin = 0;
+// Fills `found` with the rank of each of `count` rows, or -1. `read(row, axis)` gives their values.
+//
+// `cells` is room for `ndim` axes. Index is int if no axis is longer than 2^30, and else long long. Each step goes over
+// all rows, so that they share its branches and their loads overlap.
+template <class Index, int kRows, class Read>
+__device__ inline void owners_of(int (&found)[kRows], int count, Read read, int ndim, const Axis* axes,
+                                 const Bins& bins, Index (*cells)[kRows]) {
+  Index signs[kRows];  // negative for a row that has no owner. It goes on with cell 0
+  UNROLLED for (int u = 0; u < count; ++u) found[u] = 0, signs[u] = 0;
   UNROLLED for (int a = 0; a < ndim; ++a) {
-    const Index cell = cells[a] = cell_of<Index>(read(a), axes[a]);
-    if (cell < 0) return -1;
-    if (int(axes[a].parts) > 1) bin = bin * int(axes[a].parts) + part_of(cell, axes[a]);
+    const Axis axis = axes[a];
+    const Index length = Index(axis.length);
+    Index *cell = cells[a], any_sign = 0;
+    UNROLLED for (int u = 0; u < count; ++u) any_sign |= cell[u] = cell_inside(read(u, a), length);
+    if (any_sign < 0) {
+      UNROLLED for (int u = 0; u < count; ++u) {
+        if constexpr (decltype(read(u, a))(0.5) != 0) {
+          if (cell[u] < 0) cell[u] = cell_anywhere(read(u, a), length, axis.is_periodic);
+        }
+        signs[u] |= cell[u];
+        cell[u] = cell[u] < 0 ? 0 : cell[u];
+      }
+    }
+
+    const int parts = int(axis.parts);
+    if (parts == 1) continue;
+    if (!axis.edges) {
+      UNROLLED for (int u = 0; u < count; ++u) found[u] = found[u] * parts + even_part(cell[u], axis);
+    } else if (axis.by_cell) {
+      UNROLLED for (int u = 0; u < count; ++u) found[u] = found[u] * parts + int(axis.by_cell[cell[u]]);
+    } else {
+      int part[kRows] = {};
+      for (int left = parts; left > 1; left -= left / 2) {
+        UNROLLED for (int u = 0; u < count; ++u) part[u] += left / 2 & -int(axis.edges[part[u] + left / 2] <= cell[u]);
+      }
+      UNROLLED for (int u = 0; u < count; ++u) found[u] = found[u] * parts + part[u];
+    }
   }
-  if (!bins.ranks) return bin;
-  if (!bins.first) return int(bins.ranks[bin]);
-  for (const long long* rank = bins.ranks + bins.first[bin];; ++rank) {  // the blocks cover the array, so this ends
-    const long long* bounds = bins.bounds + *rank * 2 * ndim;
-    bool holds = true;
-    UNROLLED for (int a = 0; a < ndim; ++a) holds &= (cells[a] >= bounds[2 * a]) & (cells[a] < bounds[2 * a + 1]);
-    if (holds) return int(*rank);
+
+  if (bins.first) {
+    int place[kRows];
+    UNROLLED for (int u = 0; u < count; ++u) place[u] = int(bins.first[found[u]]);
+    UNROLLED for (int u = 0; u < count; ++u) found[u] = int(bins.ranks[place[u]]);
+    UNROLLED for (int u = 0; u < count; ++u) {
+      for (;; found[u] = int(bins.ranks[++place[u]])) {  // the blocks cover the array, so this ends
+        const long long* bounds = bins.bounds + 2ll * ndim * found[u];
+        bool holds = true;
+        UNROLLED for (int a = 0; a < ndim; ++a) {
+          holds &= (cells[a][u] >= bounds[2 * a]) & (cells[a][u] < bounds[2 * a + 1]);
+        }
+        if (holds) break;
+      }
+    }
+  } else if (bins.ranks) {
+    UNROLLED for (int u = 0; u < count; ++u) found[u] = int(bins.ranks[found[u]]);
   }
+  UNROLLED for (int u = 0; u < count; ++u) found[u] = signs[u] < 0 ? -1 : found[u];
 }

@@ -20,10 +20,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     UNROLLED for (int a = 0; a < NDIM; ++a) values[u][a] = *reinterpret_cast<const VALUE*>(row + a * axis_stride);
   }
   int found[ROWS];
-  UNROLLED for (int u = 0; u < ROWS; ++u) {
-    INDEX cells[NDIM];
-    found[u] = owner_of([&](int a) { return values[u][a]; }, NDIM, lookup.axes, lookup.bins, cells);
-  }
+  INDEX cells[NDIM][ROWS];
+  owners_of(found, ROWS, [&](int u, int a) { return values[u][a]; }, NDIM, lookup.axes, lookup.bins, cells);
   UNROLLED for (int u = 0; u < ROWS; ++u) {
     if (first + u * THREADS < count) ranks[first + u * THREADS] = found[u];
   }

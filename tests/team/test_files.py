@@ -8,10 +8,8 @@ import io
 import os
 import pickle
 import resource
-import shutil
 import stat
 import struct
-import tempfile
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -35,16 +33,6 @@ class Foreign:
 
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
-@pytest.fixture
-def folder(world):
-    """Shared by all ranks."""
-    path = Path(world.comm.bcast(None if world.rank else tempfile.mkdtemp()))
-    yield path
-    world.barrier()
-    if world.rank == 0:
-        shutil.rmtree(path)
 
 
 @pytest.fixture(params=["direct", "two phases", "packed"])

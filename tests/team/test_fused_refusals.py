@@ -132,7 +132,7 @@ def test_changing_a_closed_over_array_after_its_use(plan):
 
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("repeated", [False, True])
-@pytest.mark.parametrize("name", ["barrier", "allreduce", "forward"])
+@pytest.mark.parametrize("name", ["barrier", "allreduce", "forward", "locate", "select", "normal"])
 def test_another_call_of_the_team(world, plan, other, name, repeated):
     """A call that has been made before takes a shorter path."""
     xp, u = world.device.xp, field(plan)
@@ -141,6 +141,9 @@ def test_another_call_of_the_team(world, plan, other, name, repeated):
         "barrier": lambda x: world.barrier(),
         "allreduce": lambda x: world.allreduce(total, ones),
         "forward": lambda x: other.forward(source, out),
+        "locate": lambda x: plan.input.locate([]),
+        "select": lambda x: plan.input.select(...),
+        "normal": lambda x: plan.input.normal(0),
     }[name]
     for _ in range(3 * repeated):
         action(None)

@@ -6,6 +6,10 @@ from support import assert_same, need_ranks, pattern
 import shmem
 
 
+def cut_as(world, shape, cut):
+    return uneven(world, shape) if cut == "slices" else shmem.Layout(world, shape, (0, 1, 0))
+
+
 def test_zeros_in_a_grid_are_chosen(world):
     pencils = {1: (1, 1), 2: (2, 1), 3: (3, 1), 4: (2, 2), 5: (5, 1), 6: (3, 2), 7: (7, 1), 8: (4, 2)}[world.size]
     layout = shmem.Layout(world, (9, 9, 9), (0, 1, 0))
@@ -45,7 +49,7 @@ def test_bad_cells(world):
 @pytest.mark.parametrize("cut", ["grid", "slices"])
 def test_positions_are_located(world, cut):
     shape, xp = (9, 5, 7), world.device.xp
-    layout = uneven(world, shape) if cut == "slices" else shmem.Layout(world, shape, (0, 1, 0))
+    layout = cut_as(world, shape, cut)
     painted = np.empty(shape, "i8")
     for rank in range(world.size):
         painted[layout.slices_of(rank)] = rank
@@ -136,3 +140,104 @@ def test_arrays_with_leading_axes(world):
         layout.zeros(batch=3 if world.rank else 2)
     with pytest.raises(shmem.MismatchError, match=text):
         layout.zeros(batch=() if world.rank else 2)
+
+
+@pytest.mark.parametrize("cut", ["grid", "slices"])
+@pytest.mark.parametrize("index", [np.s_[-2:-1, ...], np.s_[1::7, :99, 2::2], np.s_[:, 4:2, :]], ids=str)
+def test_a_selection_is_a_layout_of_that_part(world, cut, index):
+    layout, whole = cut_as(world, (9, 5, 7), cut), pattern((2, 9, 5, 7), "f4")
+    a, expected = world.device.xp.asarray(whole[(..., *layout.slices)]), whole[(slice(None), *index)]
+    part, where = layout.select(index)
+    assert part.global_shape == expected.shape[1:] and part == layout.select(index)[0] != layout
+    assert part.grid is None or part == shmem.Layout(world, part.global_shape, part.grid)
+    assert_same(world, part.gather(a[where]), expected)
+    even = cut_as(world, part.global_shape, "grid")
+    assert_same(world, part.normal(5), even.gather(even.normal(5))[part.slices])
+    cells = np.moveaxis(np.indices(part.shape), 0, -1) + [s.start for s in part.slices]
+    assert_same(world, part.owner(cells), np.full(part.shape, world.rank))
+    assert_same(world, part.locate(cells + 0.5 - part.global_shape), np.full(part.shape, world.rank))
+    smaller, within = part.select(np.s_[..., 1::2])
+    assert_same(world, smaller.gather(a[where][within]), expected[..., 1::2])
+
+
+@pytest.mark.parametrize("cut", ["grid", "slices"])
+def test_a_selection_works_wherever_a_layout_does(world, cut, folder):
+    layout, whole = cut_as(world, (12, 4, 7), cut), np.random.default_rng(0).random((12, 4, 7))
+    part, where = layout.select(np.s_[8:, :, :6:2])
+    a, expected = layout.scatter(whole)[where], whole[8:, :, :6:2]
+    part.save(folder / "part.npy", a)
+    assert_same(world, np.load(folder / "part.npy"), expected)
+    assert_same(world, part.load(folder / "part.npy"), expected[part.slices])
+
+    rows = shmem.Layout(world, part.global_shape, (0, 1, 1))
+    with shmem.Transpose(part, rows, "f8") as transpose:
+        transpose(b := rows.zeros(), a)
+    assert_same(world, b, expected[rows.slices])
+
+    with shmem.Halo(part, 1, "f8") as halo:
+        padded = halo.zeros()
+        padded[halo.interior] = a
+        halo.update(padded)
+    assert_same(world, padded, np.pad(expected, 1, "wrap")[tuple(slice(s.start, s.stop + 2) for s in part.slices)])
+
+    with shmem.fft.Plan(world, part.global_shape, "f8", grid=part) as plan:
+        assert plan.input.slices == part.slices
+        np.testing.assert_allclose(plan.output.gather(plan.forward(a)), np.fft.rfftn(expected), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("bad", "text"),
+    [
+        (np.s_[2, :], "write 2:3"),
+        (np.s_[:, -1], "write -1:(?!0)"),
+        (np.s_[::-1, :], "axis 0 has step -1"),
+        (np.s_[:, ::0], "axis 1 has step 0"),
+        (np.s_[:], "2 slices"),
+    ],
+)
+def test_one_rank_s_bad_selection_raises_everywhere(world, bad, text):
+    with pytest.raises((TypeError, ValueError), match=text if hears_rank_0(world) else "rank 0 passed a bad"):
+        shmem.Layout(world, (4, 4), (0, 1)).select(bad if world.rank == 0 else ...)
+
+
+def test_ranks_must_select_the_same_points(world):
+    need_ranks(world, 2)
+    rows, columns = shmem.Layout(world, (4, 4), (0, 1)), shmem.Layout(world, (4, 4), (1, 0))
+    with pytest.raises(shmem.MismatchError, match=r"select.*\[0:3:2, 0:4\]"):
+        rows.select(np.s_[:: 1 if world.rank else 2, :])
+    with pytest.raises(shmem.MismatchError, match=r"grid=\(1, "):
+        (rows if world.rank else columns).select(...)
+    assert rows.select(np.s_[-1:, ...] if world.rank else np.s_[3:9:5, :4])[0].global_shape == (1, 4)
+
+
+def test_noise_is_the_same_for_every_layout(world):
+    shape, last = (3, 5, 7), world.size - 1
+    on_one = shmem.Layout.from_slices(world, shape, ... if world.rank == last else np.s_[:0, ...])
+    for dtype in "f8", "c16":
+        whole = on_one.gather(on_one.normal(7, dtype, batch=2))
+        assert len(np.unique(whole)) == whole.size
+        for layout in (
+            uneven(world, shape),
+            shmem.Layout(world, shape, (0, 1, 1)),
+            shmem.Layout(world, shape, (1, 1, 0)),
+        ):
+            assert isinstance(layout.normal(7), world.device.xp.ndarray)
+            assert_same(world, layout.normal(7, dtype, batch=(1, 2)), whole[(None, ..., *layout.slices)])
+            assert_same(world, layout.normal(np.uint8(7), dtype), whole[0][layout.slices])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        ({"seed": -1}, ValueError, "seed -1 must be from 0"),
+        ({"seed": 2**64}, ValueError, r"to 2\*\*64 - 1"),
+        ({"seed": 1.0}, TypeError, "seed must be an integer"),
+        ({"seed": None}, TypeError, "seed must be an integer"),
+        ({"seed": 0, "dtype": "f2"}, TypeError, "not float16"),
+        ({"seed": 0, "dtype": ">f8"}, TypeError, "not >f8"),
+        ({"seed": 0, "batch": -1}, ValueError, "negative"),
+    ],
+)
+def test_bad_arguments_for_noise(world, arguments, error, text):
+    with pytest.raises(error, match=f"normal.*{text}"):
+        shmem.Layout(world, (1,), (0,)).normal(**arguments)

@@ -153,6 +153,8 @@ TAKE_A_FEW_NUMBERS = {
     "receive_counts": lambda team, value: team.receive_counts(value),
     "ranks": lambda team, value: team.migrate(value, np.zeros(team.size)),
     "cells": lambda team, value: slab(team).owner([value]),
+    "positions": lambda team, value: slab(team).locate([value]),
+    "index": lambda team, value: slab(team).select(value),
     "root": lambda team, value: team.broadcast(np.zeros(1), value),
 }
 LONG = 2_000_000  # enough to see a copy, and too little to harm the machine if one is made
