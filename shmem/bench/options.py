@@ -13,11 +13,12 @@ T = TypeVar("T")
 
 SUITES = (
     *("alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"),
-    *("scale", "spectral", "sweep", "solver", "files", "halo", "migrate"),
+    *("scale", "spectral", "sweep", "solver", "files", "halo", "migrate", "particles"),
 )
 """Each is a module of this package with a function `suite(run)`."""
 OPERATIONS = ("barrier", "alltoall", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoallv")
 CASES = {
+    "particles": ("lattice", "clustered", "shuffled", "step"),
     "solver": ("first-call", "repeated-call", "navier-stokes", "mhd", "gross-pitaevskii", "vorticity"),
     "spectral": ("dealiased", "cosine", "plain", "support", "wire"),
 }
@@ -27,6 +28,7 @@ CONTENDERS = {
     "library": "shmem's FFT on a GPU without generated kernels",
     "plain": "shmem into an array that is not symmetric",
     "transforms": "for a solver, its transforms with no work between them",
+    "by-hand": "for particles, a kernel with a thread for each; on the host, NumPy's expressions",
     "mpi": "MPI on the arrays themselves; for transposes and FFTs, with a pack and an unpack",
     "pinned": "copy out, MPI, copy in, through pinned memory",
     "limit": "a plain copy of the same bytes; for FFTs and solvers, the whole array in one process",
@@ -34,7 +36,7 @@ CONTENDERS = {
     "shmem4py": "on the host; needs the launcher of the OpenSHMEM that it was built with",
     "nvshmem": "through nvshmem4py's bindings; may hang where ranks share a GPU",
 }
-_THREE_AXES = ("transpose", "scaling", "solver", "files", "halo")
+_THREE_AXES = ("transpose", "scaling", "solver", "files", "halo", "particles")
 """The suites that refuse a shape with two axes."""
 _OPT_IN = {"plain", "shmem4py", "nvshmem"}
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}

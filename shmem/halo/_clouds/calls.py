@@ -47,8 +47,9 @@ class Clouds:
         self._order, self._batch = as_int(order, "order"), a.array.shape[: -len(reaches)]
         if self._order not in _ORDERS:
             raise ValueError(f"order {brief(order)} must be one of {', '.join(f'{k} ({v})' for k, v in _ORDERS.items())}")
-        self._a, self._x = call.reach(a, written=True), self._take_positions(x)
-        self._rows = len(self._x.array)
+        self._positions = self._take_positions(x)
+        self._rows = len(self._positions.array)
+        self._a, self._x = call.reach(a, written=True), self._readable(self._positions, "x")
 
     def _take_positions(self, x: object) -> Buffer:
         ndim = len(self._reaches)
@@ -65,7 +66,7 @@ class Clouds:
         if given.dtype.char not in "fd":
             raise TypeError(f"x has dtype {dtype_label(given.dtype)}, but float32 or float64 is expected. Nothing is cast")
         check_shape(given.array.shape)
-        return self._readable(given, "x")
+        return given
 
     def _take_weights(self, weights: Any) -> Buffer:
         call, dtype, shape = self._call, self._a.dtype, (self._rows, *self._batch)
@@ -154,7 +155,7 @@ class Clouds:
     def _misfit(self, row: int) -> ValueError:
         call = self._call
         with call.backend.current(), call.stream:
-            position = self._x.array[row].tolist()
+            position = self._positions.array[row].tolist()
         return ValueError(f"x[{row}] is {position}, {_why_not(position, self._reaches, self._order)}")
 
 
