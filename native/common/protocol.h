@@ -22,6 +22,7 @@ enum Flag : uint16_t {
   kAbsent = 2048,         // never sent: in a report, this rank had not come when another revoked
   kLeaves = 4096,         // over MPI: the sender will make no more calls
   kDiffers = 8192,        // over MPI: two ranks have different signatures
+  kFollowed = 16384,      // among neighbours: the call has a further exchange, and only its last fails over a dispute
 };
 
 // What a rank writes into each peer's mailbox to open an exchange: one cache line, followed by

@@ -33,7 +33,9 @@ class DirectStep : public Step {
 
   void bind(Executor& e) {
     const Signature& s = e.signature();
-    exchange_.sign(s.op, s.dtype, s.count, s.argument, std::exchange(e.flags, kContinues));
+    exchange_.sign(s.op, s.dtype, s.count, s.argument, e.flags);
+    // A host that awaits the verdict must await the exchange that reports it.
+    e.flags = kContinues | (exchange_.flags & kFollowed ? e.flags & kAwaited : 0);
     exchange_.bind(e.address(dst_), e.address(src_));
   }
 

@@ -150,8 +150,10 @@ Status HostChannel::look_for_revocation() {
 
 // Pairs that agree exchange their data whatever the others do, since each knows only of its own neighbours.
 void HostChannel::judge_neighbours() {
+  const bool was_disputed = disputed_;  // in an earlier exchange of this call
   for (int j = 0; j < team_.size; ++j) {
     if (j == team_.rank) continue;
+    const Envelope earlier = heard_[j];
     if (!takes_part(j)) {
       heard_[j] = {};
     } else if (has_posted(j)) {
@@ -161,6 +163,7 @@ void HostChannel::judge_neighbours() {
       heard_[j] = open(*team_inbox(j, sequence_ + 1));
       release(outbox(j)->sequence, peers_[j].sequence - 2);  // withdrawn unread
     }
+    if (was_disputed && !pair_agrees(earlier, envelope_)) heard_[j] = earlier;  // it says more than a revocation
     if (pair_agrees(heard_[j], envelope_)) continue;
     traffic_[j] = {};
     disputed_ |= takes_part(j);
@@ -306,7 +309,7 @@ Status HostChannel::step(bool& moved) {
   for (int j = 0; j < team_.size; ++j)
     if (!finished(j)) return kWaiting;
   phase_ = kIdle;
-  if (!std::exchange(disputed_, false)) return kDone;
+  if ((envelope_.flags & kFollowed) || !std::exchange(disputed_, false)) return kDone;
   revoke(envelope_.op, 0);
   return kFailed;
 }

@@ -282,7 +282,8 @@ struct Block : Arguments<N> {
       if (speaks) post();
       if (this->call.envelope.flags & kRevokes) return conclude(kRevoked);
       if (!this->listen(scope, heard)) return;
-      const bool disputed = scope.among_neighbours() && judge_neighbours();
+      // The call's last exchange meets the same dispute, or the revocation that it has led to.
+      const bool disputed = scope.among_neighbours() && judge_neighbours() && !(this->call.envelope.flags & kFollowed);
       const Verdict verdict = scope.among_neighbours() ? kAgreed : judge(heard, size());
       if (verdict == kAgreed) {
         if (this->role == kGate) return open_gate(*this->patience.state, scope.team_sequence);

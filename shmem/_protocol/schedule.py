@@ -96,6 +96,11 @@ class Schedule:
     """All receives lie in one place, and are folded there. Only among ranks whose direct route `can_fold`."""
     among_neighbours: bool = False
     """The verdict, and so the wait, involves only the team's neighbours of this rank."""
+    followed: bool = False
+    """By another exchange among neighbours in the same call, of which only the last fails over a dispute.
+
+    So neighbours that agree get the data of all. Every rank of the team must have as many.
+    """
     fences: bool = False
     """Waits for the stream's earlier work although it moves nothing."""
     awaited: bool = False

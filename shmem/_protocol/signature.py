@@ -123,6 +123,7 @@ class Flag:
     ABSENT = 2048
     LEAVES = 4096
     DIFFERS = 8192
+    FOLLOWED = 16384
 
 
 class Signature(NamedTuple):

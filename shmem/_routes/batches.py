@@ -12,6 +12,7 @@ from shmem import _host
 from shmem._protocol.schedule import Box, Schedule, by_peer
 
 WINDOW = 8  # peers whose messages are posted together
+LONE_BYTES = 64 << 10  # of a box, from which a message of its own costs less than packing it
 
 
 class Message(NamedTuple):
@@ -87,13 +88,18 @@ def make_batches(
     At step s rank r pairs with s - r, which spreads the load. Both ends of a message reach it at the same place
     in their order, so the earliest unfinished one is always posted on both sides, and in place a message leaves
     before its counterpart lands. With `apart`, two boxes for one peer are not packed together, which could only add a
-    copy. Both ends must then have the same boxes.
+    copy, and nor are the large ones among more. Both ends must then have the same boxes.
     """
     sends, receives = by_peer(schedule.sends), by_peer(schedule.receives)
     peers = sorted(sends.keys() | receives.keys(), key=lambda peer: (peer + rank) % size)
 
     def runs(boxes: Sequence[Box]) -> list[Sequence[Box]]:
-        return [[box] for box in boxes] if apart and len(boxes) <= 2 else [boxes]
+        if apart and len(boxes) <= 2:
+            return [[box] for box in boxes]
+        if apart and schedule.strided:
+            small = [box for box in boxes if box.nbytes < LONE_BYTES]
+            return [*([box] for box in boxes if box.nbytes >= LONE_BYTES), *([small] if small else [])]
+        return [boxes]
 
     traffic = [
         (peer, _Traffic(out), _Traffic(back))

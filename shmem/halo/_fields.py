@@ -12,7 +12,7 @@ import numpy as np
 from shmem import _host
 from shmem._device import kernels
 from shmem._device.arrays import Buffer
-from shmem._engine.program import DST, Program, Word, verdict_words
+from shmem._engine.program import Program, Word, verdict_words
 from shmem._protocol.schedule import Box, Reduction
 from shmem._routes.base import Context, Span
 
@@ -30,6 +30,17 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, dtype: np.dtype[Any], batch: tuple[int, ...], strides: tuple[int, ...], address: int = 0) -> Form:
         return cls(batch, strides, math.gcd(8, _part_bytes(dtype), address, *strides))
+
+    @property
+    def fields(self) -> int:
+        return math.prod(self.batch)
+
+
+class Operand(NamedTuple):
+    """One array of a halo's program."""
+
+    span: Span
+    form: Form
 
 
 class Parcel(NamedTuple):
@@ -59,23 +70,26 @@ def _part_bytes(dtype: np.dtype[Any]) -> int:
     return dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
 
 
-class Fields:
-    """The arrays of one program, and its buffer for `cells` cells of each field.
+def allocate_buffer(program: Program, nbytes: int) -> Buffer:
+    """It is not symmetric, since allocating such a one for new arrays would wait for the whole team."""
+    backend = program.state.backend
+    with backend.current(), backend.side:
+        memory = Buffer(backend.xp.empty(nbytes, "u1"))
+    backend.finish(backend.side)
+    return memory
 
-    The buffer is not symmetric, since allocating such a one for new arrays would wait for the whole team.
-    """
+
+class Fields:
+    """Some arrays of one program, and the buffer that their parcels pass through."""
 
     def __init__(
-        self, program: Program, dtype: np.dtype[Any], shape: tuple[int, ...], forms: Sequence[Form], cells: int
+        self, program: Program, dtype: np.dtype[Any], shape: tuple[int, ...], arrays: Sequence[Operand], memory: Buffer
     ) -> None:
-        self._program, self._dtype, self._shape, self._forms = program, dtype, shape, forms
-        self._backend = backend = program.state.backend
-        self._arrays = [program.further() if i else Span(DST) for i in range(len(forms))]
-        *self._firsts, self._count = itertools.accumulate((math.prod(form.batch) for form in forms), initial=0)
-        with backend.current(), backend.side:
-            self._memory = Buffer(backend.xp.empty(cells * self._count * dtype.itemsize, "u1"))
-        backend.finish(backend.side)
-        self.buffer = program.fixed(self._memory)
+        self._program, self._dtype, self._shape, self._memory = program, dtype, shape, memory
+        self._backend = program.state.backend
+        self._arrays, self._forms = [each.span for each in arrays], [each.form for each in arrays]
+        *self._firsts, self._count = itertools.accumulate((form.fields for form in self._forms), initial=0)
+        self.buffer = program.fixed(memory)
 
     def run_of(self, parcels: Sequence[Parcel]) -> Box:
         """The bytes of the buffer that hold parcels of one peer, which follow each other."""
@@ -171,7 +185,7 @@ class Fields:
             terms = []
             for parcel in parcels:
                 index = (..., *(slice(i, i + n) for i, n in zip(parcel.corner, parcel.extents, strict=True)))
-                start, stop = (self._offset(parcel, field) for field in (first, first + math.prod(form.batch)))
+                start, stop = (self._offset(parcel, field) for field in (first, first + form.fields))
                 terms.append((index, self._memory.array[start:stop].view(dtype).reshape(form.batch + parcel.extents)))
             if all(form.batch):
                 arrays.append((span.array, form, terms))

@@ -2,31 +2,46 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmem._arguments import brief
 from shmem._device.arrays import c_strides
 from shmem._engine.call import Call
+from shmem._engine.exchange import span_of
 from shmem._engine.program import DST, Program
 from shmem._engine.state import TeamState
 from shmem._protocol.schedule import Box, Schedule
 from shmem._protocol.signature import AMONG_NEIGHBOURS, Op, Signature, dtype_code, fingerprint
 from shmem._routes.base import Span
+from shmem._routes.batches import LONE_BYTES
 from shmem._waiting.progress import Steps
 from shmem.errors import UnsupportedError
-from shmem.halo._fields import Fields, Form, Parcel, lay_out
+from shmem.halo._fields import Fields, Form, Operand, Parcel, allocate_buffer, lay_out
 from shmem.halo._geometry import Mirror, Mirrors
+from shmem.halo._packing import choose_packed
 
 _ARRAY = Span(DST)
 
 _halos: weakref.WeakKeyDictionary[TeamState, list[tuple[weakref.ref[Ghosts], set[int]]]] = weakref.WeakKeyDictionary()
 """For each team, in the order of their making: the halos that some rank may have open, with their neighbours."""
+
+
+class _Exchange(NamedTuple):
+    """One that has yet to be added to its program, where the steps that prepare it are already."""
+
+    schedule: Schedule
+    dst: Span
+    src: Span
+    finish: Callable[[], None] | None = None
+    """Adds the steps that follow it."""
 
 
 class Ghosts:
@@ -35,6 +50,8 @@ class Ghosts:
     def __init__(self, state: TeamState, mirrors: Mirrors, dtype: np.dtype[Any], name: str) -> None:
         self._state, self._mirrors, self._dtype, self.name = state, mirrors, dtype, name
         self._shape = mirrors.padded_shape(state.rank)
+        self._most_ghosts = 0
+        """Of one field on any rank of the team, or of cells that a rank sends."""
         self.owner = state.new_owner(self)
 
     def join_neighbourhood(self, operation: str) -> Steps[None]:
@@ -43,7 +60,10 @@ class Ghosts:
         halos = [*_halos.get(state, ()), (weakref.ref(self), self._mirrors.neighbours)]
         # A halo connects the team if every rank but the first has a neighbour below it.
         is_apart = [state.rank > 0 and min(neighbours, default=state.rank) >= state.rank for _, neighbours in halos]
-        found = yield from state.maximum(operation, [*(ghosts() is not None for ghosts, _ in halos), *is_apart])
+        is_open = [ghosts() is not None for ghosts, _ in halos]
+        sides = self._mirrors.of_cells, self._mirrors.of_ghosts
+        own_ghosts = max(sum(math.prod(mirror.extents) for mirror in side) for side in sides)
+        self._most_ghosts, *found = yield from state.maximum(operation, [own_ghosts, *is_open, *is_apart])
         _halos[state] = list(itertools.compress(halos, found))
         state.set_neighbours([rank for _, neighbours in _halos[state] for rank in neighbours])
         state.connected = not all(itertools.compress(found[len(halos) :], found))
@@ -55,34 +75,26 @@ class Ghosts:
             if call.captured:
                 raise UnsupportedError("graph capture needs one earlier call with such an array, outside the capture")
             batches = [form.batch for form in forms]
-            count, argument = sum(map(math.prod, batches)), fingerprint(self.name, *batches)
+            sizes = [form.fields * self._most_ghosts * self._dtype.itemsize for form in forms]
+            packed = choose_packed(self._state, op, sizes)
+            count, argument = sum(form.fields for form in forms), fingerprint(self.name, packed, *batches)
             signature = Signature(op, dtype_code(self._dtype), count, argument)
             program = Program(self._state, signature, f"{_in_words(batches)} to {self.name}")
-            if op == Op.UPDATE and len(forms) == 1:
-                self.add_update(program, forms[0])
-            elif len(forms) == 1:
-                self.add_accumulate(program, forms[0])
-            else:
-                self._add_packed(program, op, forms)
+            arrays = [Operand(program.further() if i else _ARRAY, form) for i, form in enumerate(forms)]
+            alone = [array for i, array in enumerate(arrays) if i not in packed]
+            exchanges = (self._updates if op == Op.UPDATE else self._accumulations)(program, alone)
+            if packed or not arrays:  # last, since only then does its unpacking know of a dispute
+                exchanges.append(self._packed(program, op, [arrays[i] for i in packed]))
+            _add_in_turn(program, exchanges)
             return program
 
         return call.compiled((int(op), *map(tuple, forms)), build, self.owner)
 
     def add_update(self, program: Program, form: Form) -> None:
-        mirrors, itemsize, (batch, strides, _) = self._mirrors, self._dtype.itemsize, form
-        of_cells, of_ghosts = mirrors.of_cells, mirrors.of_ghosts
-        if self._state.distant and not self._state.backend.cupy:  # MPI can then send a face from where it lies
-            wraps, of_cells, of_ghosts = mirrors.after_wrapping(self._state.rank)
-            boxes = zip(self._ghost_boxes(wraps, batch, strides), self._cell_boxes(wraps, batch, strides), strict=True)
-            program.copy_all([(Span(DST, to.shape), Span(DST, box.shape), box.nbytes) for to, box in boxes])
-        sends = []
-        for peer, extents, cells, ghosts in _batched(of_cells, batch):
-            remote = ghosts, c_strides(batch + mirrors.padded_shape(peer), itemsize)
-            sends.append(Box.within(peer, extents, itemsize, cells, strides, remote))
-        shape = batch + self._shape
-        exposed = all(a == b for a, b, n in zip(strides, c_strides(shape, itemsize), shape, strict=True) if n > 1)
-        receives = self._ghost_boxes(of_ghosts, batch, strides)
-        program.exchange(_schedule(program, sends, receives, exposed=exposed), _ARRAY, _ARRAY)
+        _add_in_turn(program, self._updates(program, [Operand(_ARRAY, form)]))
+
+    def add_accumulate(self, program: Program, form: Form) -> None:
+        _add_in_turn(program, self._accumulations(program, [Operand(_ARRAY, form)]))
 
     def add_clearing(self, program: Program, form: Form) -> None:
         """Sets all ghosts to zero, those beyond a wall too."""
@@ -96,15 +108,59 @@ class Ghosts:
                 moves.append((Span(DST, to.shape), Span(zero.array, source.shape, 0, zero.offset), to.nbytes))
         program.copy_all([move for move in moves if move[2]])
 
-    def add_accumulate(self, program: Program, form: Form) -> None:
-        received = _cells(self._mirrors.of_cells)
-        fields = Fields(program, self._dtype, self._shape, [form], sum(parcel.cells for parcel in received))
-        sends = self._ghost_boxes(self._mirrors.of_ghosts, form.batch, form.strides)
-        receives = [fields.run_of([parcel]) for parcel in received]
-        program.exchange(_schedule(program, sends, receives), fields.buffer, _ARRAY)
-        fields.add(received)
+    def _updates(self, program: Program, arrays: Sequence[Operand]) -> list[_Exchange]:
+        """An exchange for each array, with no buffer of the halo's."""
+        state, mirrors, itemsize = self._state, self._mirrors, self._dtype.itemsize
+        wraps: list[Mirror] = []
+        of_cells, of_ghosts = mirrors.of_cells, mirrors.of_ghosts
+        if state.distant and not state.backend.cupy:  # MPI can then send a face from where it lies
+            wraps, of_cells, of_ghosts = mirrors.after_wrapping(state.rank)
+        exchanges = []
+        for array, (batch, strides, _) in arrays:
+            own = _batched(wraps, batch)
+            boxes = zip(self._ghost_boxes(own, strides), self._cell_boxes(own, strides), strict=True)
+            program.copy_all([(span_of(array, to), span_of(array, box), box.nbytes) for to, box in boxes])
+            sends = []
+            for peer, extents, cells, ghosts in self._in_runs(of_cells, batch):
+                remote = ghosts, c_strides(batch + mirrors.padded_shape(peer), itemsize)
+                sends.append(Box.within(peer, extents, itemsize, cells, strides, remote))
+            shape = batch + self._shape
+            exposed = all(a == b for a, b, n in zip(strides, c_strides(shape, itemsize), shape, strict=True) if n > 1)
+            receives = self._ghost_boxes(self._in_runs(of_ghosts, batch), strides)
+            exchanges.append(_Exchange(_schedule(program, sends, receives, exposed=exposed), array, array))
+        return exchanges
 
-    def _add_packed(self, program: Program, op: Op, forms: Sequence[Form]) -> None:
+    def _in_runs(self, mirrors: Sequence[Mirror], batch: tuple[int, ...]) -> list[Mirror]:
+        """The mirrors with the leading axes, but field by field where that lets the host's MPI skip the packing.
+
+        Both ends must cut alike, so it goes by the shapes of the arrays and not by their strides.
+        """
+        state, ones, cut = self._state, (1,) * len(batch), []
+        for mirror in mirrors:
+            peer, extents, cells, ghosts = mirror
+            is_large = math.prod(extents) * self._dtype.itemsize >= LONE_BYTES
+            uses_host_mpi = not state.backend.cupy and peer not in state.direct
+            if is_large and uses_host_mpi and _is_run(extents, self._shape, self._mirrors.padded_shape(peer)):
+                cut += [Mirror(peer, ones + extents, field + cells, field + ghosts) for field in np.ndindex(batch)]
+            else:
+                cut += _batched([mirror], batch)
+        return cut
+
+    def _accumulations(self, program: Program, arrays: Sequence[Operand]) -> list[_Exchange]:
+        """An exchange for each array. They take turns in one buffer."""
+        if not arrays:
+            return []
+        received, exchanges = _cells(self._mirrors.of_cells), []
+        cells = sum(parcel.cells for parcel in received) * max(array.form.fields for array in arrays)
+        memory = allocate_buffer(program, cells * self._dtype.itemsize)
+        for array in arrays:
+            fields = Fields(program, self._dtype, self._shape, [array], memory)
+            sends = self._ghost_boxes(_batched(self._mirrors.of_ghosts, array.form.batch), array.form.strides)
+            schedule = _schedule(program, sends, [fields.run_of([parcel]) for parcel in received])
+            exchanges.append(_Exchange(schedule, fields.buffer, array.span, functools.partial(fields.add, received)))
+        return exchanges
+
+    def _packed(self, program: Program, op: Op, arrays: Sequence[Operand]) -> _Exchange:
         """An exchange is between two arrays, so several go through a buffer, with one run of it for each peer."""
         state, mirrors = self._state, self._mirrors
         wraps: list[Mirror] = []
@@ -121,7 +177,8 @@ class Ghosts:
             else:
                 received.append(parcel._replace(at=cells))
                 cells += parcel.cells
-        fields = Fields(program, self._dtype, self._shape, forms, cells)
+        memory = allocate_buffer(program, cells * sum(array.form.fields for array in arrays) * self._dtype.itemsize)
+        fields = Fields(program, self._dtype, self._shape, arrays, memory)
 
         def runs(parcels: Sequence[Parcel]) -> list[Box]:
             groups = itertools.groupby(parcels, lambda parcel: parcel.peer)
@@ -129,16 +186,27 @@ class Ghosts:
 
         fields.copy(_ghosts(wraps), _cells(wraps))
         fields.pack(sent)
-        program.exchange(_schedule(program, runs(sent), runs(received)), fields.buffer, fields.buffer)
-        (fields.unpack if op == Op.UPDATE else fields.add)(received)
+        finish = functools.partial(fields.unpack if op == Op.UPDATE else fields.add, received)
+        return _Exchange(_schedule(program, runs(sent), runs(received)), fields.buffer, fields.buffer, finish)
 
-    def _ghost_boxes(self, mirrors: Sequence[Mirror], batch: tuple[int, ...], strides: tuple[int, ...]) -> list[Box]:
-        return [
-            Box.within(m.peer, m.extents, self._dtype.itemsize, m.ghosts, strides) for m in _batched(mirrors, batch)
-        ]
+    def _ghost_boxes(self, mirrors: Sequence[Mirror], strides: tuple[int, ...]) -> list[Box]:
+        return [Box.within(m.peer, m.extents, self._dtype.itemsize, m.ghosts, strides) for m in mirrors]
 
-    def _cell_boxes(self, mirrors: Sequence[Mirror], batch: tuple[int, ...], strides: tuple[int, ...]) -> list[Box]:
-        return [Box.within(m.peer, m.extents, self._dtype.itemsize, m.cells, strides) for m in _batched(mirrors, batch)]
+    def _cell_boxes(self, mirrors: Sequence[Mirror], strides: tuple[int, ...]) -> list[Box]:
+        return [Box.within(m.peer, m.extents, self._dtype.itemsize, m.cells, strides) for m in mirrors]
+
+
+def _add_in_turn(program: Program, exchanges: Sequence[_Exchange]) -> None:
+    for number, (schedule, dst, src, finish) in enumerate(exchanges, 1):
+        program.exchange(dataclasses.replace(schedule, followed=number < len(exchanges)), dst, src)
+        if finish:
+            finish()
+
+
+def _is_run(extents: tuple[int, ...], *shapes: tuple[int, ...]) -> bool:
+    """Whether such a box is contiguous in C arrays of all those shapes."""
+    inner = next((axis + 1 for axis, n in enumerate(extents) if n > 1), len(extents))
+    return all(extents[inner:] == shape[inner:] for shape in shapes)
 
 
 def _batched(mirrors: Sequence[Mirror], batch: tuple[int, ...]) -> list[Mirror]:

@@ -168,9 +168,9 @@ class Halo:
         ----------
         a : array or tuple of arrays
             Of the halo's dtype and shape, after any leading axes, which must be the same on every rank. It may have
-            any strides. One from `empty` or `zeros` is fastest. The arrays of a tuple move in one exchange. Each has
-            leading axes and strides of its own, and they must not overlap. They pass through a buffer, so with large
-            faces a batch is faster.
+            any strides. One from `empty` or `zeros` is fastest. The arrays of a tuple have leading axes and strides of
+            their own, and must not overlap. Those with small faces move in one exchange, which saves latency, and the
+            others as in a call for each.
         stream : Stream, optional
             The call is ordered on it. By default the current stream.
 

@@ -1,6 +1,7 @@
 """Several arrays in one halo call."""
 
 import collections
+import contextlib
 import gc
 import weakref
 
@@ -12,8 +13,10 @@ from test_halo import before_and_after_accumulate, before_and_after_update, plac
 import shmem
 from shmem._engine.program import Program
 from shmem._protocol.schedule import by_peer
+from shmem.halo import _packing
 
 CASES = {"update": before_and_after_update, "accumulate": before_and_after_accumulate}
+ALL, NONE = 1 << 60, -1
 
 
 def check(halo, arrays, seed=0, calls=("update", "accumulate")):
@@ -42,8 +45,21 @@ def exchanges(monkeypatch):
     return schedules
 
 
-@pytest.mark.parametrize("seed", [0, 2, 5, 7, 9, 30])
-def test_arrays_of_mixed_kinds_agree_with_numpy(world, seed):
+@pytest.fixture(autouse=True)
+def pack_up_to(monkeypatch):
+    """Sets the limit, so that small arrays can take either way. Unless a test does, all are packed."""
+
+    def set_limit(nbytes):
+        monkeypatch.setattr(_packing, "PACKED_BYTES", dict.fromkeys(_packing.PACKED_BYTES, nbytes))
+
+    monkeypatch.setattr(_packing, "FEWEST_IN_A_KERNEL_UPDATE", 2)
+    set_limit(ALL)
+    return set_limit
+
+
+@pytest.mark.parametrize(("seed", "limit"), [(0, ALL), (2, ALL), (7, ALL), (30, ALL), (5, NONE), (9, NONE), (30, NONE)])
+def test_arrays_of_mixed_kinds_agree_with_numpy(world, pack_up_to, seed, limit):
+    pack_up_to(limit)
     halo, _ = random_halo(world, seed)
     zeros = [np.zeros((*batch, *halo.shape), halo.dtype) for batch in ((), (2, 3), (0,), (2,))]
     check(halo, tuple(place(world, each, 2 * i + 1) for i, each in enumerate(zeros)), seed)
@@ -57,6 +73,66 @@ def test_more_arrays_than_a_kernel_takes_on_ranks_that_own_nothing(world):
 def test_faces_larger_than_the_routes_buffers(world):
     halo = shmem.Halo(shmem.Layout(world, (world.size, 12_000), (0, 1)), 1, "f8")
     check(halo, (halo.zeros(), *plain(halo, (2,))))
+
+
+def test_the_largest_block_decides_which_arrays_are_packed(world, exchanges, pack_up_to):
+    """Rank 0 owns all 50 cells of a row, and any other rank's arrays would be small enough."""
+    layout = shmem.Layout.from_slices(world, (1, 50), (slice(0, 1), slice(50 * (world.rank > 0), 50)))
+    halo = shmem.Halo(layout, (1, 0), "f8")
+    pack_up_to(2 * 50 * 8)
+    arrays = plain(halo, (2,), (), (3,), ())
+    exchanges.clear()
+    check(halo, arrays, calls=["iupdate", "accumulate"])
+    assert [schedule.followed for schedule in exchanges if schedule.among_neighbours] == [True, True, False] * 2
+
+
+def test_large_faces_of_a_batch_travel_field_by_field(world, exchanges):
+    halo = shmem.Halo(shmem.Layout(world, (world.size, 8200), (0, 1)), 1, "f8")
+    before, after = before_and_after_update(halo, (2,), 0)
+    a = upload(world, before if world.rank else np.asfortranarray(before))
+    halo.update(a)
+    assert_same(world, a, after)
+    if world.size > 1 and world.route((world.rank + 1) % world.size) != "direct" and world.device.xp is np:
+        assert len(by_peer(exchanges[-1].sends)[(world.rank + 1) % world.size]) == (4 if world.size == 2 else 2)
+
+
+@pytest.mark.parametrize("call", CASES)
+@pytest.mark.parametrize("count", [1, 4])
+def test_neighbours_that_agree_get_all_arrays_beside_a_dispute(world, pack_up_to, call, count):
+    """The last rank of a line has fewer or more exchanges. Only its neighbour may hear of that in this call."""
+    need_ranks(world, 2)
+    halo = shmem.Halo(shmem.Layout(world, (2 * world.size, 5), (0, 1)), 1, "f8", periodic=(False, True))
+    pack_up_to(30 * 8)
+    batches = [(3,), (), (4,), ()]
+    if world.rank == world.size - 1:
+        batches = [(3,)] * count
+    arrays = plain(halo, *batches)
+    cases = [CASES[call](halo, batch, 0, i) for i, batch in enumerate(batches)]
+    for a, (before, _) in zip(arrays, cases, strict=True):
+        world.device.copy(a, before)
+    is_near = world.rank >= world.size - 2
+    with pytest.raises(shmem.MismatchError) if is_near else contextlib.nullcontext():
+        getattr(halo, call)(arrays)
+        world.device.synchronize()
+        world.barrier() if is_near else None
+    if not is_near:
+        for a, (_, after) in zip(arrays, cases, strict=True):
+            assert_same(world, a, after)
+        with pytest.raises(shmem.MismatchError):
+            world.barrier()
+    world.barrier()
+    check(halo, plain(halo, (3,), (), ()), calls=[call])
+
+
+def test_ranks_with_different_limits_raise(world, pack_up_to):
+    need_ranks(world, 2)
+    halo = ring(world)
+    pack_up_to(ALL if world.rank else NONE)
+    with pytest.raises(shmem.MismatchError):
+        halo.update(plain(halo, (), ()))
+        world.device.synchronize()
+        world.barrier()
+    world.barrier()
 
 
 def test_unaligned_records(world):
@@ -125,9 +201,10 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_mistake_raises_on_every_rank_and_leaves_no_stale_ghosts(world, mistake):
+@pytest.mark.parametrize(("mistake", "limit"), [*((each, ALL) for each in MISTAKES), ("dtype", NONE), ("empty", NONE)])
+def test_a_mistake_raises_on_every_rank_and_leaves_no_stale_ghosts(world, pack_up_to, mistake, limit):
     need_ranks(world, 2)
+    pack_up_to(limit)
     halo, (wrong, kind, words) = ring(world), MISTAKES[mistake]
     a, b, pair = plain(halo, (), (), (2,))
     check(halo, (a, b), calls=["update"])
@@ -141,6 +218,18 @@ def test_a_mistake_raises_on_every_rank_and_leaves_no_stale_ghosts(world, mistak
         caught.match(words)
     assert_same(world, b, np.zeros(halo.shape))
     check(halo, (a, b), 1, ["update"])
+
+
+@pytest.mark.gpu
+def test_numpy_arrays_on_a_gpu_raise_at_once_and_get_nothing_back(world, pack_up_to):
+    need_ranks(world, 2)
+    halo = ring(world)
+    pack_up_to(NONE)
+    arrays = tuple(np.full(halo.shape, 1.0 + world.rank) for _ in range(2 + world.rank))
+    with pytest.raises(shmem.MismatchError):
+        halo.update(arrays)
+    world.barrier()
+    assert all((a == 1 + world.rank).all() for a in arrays)
 
 
 def test_a_request_keeps_its_arrays_alive(world):
@@ -162,7 +251,9 @@ def test_a_request_keeps_its_arrays_alive(world):
 
 
 @pytest.mark.gpu
-def test_a_graph_replays_tuples(world):
+@pytest.mark.parametrize("limit", [ALL, NONE])
+def test_a_graph_replays_tuples(world, pack_up_to, limit):
+    pack_up_to(limit)
     if not world.kernels_can_wait:
         pytest.skip("needs kernels that run side by side")
     halo, batches = ring(world), [(), (2,)]
