@@ -9,7 +9,6 @@ a = 1, the particles follow Zel'dovich's exact solution, x = q + a ψ(q), with m
 
 import argparse
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,37 +19,13 @@ from shmem import Array
 TIMES = np.linspace(0.1, 0.6, 21)
 
 
-class Mesh:
-    """Turns the positions of this rank's particles into their accelerations."""
-
-    def __init__(self, plan: shmem.fft.Plan, halo: shmem.Halo) -> None:
-        self.plan, self.halo, self.xp, self.n = plan, halo, plan.team.device.xp, plan.input.global_shape[0]
-        self.density, self.potential = halo.empty(), halo.empty()
-        k2 = sum((2 * np.pi / self.n * k) ** 2 for k in plan.wavenumbers("float64"))
-        self.green = -1 / self.xp.where(k2 > 0, k2, np.inf)
-
-    def clouds(self, x: Array) -> Iterator[tuple[Array, Array]]:
-        """For each of the 8 points around a particle: its index in the padded block, and its cloud-in-cell weight."""
-        xp = self.xp
-        first = xp.array([own.start for own in self.plan.input.slices]) - xp.array(self.halo.width)
-        cells = cells_of(x, self.n) - first
-        for corner in map(xp.array, itertools.product((0, 1), repeat=3)):
-            yield (cells + corner).T, abs(1 - corner - x % 1).prod(axis=1)
-
-    def accelerations(self, x: Array) -> Array:
-        xp, halo, clouds = self.xp, self.halo, list(self.clouds(x))
-        self.density.fill(0)
-        for points, weights in clouds:
-            xp.add.at(self.density, tuple(points), weights)
-        halo.accumulate(self.density)  # mass that fell on ghosts goes to their owners
-        self.plan.convolve(self.density[halo.interior], self.green, self.potential[halo.interior])
-        halo.update(self.potential)
-        field = xp.stack([xp.roll(self.potential, 1, axis) - xp.roll(self.potential, -1, axis) for axis in range(3)])
-        return xp.stack([field[(slice(None), *points)] * weights for points, weights in clouds]).sum(axis=0).T / 2
-
-
-def cells_of(x: Array, n: int) -> Array:
-    return (x // 1).astype("int64") % n
+def power_spectrum(plan: shmem.fft.Plan, density: Array) -> Array:
+    """The variance of the density in each shell of wavenumbers, from 1 to the Nyquist's."""
+    xp, n = plan.team.device.xp, plan.shape[0]
+    shell, shells = xp.rint(xp.sqrt(sum(k**2 for k in plan.wavenumbers()))).astype("int64"), xp.zeros(n)
+    xp.add.at(shells, shell, plan.weights() * abs(plan.forward(density)) ** 2)
+    plan.team.allreduce(shells, shells)
+    return shells[1 : n // 2 + 1]
 
 
 def zeldovich(xp: Any, ids: Array, n: int) -> tuple[Array, Array]:
@@ -70,12 +45,11 @@ def main() -> None:
     if n < 4 or not 0 <= options.steps < len(TIMES):
         parser.error(f"--points must be at least 4, and --steps from 0 to {len(TIMES) - 1}")
 
-    with (
-        shmem.init() as world,
-        # Pencils have fewer ghost cells than the slabs that a plan would choose.
-        shmem.fft.Plan(world, (n, n, n), "float64", grid=shmem.Layout(world, (n, n, n), (0, 0, 1))) as plan,
-    ):
-        xp, mesh = world.device.xp, Mesh(plan, shmem.Halo(plan.input, 2, "float64"))
+    with shmem.init() as world, shmem.fft.Plan(world, (n, n, n), "float64", norm="forward") as plan:
+        xp, halo = world.device.xp, shmem.Halo(plan.input, 1, "float64")
+        density, forces = halo.zeros(), halo.empty(batch=3)
+        k = 2 * np.pi / n * xp.stack(xp.broadcast_arrays(*plan.wavenumbers("float64")))
+        green = 1j * xp.sin(k) / xp.maximum((k**2).sum(axis=0), 1e-30)  # central differences of the potential
         table = shmem.Layout(world, (n**3, 8), (0, 1))  # a checkpoint's rows: step, id, x and p
         if options.restart:
             rows = table.load(options.restart)
@@ -89,8 +63,11 @@ def main() -> None:
         steps = list(itertools.pairwise(TIMES[step : options.steps + 1]))
         for before, after in shmem.system.progress_bar(world, steps, unit="step"):
             x = x + (after - before) / 2 * p / before**1.5  # drift, kick, drift
-            ids, x, p = world.migrate(plan.input.owner(cells_of(x, n)), ids, x, p)
-            p = p + (after**1.5 - before**1.5) / ((before + after) / 2) * mesh.accelerations(x)
+            ids, x, p = world.migrate(plan.input.locate(x), ids, x, p)
+            halo.deposit(density, x)
+            plan.convolve(density[halo.interior], green, forces[halo.interior])
+            density.fill(0)
+            p = p + (after**1.5 - before**1.5) / ((before + after) / 2) * halo.interpolate(forces, x)
             x, step = x + (after - before) / 2 * p / after**1.5, step + 1
 
         if options.save:
@@ -101,8 +78,11 @@ def main() -> None:
         q, psi = zeldovich(xp, ids, n)
         sums = xp.stack([((x - q - TIMES[step] * psi) ** 2).sum(), ((TIMES[step] * psi) ** 2).sum()])
         world.allreduce(sums, sums)
+        halo.deposit(density, *world.migrate(plan.input.locate(x), x))
+        power = power_spectrum(plan, density[halo.interior]).tolist()
         if world.rank == 0:
             print(f"step {step}, a = {TIMES[step]:g}: relative error {float(sums[0] / sums[1]) ** 0.5:.9f}")
+            print("\n".join(f"k = {shell}: power {value:.3e}" for shell, value in enumerate(power, 1)))
 
 
 if __name__ == "__main__":

@@ -268,10 +268,8 @@ def put_rows(to: int, source: int, pitch: int, width: int, count: int, index: in
 def stream_array(dst: Any, src: Any, /) -> None:
     """Copies in C order, with stores that pass the cache by."""
 
-def sweep_clouds(
-    work: str, real_bytes: int, position_bytes: int, ndim: int, order: int, sweep: int, field: int, x: int, values: int, /
-) -> int:
-    """The last four are addresses. Returns the first row whose cloud does not fit, at which it stops, or -1."""
+def sweep_clouds(work: str, kind: Sequence[int], sweep: bytes, field: int, x: int, values: int, /) -> int:
+    """The last three are addresses. Returns the first row whose cloud does not fit, at which it stops, or -1."""
 
 def fill_normal(out: int, itemsize: int, noise: int, /) -> None:
     """Fills the floats at address `out`. `noise` is the address of the struct of shmem/layout/noise.h."""

@@ -14,13 +14,29 @@ PRELUDE = """
 #define __global__ __attribute__((global))
 #define __shared__ __attribute__((shared))
 #define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(threads) __attribute__((amdgpu_flat_work_group_size(1, threads)))
+#define __launch_bounds__(threads, ...) \\
+  __attribute__((amdgpu_flat_work_group_size(1, threads) __VA_OPT__(, amdgpu_waves_per_eu(__VA_ARGS__))))
 struct Dimension { unsigned x, y = 0, z = 0; };
 #define threadIdx Dimension{__builtin_amdgcn_workitem_id_x()}
 #define blockIdx Dimension{__builtin_amdgcn_workgroup_id_x()}
 #define blockDim Dimension{__builtin_amdgcn_workgroup_size_x(), 1, 1}
 #define gridDim Dimension{__builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x()}
 #define atomicAdd(word, value) __hip_atomic_fetch_add(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT)
+template <class T>
+__device__ __forceinline__ T atomicCAS(T* word, T expected, T value) {
+  __hip_atomic_compare_exchange_strong(word, &expected, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
+                                       __HIP_MEMORY_SCOPE_AGENT);
+  return expected;
+}
+template <class T>
+__device__ __forceinline__ T __shfl_xor(T value, int mask) {
+  int words[sizeof(T) / 4];
+  __builtin_memcpy(words, &value, sizeof value);
+  for (int& word : words) word = __builtin_amdgcn_ds_bpermute((threadIdx.x % 64 ^ mask) * 4, word);
+  __builtin_memcpy(&value, words, sizeof value);
+  return value;
+}
+struct alignas(16) uint4 { unsigned x, y, z, w; };
 __device__ __forceinline__ void __syncthreads() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
   __builtin_amdgcn_s_barrier();
@@ -73,13 +89,13 @@ def _clang(options: str, text: str) -> str:
     return done.stdout
 
 
-def compile_for(architecture: str, text: str) -> str:
-    """The listing of a HIP source."""
+def compile_for(architecture: str, text: str, further: str = "", *, uses_math: bool = False) -> str:
+    """The listing of a HIP source, with any further options."""
     options = "-x hip -std=c++17 -O3 -Wall -Werror --cuda-device-only -nogpuinc -nogpulib -S -o -"
-    if "namespace np" in text:  # only the fused kernels' library of numbers calls C's mathematical functions
+    if uses_math or "namespace np" in text:  # the fused kernels' library of numbers
         options += f" {_math_options(architecture)}"
         text = _math("float", "f", 32) + _math("double", "", 64) + text
-    return _clang(f"{options} --offload-arch={architecture}", PRELUDE + text)
+    return _clang(f"{options} {further} --offload-arch={architecture}", PRELUDE + text)
 
 
 def assert_sound(architecture: str, text: str, *, has_ring: bool) -> None:

@@ -48,11 +48,13 @@ def interpolated(x, whole, shape, periodic, order, margins, gradient=False):
 
 
 def hard_positions(halo, rank, order, dtype, count, rng):
-    """All over the range in which a cloud fits that rank: at its ends, on cuts, points and midpoints, and in far images."""
+    """Wherever a cloud fits that rank: at the ends, on cuts, points and midpoints, and in far images."""
     columns = []
     axes = zip(halo.layout.slices_of(rank), halo.width, halo.layout.global_shape, halo.periodic, strict=True)
     for own, width, length, is_periodic in axes:
-        low, high = (np.dtype(dtype).type(end) for end in (own.start - width + order / 2 - 1, own.stop + width - order / 2))
+        low, high = (
+            np.dtype(dtype).type(end) for end in (own.start - width + order / 2 - 1, own.stop + width - order / 2)
+        )
         if high <= low:
             return np.empty((0, len(halo.width)), dtype)
         ends = np.array([low, high, own.start, own.stop, 0, 0.5, -0.5], dtype)
@@ -61,7 +63,7 @@ def hard_positions(halo, rank, order, dtype, count, rng):
         x = np.where(rng.random(count) < 0.4, rng.choice(special, count).astype(dtype), x)
         x[(x < low) | (x >= high) | (abs(x) < 1e-30)] = low
         if is_periodic:  # rounding moves them, and the largest are whole numbers
-            periods = rng.choice([1, -1, 7, -1000, 2.0**31, -3.0**30, 7.0**40], count) * rng.integers(1, 9, count)
+            periods = rng.choice([1, -1, 7, -1000, 2.0**31, -(3.0**30), 7.0**40], count) * rng.integers(1, 9, count)
             far = (x + periods * length).astype(dtype)
             fits = (np.fmod(far.astype("f8"), length) - low) % length < high - low - 1e-9
             x = np.where(fits & (rng.random(count) < 0.3), far, x)

@@ -23,6 +23,7 @@ enum Flag : uint16_t {
   kLeaves = 4096,         // over MPI: the sender will make no more calls
   kDiffers = 8192,        // over MPI: two ranks have different signatures
   kFollowed = 16384,      // among neighbours: the call has a further exchange, and only its last fails over a dispute
+  kOfHalo = 32768,        // its boxes may come as tiles, and on a GPU never ride behind the envelope
 };
 
 // What a rank writes into each peer's mailbox to open an exchange: one cache line, followed by

@@ -96,7 +96,7 @@ void KernelChannel::start(const Exchange& exchange, uintptr_t stream, bool captu
   add_tag(common.call.envelope, tag);
   roster_.route(exchange, traffic_.data());
   // A halo's many boxes are faster as tiles. Behind an envelope, one block would pack them one after another.
-  if (common.call.envelope.flags & kAmongNeighbours) common.team.inline_bytes = 0;
+  if (common.call.envelope.flags & kOfHalo) common.team.inline_bytes = 0;
   choose_path(common, traffic_);
   common.fenced = needs_fence();
   while ((2 << common.lane_bits) * common.team.size <= kThreads) ++common.lane_bits;

@@ -341,7 +341,7 @@ void launch_for(const ExchangeLaunch& common, const Traffic* traffic, char* cons
   Arguments<N> arguments{common, {}, {}};
   std::memcpy(arguments.traffic, traffic, common.team.size * sizeof *traffic);
   std::memcpy(arguments.mailboxes, mailboxes, common.team.size * sizeof *mailboxes);
-  const bool full = common.call.reduction.dtype || (common.call.envelope.flags & kAmongNeighbours);
+  const bool full = common.call.reduction.dtype || (common.call.envelope.flags & (kAmongNeighbours | kOfHalo));
   launch(full ? exchange_kernel<N, true> : exchange_kernel<N, false>, dim3(blocks), kThreads, stream, arguments, early);
 }
 

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "python/binding.h"
@@ -25,9 +26,8 @@ struct Job {
   uintptr_t field, x, values;
 };
 
-// Clouds are placed a tile at a time. The loop that follows is then short enough for the processor to overlap the
-// cache misses of many.
-constexpr int kTile = 256;
+// Clouds are placed a tile at a time, so that the points of those ahead can be fetched.
+constexpr int kTile = 1024, kAhead = 16;
 
 template <class Real, int kDims, int kOrder>
 struct Tile {
@@ -36,15 +36,26 @@ struct Tile {
 
   // Returns the number that fit, up to the first that does not.
   template <class Position>
-  int place(const Sweep sweep, const Position* x, Word first) {
-    for (int i = 0; i < count; ++i)
-      if (!clouds[i].place(sweep, Point<Position, kDims>(sweep, x, first + i))) return i;
+  __attribute__((flatten)) int place(const Sweep sweep, uintptr_t x, Word first, bool only_checks) {
+    for (int i = 0; i < count; ++i) {
+      const Point<Position, kDims> point(sweep, reinterpret_cast<const Position*>(x), first + i);
+      if (!(only_checks && point.is_near(sweep)) && !clouds[i].place(sweep, point)) return i;
+    }
     return count;
+  }
+
+  // The lines of a later cloud.
+  void fetch_ahead(const Sweep& sweep, const Real* field, int i) const {
+    const Real* const first = field + clouds[std::min(i + kAhead, count - 1)].first;
+    for (int j = 0; j < (kDims > 1 ? kOrder : 1); ++j)
+      for (int k = 0; k < (kDims > 2 ? kOrder : 1); ++k)
+        __builtin_prefetch(first + j * sweep.axes[0].stride + k * sweep.axes[1].stride);
   }
 
   __attribute__((flatten)) void deposit(const Sweep sweep, Real* field, const Real* weights) const {
     auto add = [&](Word at, Real share) { field[at] += share; };
     for (int i = 0; i < count; ++i) {
+      fetch_ahead(sweep, field, i);
       const auto cloud = clouds[i];
       cloud.template spread<1>(sweep, 0, cloud.first, weights[i * sweep.values_row], add);
     }
@@ -53,6 +64,7 @@ struct Tile {
   template <bool kGradient>
   __attribute__((flatten)) void interpolate(const Sweep sweep, const Real* field, Real* values) const {
     for (int i = 0; i < count; ++i) {
+      fetch_ahead(sweep, field, i);
       const auto sample = clouds[i].template sample<1>(sweep, 0, field + clouds[i].first);
       for (int axis = 0; axis < (kGradient ? kDims : 1); ++axis)
         values[i * sweep.values_row + axis * sweep.values_axis] = kGradient ? sample.slopes[axis] : sample.value;
@@ -63,13 +75,14 @@ struct Tile {
 template <class Real, int kDims, int kOrder>
 Word run(const Job& job) {
   const Sweep& sweep = job.sweep;
+  const bool checks = job.work == Work::kCheck;
   Tile<Real, kDims, kOrder> tile;
   for (Word first = 0; first < sweep.rows; first += kTile) {
     tile.count = std::min<Word>(kTile, sweep.rows - first);
-    const int placed = job.position_bytes == 4 ? tile.place(sweep, reinterpret_cast<const float*>(job.x), first)
-                                               : tile.place(sweep, reinterpret_cast<const double*>(job.x), first);
+    const int placed = job.position_bytes == 4 ? tile.template place<float>(sweep, job.x, first, checks)
+                                               : tile.template place<double>(sweep, job.x, first, checks);
     if (placed < tile.count) return first + placed;
-    for (Word k = 0; k < sweep.components && job.work != Work::kCheck; ++k) {
+    for (Word k = 0; k < sweep.components && !checks; ++k) {
       Real* const field = reinterpret_cast<Real*>(job.field) + k * sweep.field_component;
       Real* const values = reinterpret_cast<Real*>(job.values) + first * sweep.values_row + k * sweep.values_component;
       if (job.work == Work::kDeposit) tile.deposit(sweep, field, values);
@@ -95,9 +108,12 @@ Work work_named(const std::string& name) {
 }
 
 // Stops at the first row whose cloud does not fit, and returns that, or else -1.
-Word sweep_clouds(const std::string& work, size_t real_bytes, size_t position_bytes, int ndim, int order,
-                  uintptr_t sweep, uintptr_t field, uintptr_t x, uintptr_t values) {
-  const Job job{work_named(work), *reinterpret_cast<const Sweep*>(sweep), position_bytes, field, x, values};
+Word sweep_clouds(const std::string& work, std::array<size_t, 5> kind, nb::bytes sweep, uintptr_t field, uintptr_t x,
+                  uintptr_t values) {
+  const auto [real_bytes, position_bytes, index_bytes, ndim, order] = kind;
+  Job job{work_named(work), {}, position_bytes, field, x, values};
+  if (sweep.size() != sizeof job.sweep) throw std::invalid_argument("that is no sweep");
+  std::memcpy(&job.sweep, sweep.c_str(), sizeof job.sweep);
   const auto function = (real_bytes == 4 ? kByDims<float> : kByDims<double>).at(ndim - 1).at(order - 1);
   nb::gil_scoped_release unlocked;
   return function(job);

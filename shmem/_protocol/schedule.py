@@ -94,6 +94,8 @@ class Schedule:
     """The call's signature does not fix the sizes, so the verdict compares them pair by pair."""
     reduction: Reduction | None = None
     """All receives lie in one place, and are folded there. Only among ranks whose direct route `can_fold`."""
+    of_halo: bool = False
+    """It has many boxes, most of them small, and both ends have the same."""
     among_neighbours: bool = False
     """The verdict, and so the wait, involves only the team's neighbours of this rank."""
     followed: bool = False

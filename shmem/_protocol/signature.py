@@ -124,6 +124,7 @@ class Flag:
     LEAVES = 4096
     DIFFERS = 8192
     FOLLOWED = 16384
+    OF_HALO = 32768
 
 
 class Signature(NamedTuple):

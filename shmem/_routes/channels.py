@@ -60,8 +60,8 @@ def compile_schedule(team: Members, schedule: Schedule, *, on_device: bool) -> t
     bounces = schedule.in_place or schedule.reduction or not schedule.exposed or not dst.contiguous
     flags = Flag.BOUNCES * bool(bounces) | Flag.STREAMING * schedule.streaming
     flags |= Flag.AMONG_NEIGHBOURS * schedule.among_neighbours | Flag.AWAITED * schedule.awaited
-    flags |= Flag.FOLLOWED * schedule.followed
-    tiled = _tiles(team, sends) if on_device and schedule.among_neighbours and not bounces else b""
+    flags |= Flag.FOLLOWED * schedule.followed | Flag.OF_HALO * schedule.of_halo
+    tiled = _tiles(team, sends) if on_device and schedule.of_halo and not bounces else b""
     table = _table(team, b"".join([tiled, *rows]), on_device) if rows else None
     reduction = (schedule.reduction and schedule.reduction.native) or (0, 0)
     place, address = team.direct.index(team.rank), table.pointer + len(tiled) if table else 0

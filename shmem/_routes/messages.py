@@ -44,12 +44,12 @@ class MessageRoute:
             return self._for_small.compile(schedule, dst, src)
         team = self._team
         chunk = chunk_bytes(team.backend.name, self._name, schedule.strided)
-        apart = not schedule.strided or (schedule.among_neighbours and not team.backend.cupy)
+        apart = not schedule.strided or (schedule.of_halo and not team.backend.cupy)
         batches = make_batches(schedule, team.rank, team.size, chunk, staged=self._staged, apart=apart)
         slot = max(batch.used for batch in batches)
         buffer = self._room.reserve(2 * slot * min(len(batches), SLOTS)) if slot else None
         address, mirror = buffer.address if buffer else 0, None
-        if self._for_small and schedule.among_neighbours and 0 < slot <= _MIRRORED_BYTES and len(batches) == 1:
+        if self._for_small and schedule.of_halo and 0 < slot <= _MIRRORED_BYTES and len(batches) == 1:
             mirror = self._for_small._room.reserve(2 * slot)  # for the edges and corners
             batches[0].move_messages(SMALL_BLOCK, mirror.address - address)
         step = _host.steps.messages(team.native_comm, batches, dst, src, address, slot, self._staged)

@@ -28,6 +28,11 @@ class Way(NamedTuple):
     interpolate: Callable[[Array, Array], Array]
 
 
+def _kick_and_drift(g: Array, v: Array, x: Array) -> None:
+    v += _DT * g
+    x += _DT * v
+
+
 class Box:
     """The mesh of one shape, and the ways to work on it."""
 
@@ -35,10 +40,17 @@ class Box:
         self.run, self.plan, self.halo, self.label = run, plan, halo, grid.label(run.size)
         xp, dtype = run.xp, halo.dtype
         self.density, self.forces = halo.zeros(), halo.zeros(batch=3)
-        k = xp.stack(xp.broadcast_arrays(*(2 * np.pi / n * k for n, k in zip(grid.shape, plan.wavenumbers(dtype), strict=True))))
+        k = xp.stack(
+            xp.broadcast_arrays(*(2 * np.pi / n * k for n, k in zip(grid.shape, plan.wavenumbers(dtype), strict=True)))
+        )
         self.k2 = xp.maximum((k * k).sum(axis=0), 1e-12)
         self.green = 1j * k / self.k2
         self.lattice = xp.stack(xp.broadcast_arrays(*plan.input.indices()), axis=-1).reshape(-1, 3).astype(dtype)
+        self._kick_and_drift = _kick_and_drift
+        if run.on_gpu:
+            self._kick_and_drift = xp.ElementwiseKernel(
+                "T g", "T v, T x", f"v += T({_DT}) * g; x += T({_DT}) * v", "kick"
+            )
         expressions = Expressions(halo)
         self.ours = Way(plan.input.locate, halo.deposit, halo.interpolate)
         self.reference, self.peer = (
@@ -71,8 +83,7 @@ class Box:
     def step(self, way: Way, x: Array, v: Array) -> Array:
         x, v = self.run.world.migrate(way.locate(x), x, v)
         self.plan.convolve(self.deposit(way, x), self.green, self.forces[self.halo.interior])
-        v += _DT * way.interpolate(self.forces, x)
-        x += _DT * v
+        self._kick_and_drift(way.interpolate(self.forces, x), v, x)
         return v
 
     def compare(self, case: str, work: Callable[[Way], Array]) -> None:

@@ -71,6 +71,25 @@ def halos(trial: Trial) -> None:
         trial.expect("accumulate", array[halo.interior], (whole * copies.reshape(_SHAPE))[layout.slices], 1e-12)
 
 
+def particles(trial: Trial) -> None:
+    """Many particles in each cell add to a symmetric array, where some GPUs lose float atomics. All sums are exact."""
+    world, xp, copies = trial.world, trial.world.device.xp, 8
+    layout = shmem.Layout(world, _SHAPE, (0, 0, 0))
+    cells = np.indices(_SHAPE).reshape(3, -1).T
+    for dtype in np.float32, np.float64:
+        whole: Array = (np.arange(len(cells)) % 61).reshape(_SHAPE).astype(dtype)
+        x = xp.asarray(np.tile(cells + np.array([0.25, 0, -_SHAPE[2]]), (copies, 1)), dtype)
+        x = x[layout.locate(x) == world.rank]
+        own = tuple(world.device.to_host(x).astype(int).T)
+        with shmem.Halo(layout, 1, dtype) as halo:
+            array = halo.zeros()
+            halo.deposit(array, x, xp.asarray(whole[own]))
+            mesh = copies * (0.75 * whole + 0.25 * np.roll(whole, 1, 0))
+            trial.expect(f"deposit, {array.dtype}", array[halo.interior], mesh[layout.slices])
+            values = 0.75 * mesh + 0.25 * np.roll(mesh, -1, 0)
+            trial.expect(f"interpolate, {array.dtype}", halo.interpolate(array, x), values[own])
+
+
 def _both_ways(trial: Trial, plan: shmem.fft.Plan, u: Array, spectrum: Array, back: Array | None = None) -> None:
     """Compare each direction with its own reference, since in a round trip two errors can cancel."""
     tolerance = 300 * float(np.finfo(u.dtype).eps)
@@ -151,6 +170,7 @@ CHECKS: dict[str, Check] = {
     "layouts, transposes": layouts,
     "save, load": files,
     "halos": halos,
+    "deposit, interpolate": particles,
     "FFT: complex slabs": _plan(np.complex64, grid=_SLAB),
     "FFT: complex pencils": _plan(np.complex128, pencils=True, norm="ortho"),
     "FFT: real slabs": _plan(np.float64, grid=_SLAB, output_grid=_SLAB),

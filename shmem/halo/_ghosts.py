@@ -75,26 +75,27 @@ class Ghosts:
             if call.captured:
                 raise UnsupportedError("graph capture needs one earlier call with such an array, outside the capture")
             batches = [form.batch for form in forms]
-            sizes = [form.fields * self._most_ghosts * self._dtype.itemsize for form in forms]
-            packed = choose_packed(self._state, op, sizes)
-            count, argument = sum(form.fields for form in forms), fingerprint(self.name, packed, *batches)
+            count, argument = sum(form.fields for form in forms), fingerprint(self.name, *batches)
             signature = Signature(op, dtype_code(self._dtype), count, argument)
             program = Program(self._state, signature, f"{_in_words(batches)} to {self.name}")
-            arrays = [Operand(program.further() if i else _ARRAY, form) for i, form in enumerate(forms)]
-            alone = [array for i, array in enumerate(arrays) if i not in packed]
-            exchanges = (self._updates if op == Op.UPDATE else self._accumulations)(program, alone)
-            if packed or not arrays:  # last, since only then does its unpacking know of a dispute
-                exchanges.append(self._packed(program, op, [arrays[i] for i in packed]))
-            _add_in_turn(program, exchanges)
+            self.add_exchanges(program, op, forms)
             return program
 
         return call.compiled((int(op), *map(tuple, forms)), build, self.owner)
 
-    def add_update(self, program: Program, form: Form) -> None:
-        _add_in_turn(program, self._updates(program, [Operand(_ARRAY, form)]))
-
-    def add_accumulate(self, program: Program, form: Form) -> None:
-        _add_in_turn(program, self._accumulations(program, [Operand(_ARRAY, form)]))
+    def add_exchanges(self, program: Program, op: Op, forms: Sequence[Form]) -> None:
+        """The steps of an update or an accumulation."""
+        sizes = [form.fields * self._most_ghosts * self._dtype.itemsize for form in forms]
+        packed = choose_packed(self._state, op, sizes)
+        arrays = [Operand(program.further() if i else _ARRAY, form) for i, form in enumerate(forms)]
+        alone = [array for i, array in enumerate(arrays) if i not in packed]
+        exchanges = (self._updates if op == Op.UPDATE else self._accumulations)(program, alone)
+        if packed or not arrays:  # last, since only then does its unpacking know of a dispute
+            exchanges.append(self._packed(program, op, [arrays[i] for i in packed]))
+        for number, (schedule, dst, src, finish) in enumerate(exchanges, 1):
+            program.exchange(dataclasses.replace(schedule, followed=number < len(exchanges)), dst, src)
+            if finish:
+                finish()
 
     def add_clearing(self, program: Program, form: Form) -> None:
         """Sets all ghosts to zero, those beyond a wall too."""
@@ -196,13 +197,6 @@ class Ghosts:
         return [Box.within(m.peer, m.extents, self._dtype.itemsize, m.cells, strides) for m in mirrors]
 
 
-def _add_in_turn(program: Program, exchanges: Sequence[_Exchange]) -> None:
-    for number, (schedule, dst, src, finish) in enumerate(exchanges, 1):
-        program.exchange(dataclasses.replace(schedule, followed=number < len(exchanges)), dst, src)
-        if finish:
-            finish()
-
-
 def _is_run(extents: tuple[int, ...], *shapes: tuple[int, ...]) -> bool:
     """Whether such a box is contiguous in C arrays of all those shapes."""
     inner = next((axis + 1 for axis, n in enumerate(extents) if n > 1), len(extents))
@@ -224,7 +218,7 @@ def _ghosts(mirrors: Sequence[Mirror]) -> list[Parcel]:
 
 def _schedule(program: Program, sends: Sequence[Box], receives: Sequence[Box], *, exposed: bool = False) -> Schedule:
     among_neighbours = program.account.signature.op in AMONG_NEIGHBOURS
-    return Schedule(sends, receives, strided=True, exposed=exposed, among_neighbours=among_neighbours)
+    return Schedule(sends, receives, strided=True, exposed=exposed, of_halo=True, among_neighbours=among_neighbours)
 
 
 def _in_words(batches: Sequence[tuple[int, ...]]) -> str:

@@ -10,7 +10,7 @@ from shmem import _host
 from shmem._device import kernels
 from shmem._device.backends import Backend
 
-_TILE_ROWS, _TILE_WORDS = 2048, 4096  # the most that a block of the kernel takes
+_TILE_ROWS, _TILE_WORDS, _TILE_BYTES = 2048, 8192, 32 << 10  # the most that a block of the kernel takes
 _WORDS = {**kernels.UNSIGNED, 16: "uint4"}
 
 
@@ -24,9 +24,12 @@ class Rows:
         self._address, self._filled, self._kernel, word = address, filled, None, 1
         if backend.cupy and width:
             word = math.gcd(address, pitch, width, alignment, 16)
-            text = kernels.source("particles/rows.hip", WORD=_WORDS[word], TILE_ROWS=_TILE_ROWS)
+            text = kernels.source(
+                "particles/rows.hip", WORD=_WORDS[word], THREADS=kernels.THREADS, TILE_ROWS=_TILE_ROWS
+            )
             self._kernel = kernels.load(backend, text, "put_rows" if filled else "take_rows")
         self._pitch, self._width = pitch // word, width // word
+        self._tile = min(_TILE_ROWS * self._width, _TILE_WORDS, _TILE_BYTES // word)
 
     def move(self, packed: int, count: int, index: int, skipped: int = -1) -> None:
         """Moves `count` rows, on the current stream. `packed` and `index` are addresses, the latter of int64 rows.
@@ -40,7 +43,6 @@ class Rows:
             move = _host.put_rows if self._filled else _host.take_rows
             move(to, source, self._pitch, self._width, count, index, skipped)
             return
-        tile = min(_TILE_ROWS * self._width, _TILE_WORDS)
-        numbers = map(np.int64, (self._pitch, self._width, total, tile))
+        numbers = map(np.int64, (self._pitch, self._width, total, self._tile))
         arguments = np.uint64(to), np.uint64(source), *numbers, np.uint64(index), np.int64(skipped)
-        self._kernel((-(-total // tile),), (kernels.THREADS,), arguments)
+        self._kernel((-(-total // self._tile),), (kernels.THREADS,), arguments)

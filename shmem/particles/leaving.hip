@@ -56,6 +56,7 @@ extern "C" __global__ void list_leaving(const char* __restrict__ ranks, Index pi
                                         Index* listed_rows, KEY* listed_keys) {
   __shared__ int by_thread[THREADS], by_group[THREADS / kGroup];
   __shared__ unsigned long long earlier;  // the rows that leave from the blocks before this one
+  if (!by_block[blockIdx.x]) return;
   const int thread = threadIdx.x;
   const Index first = (Index(blockIdx.x) * THREADS + thread) * ROWS;
   int keys[ROWS];

@@ -54,7 +54,9 @@ def compare_with_dense_sums(team, layout, width, periodic, order, dtype, positio
         cells = [np.arange(s.start - w, s.stop + w) for s, w in zip(layout.slices, halo.width, strict=True)]
         axes = list(zip(cells, shape, margins, halo.periodic, strict=True))
         window = whole[(..., *np.ix_(*(c % n if wraps else c + m for c, n, m, wraps in axes)))]
-        start = np.where(sum(np.meshgrid(*((c % n != c) & (not wraps) for c, n, _, wraps in axes), indexing="ij")), window, np.nan)
+        start = np.where(
+            sum(np.meshgrid(*((c % n != c) & (not wraps) for c, n, _, wraps in axes), indexing="ij")), window, np.nan
+        )
         start[halo.interior] = window[halo.interior]
         for gradient in False, True:
             a = prepare(start)
@@ -137,7 +139,9 @@ def test_a_particle_that_does_not_fit_changes_nothing(world, position, text):
     if world.rank == 0:
         bad[[5, 9]] = position
     a = upload(world, before, symmetric=True)
-    kind, text = (ValueError, rf"x\[5\] is .*{text}") if world.rank == 0 else (shmem.MismatchError, "rank 0 passed a bad")
+    kind, text = (
+        (ValueError, rf"x\[5\] is .*{text}") if world.rank == 0 else (shmem.MismatchError, "rank 0 passed a bad")
+    )
     with pytest.raises(kind, match=text):
         halo.deposit(a, upload(world, bad))
     assert_same(world, a, before)
@@ -201,15 +205,18 @@ def test_disagreements_raise_on_every_rank(world):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("order", ["lattice", "one cell", "shuffled"])
-def test_many_particles_need_no_memory(world, order):
-    """Enough for long runs, full tables and the kernels that are compiled for their strides."""
+def test_many_particles_need_no_memory(world, transport, order):
+    """Enough for long runs and full tables on a GPU, and for several pieces on the host."""
+    if transport != "auto":
+        pytest.skip("does not depend on the route")
     if ON_STANDIN and (order != "lattice" or world.size > 2):
         pytest.skip("takes the stand-in too long")
     layout = shmem.Layout(world, (4 * world.size, 150, 1000), (0, 1, 1))
-    halo, xp, rng = shmem.Halo(layout, (3, 1, 1), "f4"), world.device.xp, np.random.default_rng(world.rank)
+    halo, rng = shmem.Halo(layout, (3, 1, 1), "f4"), np.random.default_rng(world.rank)
     x = np.indices(layout.shape).reshape(3, -1).T * (order != "one cell") + [layout.slices[0].start, 0, 0]
     x = (x + rng.integers(-4, 4, x.shape) / 2).astype("f4")  # halves, so that all sums are exact
-    x = np.tile(rng.permutation(x) if order == "shuffled" else x, (1 if world.device.backend == "host" or ON_STANDIN else 9, 1))[:-5]
+    x = (rng.permutation(x) if order == "shuffled" else x)[:-5]
+    copies = 1 if world.device.backend == "host" or ON_STANDIN else 9
     field = np.random.default_rng(0).integers(0, 99, (3, *layout.global_shape)).astype("f4")
     density, values = np.zeros(field[0].size), np.zeros((len(x), 3))
     for corner in itertools.product((0, 1), repeat=3):
@@ -217,9 +224,9 @@ def test_many_particles_need_no_memory(world, order):
         share = np.where(corner, x % 1, 1 - x % 1).prod(axis=1)
         density += np.bincount(points, share, density.size)
         values += share[:, None] * field.reshape(3, -1).T[points]
-    density = world.comm.allreduce(density).reshape(layout.global_shape)
+    density = copies * world.comm.allreduce(density).reshape(layout.global_shape)
 
-    a, forces, x = halo.zeros(), halo.zeros(batch=3), xp.ascontiguousarray(upload(world, x))
+    a, forces, x = halo.zeros(), halo.zeros(batch=3), upload(world, np.tile(x, (copies, 1)))
     forces[halo.interior] = upload(world, field[(..., *layout.slices)])
     tracemalloc.start()
     halo.deposit(a, x)
@@ -228,7 +235,7 @@ def test_many_particles_need_no_memory(world, order):
     tracemalloc.stop()
     assert world.device.backend != "host" or peak < found.nbytes + 2 * forces.nbytes
     assert_same(world, a[halo.interior], density[layout.slices].astype("f4"))
-    assert_same(world, found, values.astype("f4"))
+    assert_same(world, found, np.tile(values.astype("f4"), (copies, 1)))
     x[-7, 2] = x[-3, 0] = np.nan
     for call in halo.deposit, halo.interpolate:
         with pytest.raises(ValueError, match=rf"x\[{len(x) - 7}\]"):

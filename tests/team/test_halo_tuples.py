@@ -50,7 +50,8 @@ def pack_up_to(monkeypatch):
     """Sets the limit, so that small arrays can take either way. Unless a test does, all are packed."""
 
     def set_limit(nbytes):
-        monkeypatch.setattr(_packing, "PACKED_BYTES", dict.fromkeys(_packing.PACKED_BYTES, nbytes))
+        monkeypatch.setattr(_packing, "HOST_BYTES", nbytes)
+        monkeypatch.setattr(_packing, "GPU_BYTES", nbytes)
 
     monkeypatch.setattr(_packing, "FEWEST_IN_A_KERNEL_UPDATE", 2)
     set_limit(ALL)

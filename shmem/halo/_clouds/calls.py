@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from shmem._protocol.signature import Op, Signature, dtype_code, fingerprint
 from shmem._routes.base import Context
 from shmem._waiting.progress import Steps
 from shmem.errors import UnsupportedError
-from shmem.halo._clouds.launches import DeviceSweeps
-from shmem.halo._clouds.sweeps import HostSweeps, Reach, Sweeps
+from shmem.halo._clouds.launches import DeviceSweeper
+from shmem.halo._clouds.sweeps import HostSweeper, Reach, Sweeper, describe
 from shmem.halo._fields import Form
 from shmem.halo._ghosts import Ghosts
 
@@ -36,17 +36,23 @@ class Clouds:
         self, call: Call, ghosts: Ghosts, reaches: tuple[Reach, ...], a: Buffer, x: object, order: object
     ) -> None:
         if call.captured:
-            raise UnsupportedError("the host must learn whether the particles fit, so this cannot be captured in a graph")
+            raise UnsupportedError(
+                "the host must learn whether the particles fit, so this cannot be captured in a graph"
+            )
         if len(reaches) > 3:
             raise ValueError(f"particles have 1 to 3 dimensions, and the layout has {len(reaches)}")
         if a.dtype.char not in "fdFD" or not a.dtype.isnative:
-            raise TypeError(f"a has dtype {dtype_label(a.dtype)}, but particles need float32, float64 or a complex of those")
+            raise TypeError(
+                f"a has dtype {dtype_label(a.dtype)}, but particles need float32, float64 or a complex of those"
+            )
         if a.on_host and not a.array.flags.aligned:
             raise ValueError("a is not aligned. Pass a copy")
         self._call, self._ghosts, self._reaches, self._given = call, ghosts, reaches, a
         self._order, self._batch = as_int(order, "order"), a.array.shape[: -len(reaches)]
         if self._order not in _ORDERS:
-            raise ValueError(f"order {brief(order)} must be one of {', '.join(f'{k} ({v})' for k, v in _ORDERS.items())}")
+            raise ValueError(
+                f"order {brief(order)} must be one of {', '.join(f'{k} ({v})' for k, v in _ORDERS.items())}"
+            )
         self._positions = self._take_positions(x)
         self._rows = len(self._positions.array)
         self._a, self._x = call.reach(a, written=True), self._readable(self._positions, "x")
@@ -64,16 +70,18 @@ class Clouds:
             x = np.asarray(x) if x else np.empty((0, ndim))
         given = self._call.take(x, "x")
         if given.dtype.char not in "fd":
-            raise TypeError(f"x has dtype {dtype_label(given.dtype)}, but float32 or float64 is expected. Nothing is cast")
+            raise TypeError(
+                f"x has dtype {dtype_label(given.dtype)}, but float32 or float64 is expected. Nothing is cast"
+            )
         check_shape(given.array.shape)
         return given
 
     def _take_weights(self, weights: Any) -> Buffer:
         call, dtype, shape = self._call, self._a.dtype, (self._rows, *self._batch)
         if isinstance(weights, numbers.Number | np.bool_):
-            weights = _as_weight(weights, dtype)
+            _check_weight(weights, dtype)
             with call.backend.current(), call.stream:
-                weights = call.backend.xp.full((), weights, dtype)
+                weights = call.backend.xp.full((), dtype.type(weights), dtype)
         given = call.take(weights, "weights")
         if given.dtype != dtype:
             raise TypeError(f"weights has dtype {dtype_label(given.dtype)}, but {dtype} is expected. Nothing is cast")
@@ -88,19 +96,20 @@ class Clouds:
             given = self._call.take(given.array.astype(given.dtype.newbyteorder("=")), name)
         return self._call.reach(given)
 
-    def _sweeps(self, values: Buffer) -> Sweeps | None:
+    def _sweeper(self, values: Buffer, work: str) -> Sweeper | None:
         """None if there is no particle."""
         if not self._rows:
             return None
         if any(reach.stop - reach.start < self._order for reach in self._reaches):
             raise self._misfit(0)
-        kind = DeviceSweeps if self._call.backend.cupy else HostSweeps
-        sweeps = kind(self._call, self._reaches, self._order, self._a, self._x, values)
-        sweeps.prepare(deposits=self._call.op == Op.DEPOSIT)
-        return sweeps
+        call, arrays = self._call, (self._a, self._x, values)
+        strides = (each.array.strides for each in arrays)
+        sweep = describe(self._reaches, self._order, self._a.dtype, self._x.dtype.itemsize, self._batch, *strides)
+        return DeviceSweeper(sweep, *arrays, work, call) if call.backend.cupy else HostSweeper(sweep, *arrays, work)
 
-    def _program(self, add_steps: Callable[[Program, Form], None], *, gradient: bool = False) -> Program:
-        call, ghosts, a = self._call, self._ghosts, self._a
+    def _program(self, *, gradient: bool = False) -> Program:
+        """A deposit's follows its verdict, and is given the sweeper. An interpolation's brings the verdict."""
+        call, ghosts, a, deposits = self._call, self._ghosts, self._a, self._call.op == Op.DEPOSIT
         form = Form.of(a.dtype, self._batch, a.array.strides, a.address)
 
         def build() -> Program:
@@ -108,28 +117,24 @@ class Clouds:
             signature = Signature(call.op, dtype_code(a.dtype), math.prod(self._batch), argument)
             batch = f"a batch of {self._batch}" if self._batch else "one array"
             detail = f"{batch} with order={self._order}{' and gradient' if gradient else ''} to {ghosts.name}"
-            add_steps(program := Program(call.state, signature, detail, continues=call.op == Op.DEPOSIT), form)
+            program = Program(call.state, signature, detail, continues=deposits)
+            if deposits:
+                ghosts.add_clearing(program, form)
+                program.call(_deposit_given)
+            ghosts.add_exchanges(program, Op.ACCUMULATE if deposits else Op.UPDATE, [form])
             return program
 
         return call.compiled((int(call.op), tuple(form), self._order, gradient), build, ghosts.owner)
 
     def deposit(self, weights: object) -> Steps[None]:
         """Checks the weights, and returns the steps."""
-        call, ghosts = self._call, self._ghosts
-        sweeps = self._sweeps(self._take_weights(weights))
-
-        def add_steps(program: Program, form: Form) -> None:
-            ghosts.add_clearing(program, form)
-            program.call(_deposit_given)
-            ghosts.add_accumulate(program, form)
-
-        program = self._program(add_steps)
+        call, sweeper, program = self._call, self._sweeper(self._take_weights(weights), "deposit"), self._program()
 
         def steps() -> Steps[None]:
-            if sweeps and (row := (yield from sweeps.check())) is not None:
+            if sweeper and (row := (yield from sweeper.check())) is not None:
                 raise (yield from call.refuse(self._misfit(row)))
             yield from call.agree(program.account.signature, program.account.detail)
-            yield from call.play(program, self._a, None, given=sweeps)
+            yield from call.play(program, self._a, None, given=sweeper if self._a.size else None)
 
         return steps()
 
@@ -142,11 +147,12 @@ class Clouds:
         with call.backend.current(), call.stream:
             values = Buffer(call.backend.xp.empty(shape, self._a.dtype))
         call.keep(values)
-        sweeps, program = self._sweeps(values), self._program(self._ghosts.add_update, gradient=bool(gradient))
+        sweeper = self._sweeper(values, "gradient" if gradient else "interpolate")
+        program = self._program(gradient=bool(gradient))
 
         def steps() -> Steps[Array]:
             yield from call.play(program, self._a, None, awaited=True)
-            row = (yield from sweeps.interpolate() if values.size else sweeps.check()) if sweeps else None
+            row = (yield from sweeper.interpolate() if values.size else sweeper.check()) if sweeper else None
             yield from call.conclude(None if row is None else self._misfit(row), checking=True)
             return values.array
 
@@ -160,18 +166,15 @@ class Clouds:
 
 
 def _deposit_given(context: Context) -> None:
-    if isinstance(context.given, Sweeps):
+    if isinstance(context.given, Sweeper):
         context.given.deposit()
 
 
-def _as_weight(value: Any, dtype: np.dtype[Any]) -> Any:
-    if dtype.kind != "c" and np.iscomplexobj(value):
+def _check_weight(value: Any, dtype: np.dtype[Any]) -> None:
+    if dtype.kind != "c" and isinstance(value, complex | np.complexfloating):
         raise TypeError(f"weights is complex, but a has dtype {dtype}")
-    with np.errstate(over="ignore"):
-        weight = dtype.type(value)
-    if np.isinf(weight) and not math.isinf(abs(value)):
+    if float(np.finfo(dtype).max) < abs(value if isinstance(value, int) else complex(value)) < math.inf:
         raise ValueError(f"weights {brief(value)} is too large for {dtype}")
-    return weight
 
 
 def _why_not(position: Sequence[float], reaches: Sequence[Reach], order: int) -> str:

@@ -1,10 +1,9 @@
-// Finds the first particle whose cloud does not fit. Needs the macros of threads.h, and ROWS for each thread.
+// Sets `misfit` if the cloud of any particle does not fit. Needs the macros of threads.h, and ROWS for each thread.
 
 #include "shmem/halo/_clouds/threads.h"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    check_clouds(Sweep sweep, const Position* __restrict__ x, unsigned long long* report) {
-  KNOWN;
+    check_clouds(Sweep sweep, const Position* __restrict__ x, int* misfit) {
   const Word first = Word(blockIdx.x) * (THREADS * ROWS);
   const int rows = at_most(sweep.rows - first, THREADS * ROWS);
   x += first * sweep.x_row;
@@ -15,5 +14,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (all_near) return;
 #pragma unroll 1
   for (int row = threadIdx.x; row < rows; row += THREADS)
-    if (!ParticleCloud().place(sweep, Particle(sweep, x, row))) return report_misfit(sweep, first + row, report);
+    if (!ParticleCloud().place(sweep, Particle(sweep, x, row))) *misfit = 1;
 }

@@ -5,7 +5,7 @@
 
 typedef long long Word;
 
-// These two are laid out as in sweeps.py. Strides count real numbers.
+// These two are packed by sweeps.py. Strides count real numbers.
 struct CloudAxis {
   Word origin;  // the cell of a particle whose cloud begins at the first ghost
   Word places;  // the number of points at which a cloud may begin. Never 0
@@ -16,8 +16,8 @@ struct CloudAxis {
 
 // One pass over the particles. The values are a deposit's weights, or the results of an interpolation.
 struct Sweep {
-  Word rows, components;
-  Word x_row, x_axis, values_row, values_component, values_axis, field_component;
+  Word rows, components, field_component, values_component;
+  Word x_row, x_axis, values_row, values_axis;
   CloudAxis axes[3];
 };
 
@@ -81,7 +81,8 @@ struct Point {
   __device__ bool is_near(const Sweep& sweep) const {
     bool near = true;
 #pragma unroll
-    for (int axis = 0; axis < kDims; ++axis) near &= (x[axis] >= sweep.axes[axis].low) & (x[axis] < sweep.axes[axis].high);
+    for (int axis = 0; axis < kDims; ++axis)
+      near &= (x[axis] >= sweep.axes[axis].low) & (x[axis] < sweep.axes[axis].high);
     return near;
   }
 };
@@ -89,6 +90,8 @@ struct Point {
 // `kLanes` threads may share the work on one cloud. They take turns along its last axis.
 template <class Real, class Index, int kDims, int kOrder>
 struct Cloud {
+  static constexpr bool kIsSmall = kDims < 3 || kOrder < 3;  // the points of a larger one would exhaust the registers
+
   Index first;  // the offset of its first point
   Real distances[kDims];
 
@@ -130,7 +133,8 @@ struct Cloud {
       add(at, weight);
     } else {
       constexpr int kStep = kAxis == kDims - 1 ? kLanes : 1;
-#pragma unroll
+      [[maybe_unused]] constexpr int kUnrolled = kAxis || kIsSmall ? kOrder : 1;
+#pragma unroll kUnrolled
       for (int base = 0; base < kOrder; base += kStep) {
         const int k = kStep > 1 ? base + lane : base;
         if (kOrder % kStep && k >= kOrder) break;
@@ -153,7 +157,8 @@ struct Cloud {
       sum.value = *point;
     } else {
       constexpr int kStep = kAxis == kDims - 1 ? kLanes : 1;
-#pragma unroll
+      [[maybe_unused]] constexpr int kUnrolled = kAxis || kIsSmall ? kOrder : 1;
+#pragma unroll kUnrolled
       for (int base = 0; base < kOrder; base += kStep) {
         const int k = kStep > 1 ? base + lane : base;
         if (kOrder % kStep && k >= kOrder) break;

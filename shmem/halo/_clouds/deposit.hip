@@ -20,11 +20,11 @@ struct Bits<8> {
 typedef Bits<sizeof(Index)>::Type Tag;
 constexpr Tag kFree = Tag(1) << (8 * sizeof(Tag) - 1);  // no sector has it, though negative strides give negative ones
 
-__device__ inline void add_to_field(Real* point, Real value) {
 #if defined(__CUDA_ARCH__) && !defined(__HIP_DEVICE_COMPILE__)
-  atomicAdd(point, value);
+__device__ inline void add_to_field(Real* point, Real value) { atomicAdd(point, value); }
 #else
-  // Most AMD GPUs drop float atomics in fine-grained memory, and a compiler's option may turn atomicAdd into one.
+// Most AMD GPUs drop float atomics in fine-grained memory, and a compiler's option may turn atomicAdd into one.
+__device__ inline void add_to_field(Real* point, Real value) {
   typedef Bits<sizeof(Real)>::Type Number;
   Number* const bits = reinterpret_cast<Number*>(point);
   for (Number seen = *bits, expected;;) {
@@ -34,52 +34,53 @@ __device__ inline void add_to_field(Real* point, Real value) {
     __builtin_memcpy(&seen, &sum, sizeof sum);
     if ((seen = atomicCAS(bits, expected, seen)) == expected) return;
   }
-#endif
 }
+#endif
 
 struct Table {
   Real sums[SLOTS * kSector];
   Tag tags[SLOTS];
 
-  __device__ void free_slots() {
+  __device__ void clear() {
+    for (int i = threadIdx.x; i < SLOTS * kSector; i += THREADS) sums[i] = 0;
     for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) tags[slot] = kFree;
+  }
+
+  // Whether the slot is the sector's now.
+  __device__ bool claim(unsigned slot, Tag sector) {
+    Tag tag = *static_cast<volatile Tag*>(&tags[slot]);
+    if (tag == kFree) tag = atomicCAS(&tags[slot], kFree, sector);
+    return tag == kFree || tag == sector;
   }
 
   // A sector has two slots to try. `hash` is a multiplier that gives adjacent sectors adjacent slots.
   __device__ void add(Real* field, unsigned hash, Index at, Real value) {
     const Tag sector = at >> kSectorBits;
     unsigned slot = static_cast<unsigned long long>(unsigned(sector) * hash) * SLOTS >> 32;
-#pragma unroll
-    for (int attempt = 0; attempt < PROBES; ++attempt) {
-      Tag tag = *static_cast<volatile Tag*>(&tags[slot]);
-      if (tag == kFree) tag = atomicCAS(&tags[slot], kFree, sector);
-      if (tag == kFree || tag == sector) break;
-      slot = attempt == PROBES - 1 ? SLOTS : slot < SLOTS / 8 * 5 ? slot + SLOTS / 8 * 3 : slot - SLOTS / 8 * 5;
-    }
-    if (slot < SLOTS)
+    bool has_slot = claim(slot, sector);
+    if (!has_slot) has_slot = claim(slot = slot < SLOTS / 8 * 5 ? slot + SLOTS / 8 * 3 : slot - SLOTS / 8 * 5, sector);
+    if (has_slot)
       atomicAdd(&sums[slot * kSector + (at & (kSector - 1))], value);
     else
       add_to_field(field + at, value);
   }
 
   // Skips zeros, for the rest of a sector need not belong to the field.
-  __device__ void flush(Real* field) {
+  __device__ void flush(Real* field) const {
 #pragma unroll 8
     for (unsigned i = threadIdx.x; i < SLOTS * kSector; i += THREADS) {
       const Real sum = sums[i];
       const Index at = Index(tags[i / kSector] * kSector + i % kSector);
-      if (sum != 0) add_to_field(field + at, sum), sums[i] = 0;
+      if (sum != 0) add_to_field(field + at, sum);
     }
   }
 };
 
-// A block has a run of `turns` rows for each thread, and one component. It flushes after `held` turns.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) deposit_clouds(Sweep sweep, Real* field, const Position* __restrict__ x,
-                                                        const Real* __restrict__ weights, int turns, int held,
-                                                        unsigned hash) {
-  KNOWN;
+// A block has a run of `turns` rows for each thread, and one component.
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    deposit_clouds(Sweep sweep, Real* field, const Position* __restrict__ x, const Real* __restrict__ weights,
+                   int turns, unsigned hash) {
   extern __shared__ Word memory[];
-  __shared__ Run run;
   Table& table = *reinterpret_cast<Table*>(memory);
   const unsigned component = blockIdx.x % unsigned(sweep.components);
   const Word first = Word(blockIdx.x / unsigned(sweep.components)) * turns * THREADS;
@@ -87,30 +88,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) deposit_clouds(Swe
   x += first * sweep.x_row;
   weights += first * sweep.values_row + component * sweep.values_component;
   field += component * sweep.field_component;
+  // So that `field` begins a sector.
   const Index skew = reinterpret_cast<unsigned long long>(field) / sizeof(Real) % kSector;
   field -= skew;
 
-  for (int i = threadIdx.x; i < SLOTS * kSector; i += THREADS) table.sums[i] = 0;
-  table.free_slots();
-  run.sort(sweep, x, rows, turns);
-
   // Adjacent particles often share a cell. So every other pair takes its clouds backwards along the first axis.
-  const bool is_mirrored = MIRRORS && DIMS > 1 && threadIdx.x / kLanes % 2;
+  const bool is_mirrored = DIMS > 1 && threadIdx.x / kLanes % 2;
   Sweep walk = sweep;
   if (is_mirrored) walk.axes[0].stride *= -1;
   const Index start = skew + (is_mirrored ? (ORDER - 1) * Index(sweep.axes[0].stride) : 0);
   auto add = [&](Index at, Real share) { table.add(field, hash, at, share); };
 
-  int row = run.row(0);
+  int row = threadIdx.x;
   Particle next(sweep, x, at_most(row, rows - 1));
   Real next_weight = row < rows ? weights[row * sweep.values_row] : 0;
+  table.clear();
+  __syncthreads();
 #pragma unroll 1
   for (int turn = 1; turn <= turns; ++turn) {
     ParticleCloud own;
     const Real own_weight = own.place(sweep, next) ? next_weight : 0;
     if (is_mirrored) own.distances[0] = (ORDER % 2 ? 0 : 1) - own.distances[0];
     if (turn < turns) {
-      row = run.row(turn);
+      row += THREADS;
       next = Particle(sweep, x, at_most(row, rows - 1));
       next_weight = row < rows ? weights[row * sweep.values_row] : 0;
     }
@@ -122,12 +122,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) deposit_clouds(Swe
       const Real weight = lane == owner ? own_weight : other_weight;
       if (weight != 0) cloud.spread<kLanes>(walk, lane, start + cloud.first, weight, add);
     }
-    if (turn & (held - 1) && turn < turns) continue;
-    __syncthreads();
-    table.flush(field);
-    if (turn == turns) return;
-    __syncthreads();
-    table.free_slots();
-    __syncthreads();
   }
+  __syncthreads();
+  table.flush(field);
 }

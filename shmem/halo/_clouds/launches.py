@@ -1,29 +1,27 @@
-"""The sweeps on a GPU: which kernel runs, and on what grid."""
+"""The passes over a rank's particles on a GPU: which kernel runs, and on what grid."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmem._device import kernels
-from shmem._device.arrays import span
+from shmem._device.arrays import Array, Buffer
+from shmem._device.backends import GpuBackend
+from shmem._engine.call import Call
 from shmem._waiting.progress import Steps
-from shmem.halo._clouds.sweeps import Sweeps
+from shmem.halo._clouds.sweeps import Kind, Sweep, Sweeper
 
-_NARROW = 1 << 29  # cells and offsets below this take 32-bit arithmetic
-_MANY_ROWS = 1 << 19  # for so many, a kernel is compiled for the arrays' strides
-_SHORT_STRIDE = 64  # a longer one of the positions or values may be their number, which changes in every step
-_RUN_ROWS = 512 * 32  # as in threads.h
+_DEPOSITED_ROWS, _INTERPOLATED_ROWS = 4096, 512 * 32  # by a block: as many as fill its table, and as it can sort
+_RUNS = 4  # for each multiprocessor, unless they would be too long
 _CHECKED_ROWS = 4  # by a thread
 _SECTOR_BYTES = 32
-_SLOTS, _FEWER_SLOTS = 2048, 1536  # three blocks share an H100's multiprocessor; one fits 64 KiB
-_HELD_ROWS = 4096  # in a table, before it is flushed
+_FEWEST_SLOTS = 1536  # which fit 64 KiB
 _GOLDEN = (3 - 5**0.5) / 2
-TUNE: dict[str, Any] = {}
 
 
 class Kernel(NamedTuple):
@@ -33,115 +31,117 @@ class Kernel(NamedTuple):
     shared_bytes: int = 0
 
 
-class Kind(NamedTuple):
-    """All that the text of a kernel depends on."""
-
-    real_bytes: int
-    position_bytes: int
-    index_bytes: int
-    ndim: int
-    order: int
-    known: str = ""
-
-    def _kernel(self, name: str, threads: int, shared_bytes: int = 0, **macros: int) -> Kernel:
-        floats, index = {4: "float", 8: "double"}, kernels.integer(np.dtype(f"i{self.index_bytes}"))
-        types = {"REAL": floats[self.real_bytes], "POSITION": floats[self.position_bytes], "INDEX": index}
-        common = {"DIMS": self.ndim, "ORDER": self.order, "THREADS": threads, "KNOWN": self.known}
-        common |= {k: TUNE.get(k, v) for k, v in dict(SORTS=1, PROBES=2, MIRRORS=1, SCATTERS=1).items()}
-        text = kernels.source(f"halo/_clouds/{name}.hip", **types, **common, **macros)
-        return Kernel(text, f"{name}_clouds", threads, shared_bytes)
-
-    @property
-    def _is_light(self) -> bool:
-        """Whether a thread needs few registers."""
-        return self.order <= 2 and self.real_bytes == self.index_bytes == 4
-
-    def check(self) -> Kernel:
-        return self._kernel("check", 512, ROWS=TUNE.get("rows", _CHECKED_ROWS))
-
-    def deposit(self, slots: int) -> Kernel:
-        shared_bytes = slots * (_SECTOR_BYTES + self.index_bytes)
-        return self._kernel("deposit", TUNE.get("dthreads", 512), shared_bytes, SLOTS=slots, BLOCKS=TUNE.get("dblocks", 3 if self._is_light else 2))
-
-    def interpolate(self, components: int, *, gradient: bool) -> Kernel:
-        groups = (3, 2) if self.order <= 2 and not gradient else ()
-        group = TUNE.get("group", next((group for group in groups if components % group == 0), 1))
-        threads = TUNE.get("ithreads", 1024 if self._is_light else 512)
-        return self._kernel("interpolate", threads, GRADIENT=int(gradient), GROUP=group, BLOCKS=TUNE.get("iblocks", 1))
+def _kernel(name: str, kind: Kind, threads: int, shared_bytes: int = 0, **macros: int) -> Kernel:
+    floats, index = {4: "float", 8: "double"}, kernels.integer(np.dtype(f"i{kind.index_bytes}"))
+    types = {"REAL": floats[kind.real_bytes], "POSITION": floats[kind.position_bytes], "INDEX": index}
+    macros |= {"DIMS": kind.ndim, "ORDER": kind.order, "THREADS": threads}
+    return Kernel(
+        kernels.source(f"halo/_clouds/{name}.hip", **types, **macros), f"{name}_clouds", threads, shared_bytes
+    )
 
 
-def hash_multiplier(strides: Sequence[int], sector: int, slots: int) -> int:
+def _is_light(kind: Kind) -> bool:
+    """Whether a thread needs few registers."""
+    return kind.order <= 2 and kind.real_bytes == kind.index_bytes == 4
+
+
+@functools.cache
+def checking(kind: Kind) -> Kernel:
+    return _kernel("check", kind, 512, ROWS=_CHECKED_ROWS)
+
+
+@functools.cache
+def depositing(kind: Kind, shared_bytes: int) -> Kernel:
+    """Its blocks divide a multiprocessor's shared memory among their tables."""
+    blocks, slot_bytes = 3 if _is_light(kind) else 2, _SECTOR_BYTES + kind.index_bytes
+    slots = max(shared_bytes // (blocks * slot_bytes * 512) * 512, _FEWEST_SLOTS)
+    return _kernel("deposit", kind, 512, slots * slot_bytes, SLOTS=slots, BLOCKS=blocks)
+
+
+@functools.cache
+def interpolating(kind: Kind, components: int, gradient: bool) -> Kernel:
+    groups = (3, 2) if kind.order <= 2 and not gradient else ()
+    group = next((group for group in groups if components % group == 0), 1)
+    return _kernel("interpolate", kind, 1024 if _is_light(kind) else 512, GRADIENT=int(gradient), GROUP=group)
+
+
+def _hash_multiplier(strides: Sequence[int], real_bytes: int, slots: int) -> int:
     """Adjacent sectors get adjacent slots, so that a flush stores whole cache lines and no two of a line collide.
 
     Planes that are longer than the table begin a golden section of it apart, where their parts overlap least.
     """
-    plane = max(map(abs, strides)) / sector
+    plane = max(map(abs, strides)) * real_bytes / _SECTOR_BYTES
     turns = plane / slots
     return round(2**32 * (math.ceil(turns - _GOLDEN) + _GOLDEN) / plane) if turns > 2 else -(-(2**32) // slots)
 
 
-class DeviceSweeps(Sweeps):
-    @functools.cached_property
-    def _kind(self) -> Kind:
-        numbers, known = self._numbers, []
-        if numbers["rows"] >= TUNE.get("many", _MANY_ROWS):
-            names = [name for name in numbers if name.startswith("field") or abs(numbers[name]) <= _SHORT_STRIDE]
-            known = [f"sweep.{name} = {numbers[name]}" for name in names if name != "rows"]
-            for i, (reach, stride) in enumerate(zip(self._reaches, self._strides, strict=True)):
-                known += [f"sweep.axes[{i}].stride = {stride}", f"sweep.axes[{i}].period = {reach.period}"]
-        lengths = [reach.stop - reach.start for reach in self._reaches]
-        largest = max(span(lengths, self._strides, 1)[1], *(abs(cell) for reach in self._reaches for cell in reach))
-        sizes = self._real.itemsize, self._x.dtype.itemsize, 4 if largest < _NARROW else 8
-        return Kind(*sizes, len(self._reaches), self._order, ", ".join(known))
+class DeviceSweeper(Sweeper):
+    """Making one takes its memory and loads its kernel, so that neither can fail after the verdict."""
+
+    def __init__(self, sweep: Sweep, field: Buffer, x: Buffer, values: Buffer, work: str, call: Call) -> None:
+        super().__init__(sweep, field, x, values)
+        self._call, backend = call, call.backend
+        assert isinstance(backend, GpuBackend)
+        self._misfit = Buffer(backend.pinned_temporary((1,), np.dtype("i4")))
+        call.keep(self._misfit)
+        if work == "deposit":
+            self._kernel = depositing(sweep.kind, kernels.most_shared_bytes(backend))
+        else:
+            self._kernel = interpolating(sweep.kind, sweep.components, work == "gradient")
+        self._function, self._check = self._load(self._kernel), self._load(checking(sweep.kind))
 
     def _load(self, kernel: Kernel) -> Any:
         return kernels.load(self._call.backend, kernel.text, kernel.name, kernel.shared_bytes)
 
-    def _turns(self, kernel: Kernel, copies: int = 1) -> tuple[int, int]:
-        """The rows of a thread, and the number of runs. Long runs reuse most, but each multiprocessor needs several."""
-        rows, wanted = self._numbers["rows"], 8 * self._call.backend.properties.multiprocessors
-        turns = min(max(rows * copies // (wanted * kernel.threads), 1), TUNE.get("run", _RUN_ROWS) // kernel.threads)
-        return turns, -(-rows // (turns * kernel.threads))
+    def _struct(self, rows: int) -> Array:
+        packed = self._sweep.packed(rows)
+        return np.frombuffer(packed, f"V{len(packed)}")
 
-    def prepare(self, *, deposits: bool) -> None:
-        backend, kind = self._call.backend, self._kind
-        with backend.current(), self._call.stream:
-            self._report = backend.xp.zeros(1, np.uint64)
-        self._call.keep(self._report)
-        if deposits:
-            self._slots = TUNE.get("slots", _SLOTS if kernels.most_shared_bytes(backend) >= 96 << 10 else _FEWER_SLOTS)
-            self._kernel = kind.deposit(self._slots)
-        else:
-            self._kernel = kind.interpolate(self._numbers["components"], gradient=self._gradient)
-        self._function = self._load(self._kernel)
+    def _runs(self, longest: int, blocks_per_run: int = 1) -> tuple[int, int]:
+        """Their number, and the rows that a thread has in each. Long ones reuse most of what the caches hold."""
+        threads, wanted = self._kernel.threads, _RUNS * self._call.backend.properties.multiprocessors
+        turns = min(max(self._rows * blocks_per_run // (wanted * threads), 1), longest // threads)
+        return -(-self._rows // (turns * threads)), turns
 
-    def _misfit(self) -> Steps[int | None]:
-        call = self._call
-        yield from call.state.settle(call.stream)  # CuPy's own wait would neither poll MPI nor let Ctrl-C through
+    def _finds_misfit(self, launch: Callable[[np.uint64], None]) -> Steps[bool]:
+        """For kernels that are given the address of a flag."""
+        call, self._misfit.array[0] = self._call, 0
         with call.backend.current(), call.stream:
-            report = int(self._report.get()[0])
-        return self._numbers["rows"] - report if report else None
+            launch(np.uint64(self._misfit.address))
+        yield from call.state.settle(call.stream)
+        return bool(self._misfit.array[0])
+
+    def _has_misfit(self, rows: int) -> Steps[bool]:
+        """Among the first so many."""
+        threads, arguments = checking(self._sweep.kind).threads, (self._struct(rows), np.uint64(self._x.address))
+        blocks = -(-rows // (threads * _CHECKED_ROWS))
+        return self._finds_misfit(lambda misfit: self._check((blocks,), (threads,), (*arguments, misfit)))
+
+    def _first_misfit(self) -> Steps[int]:
+        """By bisection, since not every GPU has an atomic minimum in host memory."""
+        fitting, failing = 0, self._rows
+        while failing - fitting > 1:
+            middle = (fitting + failing) // 2
+            fitting, failing = (fitting, middle) if (yield from self._has_misfit(middle)) else (middle, failing)
+        return fitting
 
     def check(self) -> Steps[int | None]:
-        kernel = self._kind.check()
-        function, blocks = self._load(kernel), -(-self._numbers["rows"] // (kernel.threads * TUNE.get("rows", _CHECKED_ROWS)))
-        with self._call.backend.current(), self._call.stream:
-            function((blocks,), (kernel.threads,), (self._sweep, np.uint64(self._x.address), self._report))
-        return self._misfit()
+        return (yield from self._first_misfit()) if (yield from self._has_misfit(self._rows)) else None
+
+    def _launch(self, blocks: int, *further: np.generic) -> None:
+        kernel, struct = self._kernel, self._struct(self._rows)
+        for field, values in self._addresses():
+            arguments = struct, *map(np.uint64, (field, self._x.address, values)), *further
+            self._function((blocks,), (kernel.threads,), arguments, shared_mem=kernel.shared_bytes)
 
     def deposit(self) -> None:
-        kernel, components = self._kernel, self._numbers["components"]
-        turns, runs = self._turns(kernel, components)
-        multiplier = hash_multiplier(self._strides, _SECTOR_BYTES // self._real.itemsize, self._slots)
-        numbers = np.int32(turns), np.int32(TUNE.get("held", _HELD_ROWS) // kernel.threads), np.uint32(multiplier)
-        for field, weights in self._addresses():
-            arguments = self._sweep, *map(np.uint64, (field, self._x.address, weights)), *numbers
-            self._function((runs * components,), (kernel.threads,), arguments, shared_mem=kernel.shared_bytes)
+        sweep = self._sweep
+        runs, turns = self._runs(_DEPOSITED_ROWS, sweep.components)
+        slots = self._kernel.shared_bytes // (_SECTOR_BYTES + sweep.kind.index_bytes)
+        multiplier = _hash_multiplier(sweep.strides, sweep.kind.real_bytes, slots)
+        self._launch(runs * sweep.components, np.int32(turns), np.uint32(multiplier))
 
     def interpolate(self) -> Steps[int | None]:
-        turns, runs = self._turns(self._kernel)
-        with self._call.backend.current(), self._call.stream:
-            for field, values in self._addresses():
-                arguments = self._sweep, *map(np.uint64, (field, self._x.address, values)), np.int32(turns)
-                self._function((runs,), (self._kernel.threads,), (*arguments, self._report))
-        return self._misfit()
+        runs, turns = self._runs(_INTERPOLATED_ROWS)
+        has_misfit = yield from self._finds_misfit(functools.partial(self._launch, runs, np.int32(turns)))
+        return (yield from self._first_misfit()) if has_misfit else None

@@ -38,13 +38,6 @@ T atomicAdd(T* word, V value) {
 }
 
 template <class T>
-T atomicMax(T* word, T value) {
-  const T old = *word;
-  if (value > old) *word = value;
-  return old;
-}
-
-template <class T>
 T atomicCAS(T* word, T expected, T value) {
   const T old = *word;
   if (old == expected) *word = value;
