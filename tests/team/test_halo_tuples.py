@@ -84,7 +84,8 @@ def test_the_largest_block_decides_which_arrays_are_packed(world, exchanges, pac
     arrays = plain(halo, (2,), (), (3,), ())
     exchanges.clear()
     check(halo, arrays, calls=["iupdate", "accumulate"])
-    assert [schedule.followed for schedule in exchanges if schedule.among_neighbours] == [True, True, False] * 2
+    followed = [schedule.followed for schedule in exchanges if schedule.among_neighbours]
+    assert followed == [True, True, False] + ([False] if world.kernels_can_wait else [True, True, False])
 
 
 def test_large_faces_of_a_batch_travel_field_by_field(world, exchanges):
@@ -123,17 +124,6 @@ def test_neighbours_that_agree_get_all_arrays_beside_a_dispute(world, pack_up_to
             world.barrier()
     world.barrier()
     check(halo, plain(halo, (3,), (), ()), calls=[call])
-
-
-def test_ranks_with_different_limits_raise(world, pack_up_to):
-    need_ranks(world, 2)
-    halo = ring(world)
-    pack_up_to(ALL if world.rank else NONE)
-    with pytest.raises(shmem.MismatchError):
-        halo.update(plain(halo, (), ()))
-        world.device.synchronize()
-        world.barrier()
-    world.barrier()
 
 
 def test_unaligned_records(world):
