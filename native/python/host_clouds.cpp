@@ -26,6 +26,40 @@ struct Job {
   uintptr_t field, x, values;
 };
 
+// A float that holds many particles would round away much of each further one, and at 2^24 all of it. What comes to
+// such points is summed here first. They are few, so they seldom take each other's slots.
+class CrowdedPoints {
+ public:
+  static constexpr float kParticles = 128;
+
+  ~CrowdedPoints() {
+    for (const Slot& slot : slots_) slot.flush();
+  }
+
+  __attribute__((noinline)) void add(float* point, float share) {
+    if (slots_.empty()) slots_.resize(1 << kBits);
+    Slot& slot = slots_[uint64_t(point) * 0x9E3779B97F4A7C15 >> (64 - kBits)];
+    if (slot.point != point) {
+      slot.flush();
+      slot = {point, 0};
+    }
+    slot.sum += share;
+  }
+
+ private:
+  struct Slot {
+    float* point;
+    double sum;
+
+    void flush() const {
+      if (point) *point = float(*point + sum);
+    }
+  };
+
+  static constexpr int kBits = 14;
+  std::vector<Slot> slots_;
+};
+
 // Clouds are placed a tile at a time, so that the points of those ahead can be fetched.
 constexpr int kTile = 1024, kAhead = 16;
 
@@ -52,12 +86,19 @@ struct Tile {
         __builtin_prefetch(first + j * sweep.axes[0].stride + k * sweep.axes[1].stride);
   }
 
-  __attribute__((flatten)) void deposit(const Sweep sweep, Real* field, const Real* weights) const {
-    auto add = [&](Word at, Real share) { field[at] += share; };
+  __attribute__((flatten)) void deposit(const Sweep sweep, Real* field, const Real* weights,
+                                        CrowdedPoints& crowded) const {
     for (int i = 0; i < count; ++i) {
       fetch_ahead(sweep, field, i);
       const auto cloud = clouds[i];
-      cloud.template spread<1>(sweep, 0, cloud.first, weights[i * sweep.values_row], add);
+      const Real weight = weights[i * sweep.values_row];
+      const auto add = [&](Word at, Real share) {
+        if constexpr (sizeof(Real) == 4) {
+          if (fabsf(field[at]) > CrowdedPoints::kParticles * fabsf(weight)) return crowded.add(field + at, share);
+        }
+        field[at] += share;
+      };
+      cloud.template spread<1>(sweep, 0, cloud.first, weight, add);
     }
   }
 
@@ -77,6 +118,7 @@ Word run(const Job& job) {
   const Sweep& sweep = job.sweep;
   const bool checks = job.work == Work::kCheck;
   Tile<Real, kDims, kOrder> tile;
+  CrowdedPoints crowded;
   for (Word first = 0; first < sweep.rows; first += kTile) {
     tile.count = std::min<Word>(kTile, sweep.rows - first);
     const int placed = job.position_bytes == 4 ? tile.template place<float>(sweep, job.x, first, checks)
@@ -85,7 +127,7 @@ Word run(const Job& job) {
     for (Word k = 0; k < sweep.components && !checks; ++k) {
       Real* const field = reinterpret_cast<Real*>(job.field) + k * sweep.field_component;
       Real* const values = reinterpret_cast<Real*>(job.values) + first * sweep.values_row + k * sweep.values_component;
-      if (job.work == Work::kDeposit) tile.deposit(sweep, field, values);
+      if (job.work == Work::kDeposit) tile.deposit(sweep, field, values, crowded);
       if (job.work == Work::kInterpolate) tile.template interpolate<false>(sweep, field, values);
       if (job.work == Work::kGradient) tile.template interpolate<true>(sweep, field, values);
     }

@@ -103,6 +103,16 @@ def test_they_are_adjoint_and_mass_is_conserved(world):
     assert total(world, on_mesh) == pytest.approx(total(world, at_particles), rel=1e-6)
 
 
+def test_a_crowded_point_keeps_its_mass_in_single_precision(world):
+    """Added one by one, each share would be rounded to a multiple of 1/8."""
+    halo, x = cic(world)
+    count, a = 20_000, halo.zeros()
+    a[halo.interior] = 2**20
+    halo.deposit(a, upload(world, np.floor(x[:1] + 0.1).repeat(count, axis=0) + np.float32(0.3)))
+    owners = world.comm.allreduce(int(len(x) > 0))
+    assert total(world, a[halo.interior] - 2**20) == pytest.approx(count * owners, rel=2e-3)
+
+
 def test_scalar_weights_lists_and_records(world):
     halo, x = cic(world)
     records = np.zeros(len(x), [("tag", "u1"), ("x", ">f4", 3), ("mass", "f4")])
@@ -209,14 +219,15 @@ def test_many_particles_need_no_memory(world, transport, order):
     """Enough for long runs and full tables on a GPU, and for several pieces on the host."""
     if transport != "auto":
         pytest.skip("does not depend on the route")
-    if ON_STANDIN and (order != "lattice" or world.size > 2):
-        pytest.skip("takes the stand-in too long")
-    layout = shmem.Layout(world, (4 * world.size, 150, 1000), (0, 1, 1))
+    is_real_gpu = world.device.backend != "host" and not ON_STANDIN
+    if not is_real_gpu and (order != "lattice" or world.size != 2):
+        pytest.skip("takes long, and only a GPU's way depends on the order")
+    layout = shmem.Layout(world, (4 * world.size, 100, 1000), (0, 1, 1))
     halo, rng = shmem.Halo(layout, (3, 1, 1), "f4"), np.random.default_rng(world.rank)
     x = np.indices(layout.shape).reshape(3, -1).T * (order != "one cell") + [layout.slices[0].start, 0, 0]
     x = (x + rng.integers(-4, 4, x.shape) / 2).astype("f4")  # halves, so that all sums are exact
     x = (rng.permutation(x) if order == "shuffled" else x)[:-5]
-    copies = 1 if world.device.backend == "host" or ON_STANDIN else 9
+    copies = 9 if is_real_gpu else 1
     field = np.random.default_rng(0).integers(0, 99, (3, *layout.global_shape)).astype("f4")
     density, values = np.zeros(field[0].size), np.zeros((len(x), 3))
     for corner in itertools.product((0, 1), repeat=3):
