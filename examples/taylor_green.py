@@ -12,6 +12,8 @@ is kept there. A run may restart from it with any number of points and ranks.
 """
 
 import argparse
+import tokenize
+from pathlib import Path
 
 import numpy as np
 
@@ -89,7 +91,7 @@ def points_and_time(path: str) -> tuple[int, float]:
     """Those of a checkpoint, without reading the rest of it."""
     file = np.lib.format.open_memmap(path, "r")
     n = file.shape[1] if file.ndim == 4 else 0
-    if n < 4 or file.shape != (3, n, n, n // 2 + 1) or file.dtype != np.complex128:
+    if n < 4 or file.shape != (3, n, n, n // 2 + 1) or file.dtype.newbyteorder("=") != np.complex128:
         raise ValueError(f"it holds {file.dtype} of shape {file.shape}, not complex128 of shape (3, n, n, n // 2 + 1)")
     times = file[:, 0, 0, 0].imag
     if not (0 < times[0] < np.inf and np.allclose(times, times[0])):
@@ -122,13 +124,15 @@ def main() -> None:
     options = parser.parse_args()
     try:
         saved_points, start = points_and_time(options.restart) if options.restart else (0, 0.0)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, tokenize.TokenError) as error:
         parser.error(f"{options.restart} is not a checkpoint from --save: {error}")
     if options.points < 4 or not 0 < options.dt <= options.end:
         parser.error("--points must be at least 4, and --dt positive and at most --end")
     n, dt, steps = options.points, options.dt, round((options.end - start) / options.dt)
     if steps < 1:
         parser.error(f"--end must be at least a step beyond the checkpoint's time, {start:g}")
+    if options.save and not Path(options.save).parent.is_dir():
+        parser.error(f"the folder of {options.save} does not exist")
     times = start + dt * np.arange(steps + 1)
     grid = ((3 * n + 1) // 2,) * 3
 
@@ -137,6 +141,8 @@ def main() -> None:
         if options.restart:
             flow.restart(options.restart, saved_points, start)
         history = [flow.energy_and_enstrophy()]
+        if not np.isfinite(history[0]).all():
+            raise ValueError(f"{options.restart} has values that are not finite")
         for _ in shmem.system.progress_bar(world, range(steps), unit="step"):
             flow.advance(dt)
             history.append(flow.energy_and_enstrophy())

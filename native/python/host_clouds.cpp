@@ -3,8 +3,11 @@
 #include <math.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <stdexcept>
+#include <string>
+#include <vector>
 
 #include "python/binding.h"
 #include "python/host_module.h"

@@ -115,7 +115,7 @@ def _build(
 
 
 def _hops(state: TeamState, source: Decomposition, target: Decomposition, rules: Sequence[AxisRule]) -> list[_Hop]:
-    """One, and a further one for each axis of either plan that has wall terms."""
+    """The hop between the two outputs, and a further hop for each axis of either plan that has wall terms."""
     before = [
         _Hop(_with_whole_axis(source, axis, state.size), list(map(AxisRule.unchanged, source.shape)), (axis, terms))
         for axis, rule in enumerate(rules)

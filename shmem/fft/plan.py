@@ -488,10 +488,10 @@ class Plan:
 
         Both grids cover the same box, and the plans may differ in `shape`, `modes`, `support`, `norm` and layouts.
         Modes that `source` lacks are zero. Where the numbers of modes differ, the smaller's Nyquist mode is dropped,
-        and so is one that either plan counts as dropped. On a "dct1" or "dst2" axis that is the grid's last mode.
+        and so is one that either plan counts as dropped. The grid's last mode of "dct1" or "dst2" is a Nyquist mode.
 
-        The modes move in one exchange. With "ortho", a "dct1", "dct3" or "dst3" axis has a share of the wall values in
-        every coefficient. The result has that share as `forward` would give it, which takes further exchanges.
+        There is one exception. With "ortho", a "dct1", "dct3" or "dst3" axis has a share of the wall values in every
+        coefficient. Where its grid or norm changes, the result has that share as `forward` would give it.
 
         Parameters
         ----------

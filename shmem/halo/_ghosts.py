@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,11 +97,11 @@ class Ghosts:
             if finish:
                 finish()
 
-    def add_clearing(self, program: Program, form: Form) -> None:
-        """Sets all ghosts to zero, those beyond a wall too."""
+    def add_clearing(self, program: Program, form: Form, axes: Iterable[int]) -> None:
+        """Sets the ghosts to zero that lie on both sides of the block along those axes."""
         itemsize, extents = self._dtype.itemsize, [*form.batch, *self._shape]
         zero, moves = program.fixed(self._state.backend.upload(np.zeros(1, self._dtype))), []
-        for axis, width in enumerate(self._mirrors.width, len(form.batch)):
+        for axis, width in ((len(form.batch) + axis, self._mirrors.width[axis]) for axis in axes):
             for start in 0, extents[axis] - width:
                 corner = [start if other == axis else 0 for other in range(len(extents))]
                 face = [width if other == axis else n for other, n in enumerate(extents)]

@@ -262,7 +262,7 @@ class Halo:
         ----------
         a : array
             As for `update`, with real or complex floats of either precision. It is not cleared first. Its ghosts are
-            scratch, those beyond a wall too.
+            scratch, and those beyond a wall end as zeros.
         x : array of float32 or float64
             This rank's positions, of shape `(n, ndim)`, in cells: point i lies at i. There may be 1 to 3 dimensions. A
             particle may lie wherever its cloud fits this rank's block and ghosts, in any periodic image. For those
@@ -297,7 +297,8 @@ class Halo:
     def interpolate(self, a: Array, x: Array, *, order: int = 2, gradient: bool = False, stream: Any = None) -> Array:
         """Update the ghosts of a padded array, and return its values at the particles. Collective over the team.
 
-        It is the adjoint of `deposit`. Beyond a wall it reads what the ghosts hold. The host waits for the result.
+        It is the adjoint of `deposit`. Beyond a wall it reads what the ghosts hold, so fill those over the whole padded
+        face, corners included. The host waits for the result.
 
         Parameters
         ----------

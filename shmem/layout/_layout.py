@@ -237,7 +237,8 @@ class Layout:
         part : Layout
             The layout of `whole[index]`.
         where : tuple
-            If `a` is this rank's block, after any leading axes, the view `a[where]` is its block of `part`.
+            `...`, and then a slice for each axis. If `a` is this rank's block, after any leading axes, the view
+            `a[where]` is its block of `part`.
 
         Raises
         ------

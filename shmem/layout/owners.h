@@ -28,7 +28,7 @@ struct Bins {
 };
 
 // The cell of an integer index or a float position that lies inside the axis, or else -1.
-// That is also the answer for a float just below a length that rounds down.
+// If the length rounds down as a float, the last cells get -1 too, and `cell_anywhere` finds them.
 template <class Index, class Value>
 __device__ inline Index cell_inside(Value value, Index length) {
   if constexpr (Value(0.5) == 0) {

@@ -19,7 +19,7 @@ from shmem.particles._trip import Cargo, Trip
 
 
 def migrate(call: Call, ranks: object, arrays: Sequence[object]) -> Steps[tuple[Array, ...]]:
-    """A trip that is made once. Like the functions below, it checks the arguments, and returns the steps."""
+    """A trip that is made once. Like `make_trip` and `travel`, it checks the arguments, and returns the steps."""
     targets = _take_ranks(call, ranks, arrays)
     sources = _take_arrays(call, arrays, targets.size, "ranks")
     signature, detail = _sign(Op.MIGRATE, sources, len(sources))
@@ -31,8 +31,8 @@ def migrate(call: Call, ranks: object, arrays: Sequence[object]) -> Steps[tuple[
                 cargo = Cargo(call, trip, sources)
                 trip.departures.list_rows()
                 cargo.move_staying()  # most of a GPU's work, which hides what follows
-                cargo.add_exchange(program := Program(call.state, signature, continues=True))
-                exchange = cargo.exchange(program.seal())
+                cargo.add_joint_exchange(program := Program(call.state, signature, continues=True))
+                exchange = cargo.play(program.seal())
                 trip.departures.sort()
                 cargo.move_leaving()
         except Exception as error:
@@ -71,11 +71,11 @@ def travel(call: Call, trip: Trip, number: int, owner: int, arrays: Sequence[obj
     def build() -> Program:
         signature, detail = _sign(call.op, sources, number)
         program = Program(state, signature, f"{detail} to migration {number}")
-        (cargo.add_exchanges if apart else cargo.add_exchange)(program)
+        (cargo.add_exchange_for_each if apart else cargo.add_joint_exchange)(program)
         return program
 
     kinds = [(dtype_code(source.dtype), source.array.shape[1:]) for source in sources]
-    exchange = cargo.exchange(call.compiled((back, kinds, apart or cargo.addresses()), build, owner))
+    exchange = cargo.play(call.compiled((back, kinds, [] if apart else cargo.addresses()), build, owner))
 
     def steps() -> Steps[tuple[Array, ...]]:
         if state.gpu:
@@ -125,10 +125,10 @@ def _take_arrays(call: Call, arrays: Sequence[object], count: int, counted: str)
     return buffers
 
 
-def _sign(op: Op, sources: Sequence[Buffer], size: int) -> tuple[Signature, str]:
-    """The signature, and the arrays in words."""
+def _sign(op: Op, sources: Sequence[Buffer], number: int) -> tuple[Signature, str]:
+    """The signature, and the arrays in words. `number` is the migration's, or else that of the arrays."""
     kinds = ", ".join(f"{dtype_name(source.dtype)} {source.array.shape[1:]}" for source in sources)
-    signature = Signature(op, dtype_code(sources[0].dtype) if sources else 0, size, fingerprint(kinds))
+    signature = Signature(op, dtype_code(sources[0].dtype) if sources else 0, number, fingerprint(kinds))
     return signature, f"rows of {kinds}" if sources else "no arrays"
 
 

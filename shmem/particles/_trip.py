@@ -100,13 +100,13 @@ class Cargo:
             rows.move(self._packed.address + offset, departures.total, departures.by_rank.address)
 
     def addresses(self) -> list[int]:
-        """Those that `add_exchange` puts into a program."""
+        """Those that `add_joint_exchange` puts into a program."""
         return [each.address for each in self._arrived] if len(self._arrived) > 1 else []
 
-    def add_exchange(self, program: Program) -> None:
+    def add_joint_exchange(self, program: Program) -> None:
         """One for all arrays. Its boxes count from address 0 if there are several."""
         if len(self._arrived) == 1:
-            self.add_exchanges(program)
+            self.add_exchange_for_each(program)
             return
         trip, packed, arrived = self._trip, [], []
         for width, offset, array in zip(self._widths, self._offsets, self._arrived, strict=True):
@@ -114,7 +114,7 @@ class Cargo:
             arrived += _boxes(trip.arriving, width, array.address)
         self._add(program, (packed, Span(DST)), (arrived, Span(ANYWHERE)), strided=True)
 
-    def add_exchanges(self, program: Program) -> None:
+    def add_exchange_for_each(self, program: Program) -> None:
         """One for each array. They need no table of boxes, and serve arrays at any addresses."""
         trip = self._trip
         for width, offset in zip(self._widths, self._offsets, strict=True):
@@ -130,7 +130,7 @@ class Cargo:
         (sends, src), (receives, dst) = (arrived, packed) if self._back else (packed, arrived)
         program.exchange(Schedule(sends, receives, strided=strided, exposed=False), dst, src)
 
-    def exchange(self, program: Program) -> Steps[None]:
+    def play(self, program: Program) -> Steps[None]:
         """The steps of a program that one of the two methods above has built."""
         return self._call.play(program, self._packed, None, *self._arrived)
 

@@ -48,8 +48,12 @@ def compare_with_dense_sums(team, layout, width, periodic, order, dtype, positio
         expected = before + deposited(np.concatenate(xs), np.concatenate(weights), shape, halo.periodic, order)
         assert_close(team, a[halo.interior], expected[(..., *layout.slices)], abs(expected).max())
 
-        # Only the ghosts beyond a wall have their values beforehand.
         margins = [0 if wraps else w for w, wraps in zip(halo.width, halo.periodic, strict=True)]
+        padded = np.pad(expected, [(0, 0)] * len(batch) + [(m, m) for m in margins])
+        at_particles = interpolated(x, padded, shape, halo.periodic, order, margins)
+        assert_close(team, halo.interpolate(a, prepare(x), order=order), at_particles, abs(expected).max())
+
+        # Only the ghosts beyond a wall have their values beforehand.
         whole = pattern((*batch, *(n + 2 * m for n, m in zip(shape, margins, strict=True))), dtype, 8)
         cells = [np.arange(s.start - w, s.stop + w) for s, w in zip(layout.slices, halo.width, strict=True)]
         axes = list(zip(cells, shape, margins, halo.periodic, strict=True))
@@ -178,6 +182,7 @@ def test_bad_arguments_raise_on_every_rank(world):
         ({"weights": xp.ones((len(x), 3))}, "weights has dtype float64"),
         ({"weights": 1j}, "complex"),
         ({"weights": 1e300}, "too large for float32"),
+        ({"weights": 10**400}, "too large for float32"),
         ({"gradient": 1.5}, "True or False"),
     ]
     for change, text in cases:

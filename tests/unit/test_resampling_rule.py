@@ -40,6 +40,10 @@ def test_shared_waves_keep_their_amplitudes_and_others_vanish(kind, dtype):
         expected = wave_spectra(kind, *new, new_norm, k, halved=dtype == "f8") * np.isin(
             k, shared_modes(kind, old, new)
         )
+        if (old[0], old_norm) == (new[0], new_norm) and kind != "fft":  # the wall's share is cut or padded as it is
+            expected = np.zeros_like(expected)
+            kept = shared_modes(kind, old, new)
+            expected[kept] = given[kept]
         found = applied(rules_between(source, target)[0], given, target.spectrum.shape[0])
         assert abs(found - expected).max() < 1e-12, f"{source} to {target}"
 

@@ -53,7 +53,7 @@ def check_alike(source: Problem, target: Problem) -> None:
     if kinds[0] != kinds[1]:
         raise ValueError(
             f"source has axes {source.axes} of kinds {source.kinds}, and this plan {target.axes} of {target.kinds}. "
-            "They must be the same"
+            "They must have the same kind along each axis, and a real plan must halve the same one"
         )
     for axis, (old, new) in enumerate(zip(source.shape, target.shape, strict=True)):
         if axis not in target.transforms and old != new:
@@ -74,7 +74,7 @@ def rules_between(source: Problem, target: Problem) -> list[AxisRule]:
 
 def _rule(source: Transform, source_norm: str, target: Transform, target_norm: str) -> AxisRule:
     runs = _runs(source, target)
-    if (source.length, source.modes, source_norm) == (target.length, target.modes, target_norm):
+    if (source.length, source_norm) == (target.length, target_norm):  # one transform, however much of it is kept
         return AxisRule(None, runs, 1.0, {}, None)
     ends = {
         index: factor

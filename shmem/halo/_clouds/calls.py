@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -65,9 +65,8 @@ class Clouds:
                 raise ValueError(f"x has shape {shape}, but (n, {ndim}) is expected: a row for each particle")
 
         if isinstance(x, list | tuple):
-            if x:
-                check_shape(nested_shape(x))  # before it is copied
-            x = np.asarray(x) if x else np.empty((0, ndim))
+            check_shape(nested_shape(x) if x else (0, ndim))  # before it is copied
+            x = 1.0 * np.asarray(x).reshape(-1, ndim)  # whole numbers too
         given = self._call.take(x, "x")
         if given.dtype.char not in "fd":
             raise TypeError(
@@ -79,9 +78,9 @@ class Clouds:
     def _take_weights(self, weights: Any) -> Buffer:
         call, dtype, shape = self._call, self._a.dtype, (self._rows, *self._batch)
         if isinstance(weights, numbers.Number | np.bool_):
-            _check_weight(weights, dtype)
+            weights = _as_weight(weights, dtype)
             with call.backend.current(), call.stream:
-                weights = call.backend.xp.full((), dtype.type(weights), dtype)
+                weights = call.backend.xp.full((), weights, dtype)
         given = call.take(weights, "weights")
         if given.dtype != dtype:
             raise TypeError(f"weights has dtype {dtype_label(given.dtype)}, but {dtype} is expected. Nothing is cast")
@@ -107,9 +106,8 @@ class Clouds:
         sweep = describe(self._reaches, self._order, self._a.dtype, self._x.dtype.itemsize, self._batch, *strides)
         return DeviceSweeper(sweep, *arrays, work, call) if call.backend.cupy else HostSweeper(sweep, *arrays, work)
 
-    def _program(self, *, gradient: bool = False) -> Program:
-        """A deposit's follows its verdict, and is given the sweeper. An interpolation's brings the verdict."""
-        call, ghosts, a, deposits = self._call, self._ghosts, self._a, self._call.op == Op.DEPOSIT
+    def _program(self, add_steps: Callable[[Program, Form], None], *, gradient: bool = False) -> Program:
+        call, ghosts, a = self._call, self._ghosts, self._a
         form = Form.of(a.dtype, self._batch, a.array.strides, a.address)
 
         def build() -> Program:
@@ -117,18 +115,28 @@ class Clouds:
             signature = Signature(call.op, dtype_code(a.dtype), math.prod(self._batch), argument)
             batch = f"a batch of {self._batch}" if self._batch else "one array"
             detail = f"{batch} with order={self._order}{' and gradient' if gradient else ''} to {ghosts.name}"
-            program = Program(call.state, signature, detail, continues=deposits)
-            if deposits:
-                ghosts.add_clearing(program, form)
-                program.call(_deposit_given)
-            ghosts.add_exchanges(program, Op.ACCUMULATE if deposits else Op.UPDATE, [form])
+            program = Program(call.state, signature, detail, continues=call.op == Op.DEPOSIT)
+            add_steps(program, form)
             return program
 
         return call.compiled((int(call.op), tuple(form), self._order, gradient), build, ghosts.owner)
 
+    def _add_deposit(self, program: Program, form: Form) -> None:
+        """The steps that follow the verdict. They are given the sweeper."""
+        ghosts, axes = self._ghosts, range(len(self._reaches))
+        ghosts.add_clearing(program, form, axes)
+        program.call(_deposit_given)
+        ghosts.add_exchanges(program, Op.ACCUMULATE, [form])
+        # No update overwrites the ghosts beyond a wall, so `interpolate` would find the dropped weight there.
+        ghosts.add_clearing(program, form, [axis for axis in axes if not self._reaches[axis].period])
+
+    def _add_update(self, program: Program, form: Form) -> None:
+        self._ghosts.add_exchanges(program, Op.UPDATE, [form])
+
     def deposit(self, weights: object) -> Steps[None]:
         """Checks the weights, and returns the steps."""
-        call, sweeper, program = self._call, self._sweeper(self._take_weights(weights), "deposit"), self._program()
+        call, sweeper = self._call, self._sweeper(self._take_weights(weights), "deposit")
+        program = self._program(self._add_deposit)
 
         def steps() -> Steps[None]:
             if sweeper and (row := (yield from sweeper.check())) is not None:
@@ -148,7 +156,7 @@ class Clouds:
             values = Buffer(call.backend.xp.empty(shape, self._a.dtype))
         call.keep(values)
         sweeper = self._sweeper(values, "gradient" if gradient else "interpolate")
-        program = self._program(gradient=bool(gradient))
+        program = self._program(self._add_update, gradient=bool(gradient))
 
         def steps() -> Steps[Array]:
             yield from call.play(program, self._a, None, awaited=True)
@@ -170,11 +178,13 @@ def _deposit_given(context: Context) -> None:
         context.given.deposit()
 
 
-def _check_weight(value: Any, dtype: np.dtype[Any]) -> None:
+def _as_weight(value: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind != "c" and isinstance(value, complex | np.complexfloating):
         raise TypeError(f"weights is complex, but a has dtype {dtype}")
-    if float(np.finfo(dtype).max) < abs(value if isinstance(value, int) else complex(value)) < math.inf:
+    largest = float(np.finfo(dtype).max)
+    if any(largest < abs(part) < math.inf for part in (value.real, value.imag)):
         raise ValueError(f"weights {brief(value)} is too large for {dtype}")
+    return dtype.type(value)
 
 
 def _why_not(position: Sequence[float], reaches: Sequence[Reach], order: int) -> str:

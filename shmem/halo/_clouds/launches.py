@@ -82,8 +82,8 @@ class DeviceSweeper(Sweeper):
         super().__init__(sweep, field, x, values)
         self._call, backend = call, call.backend
         assert isinstance(backend, GpuBackend)
-        self._misfit = Buffer(backend.pinned_temporary((1,), np.dtype("i4")))
-        call.keep(self._misfit)
+        self._flag = Buffer(backend.pinned_temporary((1,), np.dtype("i4")))
+        call.keep(self._flag)
         if work == "deposit":
             self._kernel = depositing(sweep.kind, kernels.most_shared_bytes(backend))
         else:
@@ -105,11 +105,11 @@ class DeviceSweeper(Sweeper):
 
     def _finds_misfit(self, launch: Callable[[np.uint64], None]) -> Steps[bool]:
         """For kernels that are given the address of a flag."""
-        call, self._misfit.array[0] = self._call, 0
+        call, self._flag.array[0] = self._call, 0
         with call.backend.current(), call.stream:
-            launch(np.uint64(self._misfit.address))
+            launch(np.uint64(self._flag.address))
         yield from call.state.settle(call.stream)
-        return bool(self._misfit.array[0])
+        return bool(self._flag.array[0])
 
     def _has_misfit(self, rows: int) -> Steps[bool]:
         """Among the first so many."""
