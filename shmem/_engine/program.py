@@ -75,7 +75,6 @@ class Program:
         self._staging_bytes = self._scratch_bytes = self._rounds = self._inboxes = 0
         self._has_verdict, self._overlaps = continues, False
         self._stream: RawStream | None = None
-        self._among_neighbours: list[tuple[Schedule, Span, Span]] = []
 
     def seal(self, captured: bool = False) -> Program:
         """Ends the building, and takes the memory. A capture cannot make the team's grow."""
@@ -235,10 +234,7 @@ class Program:
             self.exchange(Schedule(awaited=awaited))
 
     def exchange(self, schedule: Schedule, dst: Span = _DST, src: Span = _SRC) -> None:
-        """Moves the boxes, whose shapes begin at the offsets of the two spans.
-
-        What exchanges among neighbours send must be ready before the first, since a dispute skips the other steps.
-        """
+        """Moves the boxes, whose shapes begin at the offsets of the two spans."""
         arrived: list[tuple[Span, Span, int]] = []
         verdicts = None if self._has_verdict else self.state.verdicts
         if not self._has_verdict and schedule.via:
@@ -250,8 +246,6 @@ class Program:
         else:
             self.vote(schedule)
         self._has_verdict = True
-        if schedule.among_neighbours:
-            self._among_neighbours.append((schedule, dst, src))
         if compiled := compile_schedule(self.state, schedule, dst, src):
             self.steps.append(compiled)
         self.copy_all(arrived)  # last, since in place they land on what the exchange sends
@@ -299,15 +293,14 @@ class Program:
         """The verdict among neighbours. Returns the boxes that are left to send."""
         state = self.state
         sent, received = (riders(state, boxes, CAPACITY) for boxes in (schedule.sends, schedule.receives))
-        exchanges = self._among_neighbours  # complete by the time of a dispute
+        rest = without(schedule, sent, received)
 
         def settle_dispute(context: Context) -> Steps[None]:
             """Pairs that agree exchange their data whatever the others do, since each knows only its own neighbours."""
             assert state.verdicts is not None
             disputed, error = state.verdicts.dispute(context.operation, context.account)
             agreed = Program(state, context.account.signature, continues=True)
-            for each, *arrays in exchanges:
-                agreed.exchange(without(each, disputed, disputed), *arrays)
+            agreed.exchange(without(rest, disputed, disputed), dst, src)
             if state.near:
                 state.near.set_neighbours([rank for rank in state.neighbours if rank not in disputed])
             yield from driver.run_instead(agreed.seal(), context)
@@ -322,7 +315,7 @@ class Program:
             for peer, boxes in received.items()
         ]
         self.add(_host.steps.greet(payloads, dst, arrivals), settle_dispute)
-        return without(schedule, sent, received)
+        return rest
 
 
 def _in_a_row(boxes: Sequence[Box]) -> Iterable[tuple[Box, int]]:

@@ -101,7 +101,7 @@ class Schedule:
     followed: bool = False
     """By another exchange among neighbours in the same call, of which only the last fails over a dispute.
 
-    So neighbours that agree get the data of all. Every rank of the team must have as many.
+    So neighbours that agree get the data of all. Only on an all-direct team, whose ranks must all have as many.
     """
     fences: bool = False
     """Waits for the stream's earlier work although it moves nothing."""

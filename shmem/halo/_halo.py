@@ -169,8 +169,8 @@ class Halo:
         a : array or tuple of arrays
             Of the halo's dtype and shape, after any leading axes, which must be the same on every rank. It may have
             any strides. One from `empty` or `zeros` is fastest. The arrays of a tuple have leading axes and strides of
-            their own, and must not overlap. Those with small faces move in one exchange, which saves latency, and the
-            others as in a call for each.
+            their own, and must not overlap. They move in one exchange, which saves latency. Within a node, those
+            that are faster so go straight to the neighbours instead.
         stream : Stream, optional
             The call is ordered on it. By default the current stream.
 

@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import assert_same, need_ranks, pattern, upload
+from support import all_direct, assert_same, need_ranks, pattern, upload
 from test_halo import before_and_after_accumulate, before_and_after_update, place, random_halo, ring
 
 import shmem
@@ -85,7 +85,9 @@ def test_the_largest_block_decides_which_arrays_are_packed(world, exchanges, pac
     exchanges.clear()
     check(halo, arrays, calls=["iupdate", "accumulate"])
     followed = [schedule.followed for schedule in exchanges if schedule.among_neighbours]
-    assert followed == [True, True, False] + ([False] if world.kernels_can_wait else [True, True, False])
+    is_host_direct = world.device.backend == "host" and all_direct(world)
+    update = [True, True, False] if is_host_direct or world.kernels_can_wait else [False]
+    assert followed == update + (update if is_host_direct else [False])
 
 
 def test_large_faces_of_a_batch_travel_field_by_field(world, exchanges):
