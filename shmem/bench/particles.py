@@ -23,6 +23,8 @@ _DT = 0.25
 
 
 class Way(NamedTuple):
+    """The three calls of shmem, or of a peer."""
+
     locate: Callable[[Array], Array]
     deposit: Callable[[Array, Array], None]
     interpolate: Callable[[Array, Array], Array]
@@ -40,9 +42,8 @@ class Box:
         self.run, self.plan, self.halo, self.label = run, plan, halo, grid.label(run.size)
         xp, dtype = run.xp, halo.dtype
         self.density, self.forces = halo.zeros(), halo.zeros(batch=3)
-        k = xp.stack(
-            xp.broadcast_arrays(*(2 * np.pi / n * k for n, k in zip(grid.shape, plan.wavenumbers(dtype), strict=True)))
-        )
+        lines = (2 * np.pi / n * k for n, k in zip(grid.shape, plan.wavenumbers(dtype), strict=True))
+        k = xp.stack(xp.broadcast_arrays(*lines))
         self.k2 = xp.maximum((k * k).sum(axis=0), 1e-12)
         self.green = 1j * k / self.k2
         self.lattice = xp.stack(xp.broadcast_arrays(*plan.input.indices()), axis=-1).reshape(-1, 3).astype(dtype)

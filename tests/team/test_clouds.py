@@ -85,6 +85,26 @@ def test_numpy_arguments(world):
     compare_with_dense_sums(world, shmem.Layout(world, shape, (0, 1, 1)), *rest, np.array)
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(ON_STANDIN, reason="it would fill the memory between the planes")
+def test_offsets_past_32_bits(world):
+    """The first axis of the mesh runs backwards through 2^31 floats."""
+    shape, *rest = CASES[0]
+
+    def far_apart(values):
+        if values.ndim < 4:
+            return upload(world, values)
+        planes, size = values.shape[1], values[:, 0].size
+        whole = world.device.xp.empty((planes, 2**31 // (planes - 1) + size), "f4")
+        view = whole[::-1, :size].reshape(planes, *values[:, 0].shape).swapaxes(0, 1)
+        view[...] = upload(world, values)
+        assert view.strides[1] * (1 - planes) > 2**33
+        return view
+
+    compare_with_dense_sums(world, shmem.Layout(world, shape, (1, 0, 1)), *rest, far_apart)
+
+
 def cic(world, shape=(8, 6, 4), **options):
     """A halo whose kernels are those of the first case, and a particle in each cell of this rank."""
     halo = shmem.Halo(shmem.Layout(world, shape, (0, 0, 1)), 1, "f4", **options)

@@ -144,12 +144,21 @@ def test_a_new_array_is_ready_on_both_streams(world, tools, framework, kinds):
     values, arriving = (pattern(tools.shape, "c8", rank % world.size) for rank in (world.rank, world.rank - 1))
     uploaded = upload(world, values)
     spectrum = world.device.to_host(plan.forward(uploaded))
+    x, point = world.empty((1, 2), "f4"), upload(world, np.array([2 * world.rank, 0], "f4"))
+
+    def there_and_back(tensor):
+        field = world.device.xp.zeros(tools.halo.shape, "c8")
+        tools.halo.deposit(field, tensor, 2j, order=1)
+        return tools.halo.interpolate(field, tensor, order=1)
+
     for array, given, call, expected in [
         (src, uploaded, plan.forward, spectrum),
         (src, uploaded, lambda tensor: world.migrate([right] * 4, tensor)[0], arriving),
         (ranks, right, lambda tensor: world.migrate(tensor, uploaded)[0], arriving),
         (src, uploaded, lambda tensor: world.device.resize(tensor, tools.shape), values),
         (cells, 4 * right, tools.rows.owner, np.array([right])),
+        (x, point, tools.halo.layout.locate, np.array([world.rank])),
+        (x, point, there_and_back, np.array([2j])),
     ]:
         for reader in range(2):
             world.device.memset(array, 0xFF)
