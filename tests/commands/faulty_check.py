@@ -44,6 +44,7 @@ def everything():
     spoil(shmem.Transpose, "__call__", 0)
     spoil(shmem.Layout, "load")
     spoil(shmem.Halo, "update", 0)
+    spoil(shmem.Halo, "interpolate")
     spoil(shmem.fft.Plan, "forward")
     wrap(shmem.Team, "fetch_xor", lambda method, *arguments: method(*arguments) ^ 1)
 

@@ -452,7 +452,7 @@ class Team(state.TeamState):
 
         def prepare(call):
             program = call.compiled((*map(int, signature), add_steps.__name__, arguments), build)
-            return call.repeat(program, self.dst.ctypes.data, sources(label, self.size)[self.rank].ctypes.data)
+            return call.repeat(program, [self.dst.ctypes.data, sources(label, self.size)[self.rank].ctypes.data])
 
         return self.perform(signature.op, prepare)
 

@@ -104,7 +104,9 @@ class Node:
 
         boxes = (list(itertools.chain(*side.values())) for side in (sends, receives))
         reduction = Reduction(BYTE, "sum") if call.folds else None
-        schedule = Schedule(*boxes, strided, rank in call.direct, in_place, True, reduction, among_neighbours)
+        schedule = Schedule(
+            *boxes, strided, rank in call.direct, in_place, True, reduction, among_neighbours=among_neighbours
+        )
         flags, counts = 0, None
         if rank in call.refuses:
             schedule, flags, after = Schedule(), Flag.BAD, before

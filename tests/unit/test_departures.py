@@ -16,5 +16,6 @@ def test_rows_are_counted_and_sorted_as_by_numpy(device, size, dtype, share):
     departures.list_rows()
     rows = np.flatnonzero(ranks != own)
     assert list(departures.counts.items()) == list(zip(*np.unique(ranks[rows], return_counts=True), strict=True))
-    assert departures.rows.tolist() == rows.tolist()
-    assert departures.by_rank().tolist() == rows[np.argsort(ranks[rows], kind="stable")].tolist()
+    assert departures.rows.array.tolist() == rows.tolist()
+    departures.sort()
+    assert departures.by_rank.array.tolist() == rows[np.argsort(ranks[rows], kind="stable")].tolist()
