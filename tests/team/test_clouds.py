@@ -137,6 +137,20 @@ def test_a_crowded_point_keeps_its_mass_in_single_precision(world):
     assert total(world, a[halo.interior] - 2**20) == pytest.approx(count * owners, rel=2e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(ON_STANDIN, reason="its threads do not race for the slots")
+def test_a_crowded_point_keeps_its_mass_among_scattered_particles(world):
+    """Those fill a GPU's table of sums before the others come. Their weights are too small to count."""
+    halo = shmem.Halo(shmem.Layout(world, (40 * world.size, 200, 200), (0, 1, 1)), 1, "f4")
+    first, a, count = [halo.layout.slices[0].start, 0, 0], halo.zeros(), 2**22
+    is_crowded = np.arange(count) % 2
+    x = first + np.where(is_crowded[:, None], 1.3, [39, 200, 200] * np.random.default_rng(0).random((count, 3)))
+    a[halo.interior] = 2**20
+    halo.deposit(a, upload(world, x.astype("f4")), upload(world, (is_crowded * 0.17 + 1e-9).astype("f4")))
+    assert float((a[halo.interior] - 2**20).sum()) == pytest.approx(0.17 * count / 2, rel=0.02)
+
+
 def test_scalar_weights_lists_and_records(world):
     halo, x = cic(world)
     records = np.zeros(len(x), [("tag", "u1"), ("x", ">f4", 3), ("mass", "f4")])

@@ -1,4 +1,5 @@
-// Adds the clouds of particles to a field. Needs the macros of threads.h, BLOCKS for each multiprocessor, and SLOTS.
+// Adds the clouds of particles to a field. Needs the macros of threads.h, BLOCKS for each multiprocessor, and the
+// table's sizes SLOTS, SPARE_SLOTS and RECENT.
 //
 // Atomics in the GPU's memory cost about the same for one number as for a whole sector. So a block first sums in a
 // hash table of sectors in shared memory. That needs no box around its particles, and suits any shape that they form.
@@ -38,12 +39,17 @@ __device__ inline void add_to_field(Real* point, Real value) {
 #endif
 
 struct Table {
-  Real sums[SLOTS * kSector];
-  Tag tags[SLOTS];
+  static constexpr int kAllSlots = SLOTS + SPARE_SLOTS;
+  static constexpr unsigned kMixer = 0x9E3779B9u;
+
+  Real sums[kAllSlots * kSector];
+  Tag tags[kAllSlots];
+  unsigned recent[RECENT];  // the first points of some clouds
 
   __device__ void clear() {
-    for (int i = threadIdx.x; i < SLOTS * kSector; i += THREADS) sums[i] = 0;
-    for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS) tags[slot] = kFree;
+    for (int i = threadIdx.x; i < kAllSlots * kSector; i += THREADS) sums[i] = 0;
+    for (int slot = threadIdx.x; slot < kAllSlots; slot += THREADS) tags[slot] = kFree;
+    for (int i = threadIdx.x; i < RECENT; i += THREADS) recent[i] = ~0u;
   }
 
   // Whether the slot is the sector's now.
@@ -53,12 +59,25 @@ struct Table {
     return tag == kFree || tag == sector;
   }
 
+  // Whether a recent cloud began at the same point.
+  __device__ bool is_crowded(Index first) {
+    volatile unsigned& latest = recent[(unsigned(first) * kMixer >> 16) % RECENT];
+    const bool was_there = latest == unsigned(first);
+    latest = unsigned(first);
+    return was_there;
+  }
+
   // A sector has two slots to try. `hash` is a multiplier that gives adjacent sectors adjacent slots.
-  __device__ void add(Real* field, unsigned hash, Index at, Real value) {
+  // A crowded one's second is a spare slot, since a float in the field would round away its single shares.
+  __device__ void add(Real* field, unsigned hash, bool is_crowded, Index at, Real value) {
     const Tag sector = at >> kSectorBits;
     unsigned slot = static_cast<unsigned long long>(unsigned(sector) * hash) * SLOTS >> 32;
     bool has_slot = claim(slot, sector);
-    if (!has_slot) has_slot = claim(slot = slot < SLOTS / 8 * 5 ? slot + SLOTS / 8 * 3 : slot - SLOTS / 8 * 5, sector);
+    if (!has_slot) {
+      slot = slot < SLOTS / 8 * 5 ? slot + SLOTS / 8 * 3 : slot - SLOTS / 8 * 5;
+      if (is_crowded) slot = SLOTS + (unsigned(sector) * kMixer >> 16) % SPARE_SLOTS;
+      has_slot = claim(slot, sector);
+    }
     if (has_slot)
       atomicAdd(&sums[slot * kSector + (at & (kSector - 1))], value);
     else
@@ -68,7 +87,7 @@ struct Table {
   // Skips zeros, for the rest of a sector need not belong to the field.
   __device__ void flush(Real* field) const {
 #pragma unroll 8
-    for (unsigned i = threadIdx.x; i < SLOTS * kSector; i += THREADS) {
+    for (unsigned i = threadIdx.x; i < kAllSlots * kSector; i += THREADS) {
       const Real sum = sums[i];
       const Index at = Index(tags[i / kSector] * kSector + i % kSector);
       if (sum != 0) add_to_field(field + at, sum);
@@ -97,7 +116,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   Sweep walk = sweep;
   if (is_mirrored) walk.axes[0].stride *= -1;
   const Index start = skew + (is_mirrored ? (ORDER - 1) * Index(sweep.axes[0].stride) : 0);
-  auto add = [&](Index at, Real share) { table.add(field, hash, at, share); };
 
   int row = threadIdx.x;
   Particle next(sweep, x, at_most(row, rows - 1));
@@ -120,7 +138,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     for (int owner = 0; owner < kLanes; ++owner) {
       const ParticleCloud cloud = either(lane == owner, own, other);
       const Real weight = lane == owner ? own_weight : other_weight;
-      if (weight != 0) cloud.spread<kLanes>(walk, lane, start + cloud.first, weight, add);
+      if (weight == 0) continue;
+      const bool is_crowded = sizeof(Real) == 4 && table.is_crowded(cloud.first);
+      auto add = [&](Index at, Real share) { table.add(field, hash, is_crowded, at, share); };
+      cloud.spread<kLanes>(walk, lane, start + cloud.first, weight, add);
     }
   }
   __syncthreads();

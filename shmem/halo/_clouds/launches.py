@@ -21,6 +21,7 @@ _RUNS = 4  # for each multiprocessor, unless they would be too long
 _CHECKED_ROWS = 4  # by a thread
 _SECTOR_BYTES = 32
 _FEWEST_SLOTS = 1536  # which fit 64 KiB
+_SPARE_SLOTS, _RECENT = 32, 256
 _GOLDEN = (3 - 5**0.5) / 2
 
 
@@ -29,15 +30,15 @@ class Kernel(NamedTuple):
     name: str
     threads: int
     shared_bytes: int = 0
+    slots: int = 0
+    """Of a deposit's table, without the spare ones."""
 
 
-def _kernel(name: str, kind: Kind, threads: int, shared_bytes: int = 0, **macros: int) -> Kernel:
+def _kernel(name: str, kind: Kind, threads: int, **macros: int) -> Kernel:
     floats, index = {4: "float", 8: "double"}, kernels.integer(np.dtype(f"i{kind.index_bytes}"))
     types = {"REAL": floats[kind.real_bytes], "POSITION": floats[kind.position_bytes], "INDEX": index}
     macros |= {"DIMS": kind.ndim, "ORDER": kind.order, "THREADS": threads}
-    return Kernel(
-        kernels.source(f"halo/_clouds/{name}.hip", **types, **macros), f"{name}_clouds", threads, shared_bytes
-    )
+    return Kernel(kernels.source(f"halo/_clouds/{name}.hip", **types, **macros), f"{name}_clouds", threads)
 
 
 def _is_light(kind: Kind) -> bool:
@@ -54,8 +55,10 @@ def checking(kind: Kind) -> Kernel:
 def depositing(kind: Kind, shared_bytes: int) -> Kernel:
     """Its blocks divide a multiprocessor's shared memory among their tables."""
     blocks, slot_bytes = 3 if _is_light(kind) else 2, _SECTOR_BYTES + kind.index_bytes
-    slots = max(shared_bytes // (blocks * slot_bytes * 512) * 512, _FEWEST_SLOTS)
-    return _kernel("deposit", kind, 512, slots * slot_bytes, SLOTS=slots, BLOCKS=blocks)
+    spare_bytes = _SPARE_SLOTS * slot_bytes + 4 * _RECENT
+    slots = max((shared_bytes // blocks - spare_bytes) // (slot_bytes * 512) * 512, _FEWEST_SLOTS)
+    kernel = _kernel("deposit", kind, 512, SLOTS=slots, SPARE_SLOTS=_SPARE_SLOTS, RECENT=_RECENT, BLOCKS=blocks)
+    return kernel._replace(shared_bytes=slots * slot_bytes + spare_bytes, slots=slots)
 
 
 @functools.cache
@@ -137,8 +140,7 @@ class DeviceSweeper(Sweeper):
     def deposit(self) -> None:
         sweep = self._sweep
         runs, turns = self._runs(_DEPOSITED_ROWS, sweep.components)
-        slots = self._kernel.shared_bytes // (_SECTOR_BYTES + sweep.kind.index_bytes)
-        multiplier = _hash_multiplier(sweep.strides, sweep.kind.real_bytes, slots)
+        multiplier = _hash_multiplier(sweep.strides, sweep.kind.real_bytes, self._kernel.slots)
         self._launch(runs * sweep.components, np.int32(turns), np.uint32(multiplier))
 
     def interpolate(self) -> Steps[int | None]:
