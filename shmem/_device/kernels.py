@@ -19,7 +19,10 @@ UNSIGNED = {1: "unsigned char", 2: "unsigned short", 4: "unsigned int", 8: "unsi
 """By size in bytes."""
 
 
-def integer(dtype: np.dtype[Any]) -> str:
+def c_type(dtype: np.dtype[Any]) -> str:
+    """Of an integer, or of a float in single or double precision."""
+    if dtype.kind == "f":
+        return {4: "float", 8: "double"}[dtype.itemsize]
     return UNSIGNED[dtype.itemsize].removeprefix("un" if dtype.kind == "i" else "")
 
 

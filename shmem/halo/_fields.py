@@ -164,7 +164,7 @@ class Fields:
         uploaded = program.fixed(backend.upload(np.array(table, np.int64)))
 
         is_float = self._dtype.kind in "fc" and word >= 4
-        number = ("float" if word == 4 else "double") if is_float else kernels.UNSIGNED[word]
+        number = kernels.c_type(np.dtype(f"f{word}" if is_float else f"u{word}"))
         text = kernels.source("halo/fields.hip", NUMBER=number, AXES=ndim + inner, ARRAYS=_ARRAYS)
         kernel = kernels.load(backend, text, name)
         for start in range(0, len(self._arrays), _ARRAYS):

@@ -53,7 +53,7 @@ def normal(
 
 
 def kernel_text(dtype: np.dtype[Any]) -> str:
-    return kernels.source("layout/noise.hip", REAL="float" if dtype.char in "fF" else "double", THREADS=kernels.THREADS)
+    return kernels.source("layout/noise.hip", REAL=kernels.c_type(np.finfo(dtype).dtype), THREADS=kernels.THREADS)
 
 
 def _describe(shape: tuple[int, ...], block: Block) -> NDArray[Any]:

@@ -101,8 +101,7 @@ class Owners:
 
 
 def kernel_text(dtype: np.dtype[Any], ndim: int, *, is_wide: bool) -> str:
-    value = {"f": "float", "d": "double"}.get(dtype.char) or kernels.integer(dtype)
-    types = {"VALUE": value, "INDEX": "long long" if is_wide else "int"}
+    types = {"VALUE": kernels.c_type(dtype), "INDEX": "long long" if is_wide else "int"}
     return kernels.source("layout/owners.hip", **types, NDIM=ndim, THREADS=kernels.THREADS, ROWS=_thread_rows(ndim))
 
 

@@ -72,7 +72,7 @@ class HostDepartures(Departures):
 class DeviceDepartures(Departures):
     def _launch(self, function: str, *arrays: Array) -> None:
         ranks = self._ranks
-        types = {"RANK": kernels.integer(ranks.dtype), "KEY": kernels.integer(self._key_type)}
+        types = {"RANK": kernels.c_type(ranks.dtype), "KEY": kernels.c_type(self._key_type)}
         sizes = {"THREADS": kernels.THREADS, "ROWS": _THREAD_ROWS, "RUN": _RUN_BLOCKS}
         kernel = kernels.load(self._backend, kernels.source("particles/leaving.hip", **types, **sizes), function)
         numbers = np.int64(ranks.strides[0]), np.int64(self.size), np.int32(self._own), np.int32(self._team_size)

@@ -35,8 +35,8 @@ class Kernel(NamedTuple):
 
 
 def _kernel(name: str, kind: Kind, threads: int, **macros: int) -> Kernel:
-    floats, index = {4: "float", 8: "double"}, kernels.integer(np.dtype(f"i{kind.index_bytes}"))
-    types = {"REAL": floats[kind.real_bytes], "POSITION": floats[kind.position_bytes], "INDEX": index}
+    dtypes = {"REAL": f"f{kind.real_bytes}", "POSITION": f"f{kind.position_bytes}", "INDEX": f"i{kind.index_bytes}"}
+    types = {macro: kernels.c_type(np.dtype(name)) for macro, name in dtypes.items()}
     macros |= {"DIMS": kind.ndim, "ORDER": kind.order, "THREADS": threads}
     return Kernel(kernels.source(f"halo/_clouds/{name}.hip", **types, **macros), f"{name}_clouds", threads)
 
