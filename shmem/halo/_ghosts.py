@@ -48,7 +48,7 @@ class Ghosts:
     """The geometry of an open halo, from which its programs are built."""
 
     def __init__(self, state: TeamState, mirrors: Mirrors, dtype: np.dtype[Any], name: str) -> None:
-        self._state, self._mirrors, self._dtype, self.name = state, mirrors, dtype, name
+        self._state, self._mirrors, self._dtype, self._name = state, mirrors, dtype, name
         self._shape = mirrors.padded_shape(state.rank)
         self._most_ghosts = 0
         """Of one field on any rank of the team, or of cells that a rank sends."""
@@ -74,14 +74,18 @@ class Ghosts:
         def build() -> Program:
             if call.captured:
                 raise UnsupportedError("graph capture needs one earlier call with such an array, outside the capture")
-            batches = [form.batch for form in forms]
-            count, argument = sum(form.fields for form in forms), fingerprint(self.name, *batches)
-            signature = Signature(op, dtype_code(self._dtype), count, argument)
-            program = Program(self._state, signature, f"{_in_words(batches)} to {self.name}")
+            program = self.new_program(op, forms)
             self.add_exchanges(program, op, forms)
             return program
 
         return call.compiled((int(op), *map(tuple, forms)), build, self.owner)
+
+    def new_program(self, op: Op, forms: Sequence[Form], options: str = "", *, continues: bool = False) -> Program:
+        """One with no steps yet. The ranks must agree on the arrays' leading axes and on `options`, given in words."""
+        batches = [form.batch for form in forms]
+        count, argument = sum(form.fields for form in forms), fingerprint(self._name, options, *batches)
+        signature = Signature(op, dtype_code(self._dtype), count, argument)
+        return Program(self._state, signature, f"{_in_words(batches)}{options} to {self._name}", continues=continues)
 
     def add_exchanges(self, program: Program, op: Op, forms: Sequence[Form]) -> None:
         """The steps of an update or an accumulation."""

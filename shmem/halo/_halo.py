@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -333,9 +334,12 @@ class Halo:
 
     def _clouds(self, call: Call, a: object, x: object, order: object) -> Clouds:
         call.stay()
+        return Clouds(call, self._open_ghosts(), self._reaches, self._take(call, a, "a"), x, order)
+
+    @functools.cached_property
+    def _reaches(self) -> tuple[Reach, ...]:
         axes = zip(self.layout.slices, self.width, self.layout.global_shape, self.periodic, strict=True)
-        reaches = tuple(Reach(own.start - w, own.stop + w, n if periodic else 0) for own, w, n, periodic in axes)
-        return Clouds(call, self._open_ghosts(), reaches, self._take(call, a, "a"), x, order)
+        return tuple(Reach(own.start - w, own.stop + w, n if periodic else 0) for own, w, n, periodic in axes)
 
     def _open_ghosts(self) -> Ghosts:
         if self._ghosts is None:

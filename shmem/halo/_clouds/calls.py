@@ -13,7 +13,7 @@ from shmem._arguments import as_int, brief, nested_shape
 from shmem._device.arrays import Array, Buffer, dtype_label
 from shmem._engine.call import Call
 from shmem._engine.program import Program
-from shmem._protocol.signature import Op, Signature, dtype_code, fingerprint
+from shmem._protocol.signature import Op
 from shmem._routes.base import Context
 from shmem._waiting.progress import Steps
 from shmem.errors import UnsupportedError
@@ -111,11 +111,8 @@ class Clouds:
         form = Form.of(a.dtype, self._batch, a.array.strides, a.address)
 
         def build() -> Program:
-            argument = fingerprint(ghosts.name, self._batch, self._order, gradient)
-            signature = Signature(call.op, dtype_code(a.dtype), math.prod(self._batch), argument)
-            batch = f"a batch of {self._batch}" if self._batch else "one array"
-            detail = f"{batch} with order={self._order}{' and gradient' if gradient else ''} to {ghosts.name}"
-            program = Program(call.state, signature, detail, continues=call.op == Op.DEPOSIT)
+            options = f" with order={self._order}{' and gradient' if gradient else ''}"
+            program = ghosts.new_program(call.op, [form], options, continues=call.op == Op.DEPOSIT)
             add_steps(program, form)
             return program
 
