@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,17 @@ def noise(xp: Any, shape: tuple[int, ...], dtype: Any, *origin: int) -> Array:
     return result
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Allocate a host array at the start of a page."""
+    room = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _PAGE, np.uint8)
+    return np.ndarray(shape, dtype, room.data, -room.ctypes.data % _PAGE)
+
+
 def aligned_copy(array: Array) -> Array:
     """Copy an array, on the host to the start of a page: at NumPy's own offsets, memcpy can be ten times slower."""
     if not isinstance(array, np.ndarray):
         return array.copy()
-    room = np.empty(array.nbytes + _PAGE, np.uint8)
-    copy = np.ndarray(array.shape, array.dtype, room.data, -room.ctypes.data % _PAGE)
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

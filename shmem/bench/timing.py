@@ -30,6 +30,8 @@ class Contender:
     close: Callable[[], object] | None = None
     keeps: object = None
     """What the call knows only by its address."""
+    most_calls: int | None = None
+    """That its data can stand. After so many, the clock stops and `poison` restores the data."""
     note: str = ""
     figures: dict[str, float] = field(default_factory=dict)
     calls_made: int = 0
@@ -47,7 +49,13 @@ class Contender:
 
 
 def sample(world: shmem.Team, contender: Contender, calls: int) -> float:
-    """Return the seconds per call on the slowest rank.
+    """Return the seconds per call on the slowest rank."""
+    most = contender.most_calls or calls
+    return sum(_time_calls(world, contender, min(most, calls - done)) for done in range(0, calls, most)) / calls
+
+
+def _time_calls(world: shmem.Team, contender: Contender, calls: int) -> float:
+    """Poison, and return the seconds of `calls` calls back to back on the slowest rank.
 
     Ranks meet in MPI, since shmem's barrier is a kernel, and would share the GPU with a contender that runs alone.
     """
@@ -63,7 +71,7 @@ def sample(world: shmem.Team, contender: Contender, calls: int) -> float:
     if finish:
         finish()
     wait()
-    return float(world.comm.allreduce(time.perf_counter() - start, system.MPI.MAX)) / calls
+    return float(world.comm.allreduce(time.perf_counter() - start, system.MPI.MAX))
 
 
 def _calibrate(world: shmem.Team, contender: Contender, seconds: float) -> tuple[int, float]:
@@ -76,6 +84,16 @@ def _calibrate(world: shmem.Team, contender: Contender, seconds: float) -> tuple
         if each * calls >= seconds / 4:
             return max(round(seconds / each), 1), each
         calls *= 4
+
+
+def estimate(world: shmem.Team, contenders: Sequence[Contender], budget: float) -> list[float]:
+    """Return each contender's seconds per call, from the best of a few alternating samples. Nothing is checked."""
+    seconds = budget / len(contenders) / _FEWEST_SAMPLES
+    calls, best = map(list, zip(*(_calibrate(world, contender, seconds) for contender in contenders), strict=True))
+    for _ in range(_FEWEST_SAMPLES - 1):
+        for i, contender in enumerate(contenders):
+            best[i] = min(best[i], sample(world, contender, calls[i]))
+    return best
 
 
 def measure(
