@@ -13,6 +13,7 @@ import numpy as np
 
 import shmem
 from shmem import Array
+from shmem.bench import peer_fftw
 from shmem.bench.fields import Field
 from shmem.bench.options import Grid
 from shmem.bench.plain_mpi import Swap
@@ -43,6 +44,7 @@ class Case:
             *[Entry("shmem, FFT library", self._with_library, "library")] * gpu,
             Entry(f"{'CuPy' if gpu else 'SciPy'}, pack, Alltoall", self._recipe, "mpi"),
             *[Entry("mpi4py-fft", self._mpi4py_fft, "mpi4py-fft")] * (not gpu),
+            *peer_fftw.entries(self._run, self._field, round_trip=False),
             *self._field.alone(),
         ]
 

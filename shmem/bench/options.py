@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 SUITES = (
     *("alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"),
-    *("scale", "spectral", "sweep", "solver", "files", "halo", "migrate", "particles"),
+    *("scale", "spectral", "sweep", "round-trip", "solver", "files", "halo", "migrate", "particles"),
 )
 """Each is a module of this package with a function `suite(run)`."""
 OPERATIONS = ("barrier", "alltoall", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoallv")
@@ -32,6 +32,7 @@ CONTENDERS = {
     "mpi": "MPI on the arrays themselves; for transposes and FFTs, with a pack and an unpack",
     "pinned": "copy out, MPI, copy in, through pinned memory",
     "limit": "a plain copy of the same bytes; for FFTs and solvers, the whole array in one process",
+    "fftw": "FFTW-MPI, on the host, where it is installed",
     "mpi4py-fft": "on the host, where it is installed",
     "shmem4py": "on the host; needs the launcher of the OpenSHMEM that it was built with",
     "nvshmem": "through nvshmem4py's bindings; may hang where ranks share a GPU",
@@ -113,6 +114,12 @@ def _output(text: str) -> Path:
     return Path(text)
 
 
+def _folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} must name a folder that exists")
+    return Path(text)
+
+
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     """Parse the command line. The result's `contenders` is the set of those that are to run."""
     parser = argparse.ArgumentParser(
@@ -133,7 +140,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add(
         "--shapes",
         type=_list_of(_grid),
-        help="such as 512,256:float64:pencils,500x384x270; for fft, spectral and sweep also 8192x8192:float32",
+        help="such as 512,256:float64:pencils,500x384x270; for the FFT's suites also 8192x8192:float32",
     )
     add("--count", type=_positive(int), default=60, metavar="N", help="for sweep: random shapes (%(default)s)")
     add("--seed", type=int, default=0, metavar="N", help="for sweep: which random shapes (%(default)s)")
@@ -148,6 +155,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--with", dest="added", type=names, default=[], metavar="NAMES", help="contenders to add")
     add("--without", type=names, default=[], metavar="NAMES", help="contenders to leave out")
     add("--only", type=names, metavar="NAMES", help="the only contenders beside shmem's plain call")
+    add("--wisdom", type=_folder, metavar="FOLDER", help="keep FFTW's measured plans there, for later runs")
     add("--json", type=_output, metavar="FILE", help="save the results")
     add("--plot", type=_output, metavar="FILE", help="draw the results; needs the extra shmem[plot]")
     add("--load", type=Path, nargs="+", metavar="FILE", help="print and plot saved results, and measure nothing")
@@ -157,7 +165,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     options.suites = list(dict.fromkeys(options.suites or ["alltoall"]))
     for name in options.suites:
         if name in _THREE_AXES and any(len(grid.shape) == 2 for grid in options.shapes or ()):
-            parser.error(f"{name} needs shapes with three axes. Only fft, spectral and sweep take two")
+            parser.error(f"{name} needs shapes with three axes. Only fft, spectral, sweep and round-trip take two")
         if name in CASES and not set(CASES[name]) & set(options.cases):
             parser.error(f"--cases names no case of {name}: {', '.join(CASES[name])}")
     options.contenders = {*(options.only or CONTENDERS.keys() - _OPT_IN), *options.added} - set(options.without)

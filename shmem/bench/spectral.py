@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ class Case:
         self, work: str = "both", *, keep_all: bool = False, tune: bool = False, wire: str | None = None
     ) -> Contender:
         run, (shape, dtype, _) = self._run, self._grid
+        start = time.perf_counter()
         plan = shmem.fft.Plan(
             run.world,
             shape,
@@ -42,6 +44,7 @@ class Case:
             tune=tune,
             wire=wire,
         )
+        figures = {"planning_seconds": time.perf_counter() - start}
         modes, wrong_in = "full" if keep_all else "kept", functools.partial(self.field.count_wrong, precision=wire)
         if work == "in place":
             u, spectrum = plan.empty_in_place()
@@ -76,7 +79,7 @@ class Case:
             return wrong + (wrong_in(spectrum, modes, plan.output.slices, rounds) if work != "convolve" else 0)
 
         call = calls.get(work, lambda: plan.backward(plan.forward(u, spectrum), back))
-        figures = {"workspace_blocks": plan.workspace_bytes / max(u.nbytes, spectrum.nbytes, 1)}
+        figures["workspace_blocks"] = plan.workspace_bytes / max(u.nbytes, spectrum.nbytes, 1)
         contender = Contender(call, poison, count_wrong, close=plan.close, note=plan.report() * tune, figures=figures)
         return contender
 

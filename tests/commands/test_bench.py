@@ -209,6 +209,7 @@ def test_a_broken_peer_is_reported_and_the_run_goes_on(tmp_path):
         (["--operations", "gather"], "'gather' is not one of barrier"),
         (["--budget", "0"], "0 is not a positive number"),
         (["--json", "no/such/folder/out.json"], "a folder that exists"),
+        (["--wisdom", "no/such/folder"], "must name a folder that exists"),
         (["fft", "--load", "saved.json"], "--load measures nothing"),
     ],
 )
