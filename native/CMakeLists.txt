@@ -22,14 +22,16 @@ function(add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION shmem)
 endfunction()
 
-file(GLOB host_sources CONFIGURE_DEPENDS engine/*.cpp host/*.cpp python/host_*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS engine/*.cpp host/*.cpp fft/transform.cpp python/host_*.cpp)
 add_module(_host ${host_sources})
 # A value must have the same bits whether it falls in the vector part of a loop or in its tail.
 set_source_files_properties(python/host_noise.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(_host PRIVATE Python::NumPy Threads::Threads)
 if(SHMEM_SANITIZE)
-  target_compile_options(_host PRIVATE -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  set(sanitizers -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(_host PRIVATE ${sanitizers})
   target_link_options(_host PRIVATE -fsanitize=address,undefined)
 endif()
 
+include(cmake/fft.cmake)
 include(cmake/gpu.cmake)

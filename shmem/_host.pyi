@@ -146,6 +146,7 @@ class steps:
     fold: _Maker
     add_boxes: _Maker
     launch: _Maker
+    transform: _Maker
     await_stream: _Maker
     switch_stream: _Maker
     callback: _Maker
@@ -265,8 +266,8 @@ def take_rows(to: int, source: int, pitch: int, width: int, count: int, index: i
 def put_rows(to: int, source: int, pitch: int, width: int, count: int, index: int, listed: int, /) -> None:
     """The inverse of `take_rows`."""
 
-def stream_array(dst: Any, src: Any, /) -> None:
-    """Copies in C order, with stores that pass the cache by."""
+def vector_sizes() -> list[int]:
+    """In bytes, of the FFT kernels that this processor can run. The widest is first."""
 
 def sweep_clouds(work: str, kind: Sequence[int], sweep: bytes, field: int, x: int, values: int, /) -> int:
     """The last three are addresses. Returns the first row whose cloud does not fit, at which it stops, or -1."""

@@ -70,6 +70,10 @@ def fft_kernels() -> str:
     return choice("SHMEM_FFT_KERNELS", _variable("SHMEM_FFT_KERNELS") or "auto", ("auto", "generated", "library"))
 
 
+def fft_vectors(instruction_sets: Sequence[str]) -> str:
+    return choice("SHMEM_FFT_VECTORS", _variable("SHMEM_FFT_VECTORS") or "auto", ("auto", *instruction_sets))
+
+
 def choice(name: str, value: object, allowed: Sequence[str]) -> str:
     """One of `allowed`, whatever the letter case and spaces."""
     if not isinstance(value, str):

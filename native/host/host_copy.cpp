@@ -14,6 +14,7 @@ constexpr int64_t kLine = 64;
 constexpr int64_t kManyPieces = 8;  // enough to pay for setting up a loop over them
 constexpr int64_t kRunsInTurn = 256;
 constexpr int64_t kIndexedRows = 512;
+constexpr int64_t kRowsAhead = 4;
 
 #ifdef __x86_64__
 // Each copies whole cache lines to an aligned destination.
@@ -39,9 +40,6 @@ const auto stream_lines = __builtin_cpu_supports("avx512f") ? stream_avx512
                           : __builtin_cpu_supports("avx")   ? stream_avx
                                                             : stream_sse2;
 
-// Non-temporal stores escape the ordering that x86 gives to all others.
-void finish_streaming() { _mm_sfence(); }
-
 // memcpy uses `rep movsb`, which AMD's Zen 3 runs byte by byte if the destination lies a little further into its
 // page than the source. That is common: a large NumPy array starts 16 bytes into a page, and ours start on one.
 void copy_cached(char* to, const char* from, int64_t bytes) {
@@ -53,8 +51,14 @@ void copy_cached(char* to, const char* from, int64_t bytes) {
 #else
 void copy_cached(char* to, const char* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 void stream_lines(char* to, const char* from, int64_t bytes) { std::memcpy(to, from, bytes); }
-void finish_streaming() {}
 #endif
+
+inline void stream_run(char* to, const char* from, int64_t bytes) {
+  const int64_t head = smaller(-uintptr_t(to) % kLine, bytes), body = (bytes - head) / kLine * kLine;
+  if (head) std::memcpy(to, from, head);
+  stream_lines(to + head, from + head, body);
+  if (head + body < bytes) std::memcpy(to + head + body, from + head + body, bytes - head - body);
+}
 
 inline void copy_run(char* to, const char* from, int64_t bytes, bool streaming) {
   // Constant sizes become single moves, which matters when every element is its own run.
@@ -67,10 +71,7 @@ inline void copy_run(char* to, const char* from, int64_t bytes, bool streaming) 
   } else if (!streaming || bytes < 8 * kLine) {
     copy_cached(to, from, bytes);
   } else {
-    const int64_t head = -uintptr_t(to) % kLine, body = (bytes - head) / kLine * kLine;
-    std::memcpy(to, from, head);
-    stream_lines(to + head, from + head, body);
-    std::memcpy(to + head + body, from + head + body, bytes - head - body);
+    stream_run(to, from, bytes);
   }
 }
 
@@ -215,6 +216,24 @@ void move_rows(char* to, const char* from, const RowChoice& rows) {
 }
 
 }  // namespace
+
+// Non-temporal stores escape the ordering that x86 gives to all others.
+void finish_streaming() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
+}
+
+void stream_rows(char* to, int64_t pitch, const char* from, int64_t width, int64_t count) {
+  if (pitch == width) return stream_run(to, from, width * count);
+  for (int64_t row = 0; row < count; ++row, to += pitch, from += width) {
+    // The ends of a row may share their cache lines. Waiting for one would hold up all later stores.
+    char* const later = to + kRowsAhead * pitch;
+    if (uintptr_t(later) % kLine) __builtin_prefetch(later, 1);
+    if (uintptr_t(later + width) % kLine) __builtin_prefetch(later + width, 1);
+    stream_run(to, from, width);
+  }
+}
 
 void take_rows(char* to, const char* from, const RowChoice& rows) { move_rows<false>(to, from, rows); }
 void put_rows(char* to, const char* from, const RowChoice& rows) { move_rows<true>(to, from, rows); }

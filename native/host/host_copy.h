@@ -13,6 +13,11 @@ void host_copy(const Move& move, bool streaming);
 // Moves of short runs advance in turns, since those at the two ends of an array's rows share their cache lines.
 void host_copy(const std::vector<Move>& moves);
 
+// Writes `count` rows, which lie one after another, around the cache and `pitch` bytes apart.
+void stream_rows(char* to, int64_t pitch, const char* from, int64_t width, int64_t count);
+// Orders those stores before any later release.
+void finish_streaming();
+
 // `count` rows of `width` bytes, out of an array whose rows lie `pitch` bytes apart. With `listed` below 0, the k-th is
 // row `list[k]`. Otherwise they are all but the `listed` ones, which are in rising order.
 struct RowChoice {

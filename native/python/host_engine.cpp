@@ -5,24 +5,12 @@
 #include "engine/mpi_steps.h"
 #include "python/binding.h"
 #include "python/host_module.h"
+#include "python/records.h"
 
 namespace shmem {
 namespace {
 
-template <class T>
-T item(nb::handle tuple, int index) {
-  return nb::cast<T>(tuple[index]);
-}
-
-template <class Convert>
-auto each(nb::handle items, Convert convert) {
-  std::vector<decltype(convert(items))> converted;
-  for (nb::handle one : items) converted.push_back(convert(one));
-  return converted;
-}
-
-// These take a `Span` of shmem/_routes/base.py: the array, the shape, the start and the offset.
-Position base(nb::handle span) { return {item<int>(span, 0), item<int64_t>(span, 3)}; }
+// These take a `Span`, as `base` does.
 Span span(nb::handle span) { return {base(span), item<const Shape&>(span, 1), item<int64_t>(span, 2)}; }
 Position first_byte(nb::handle span) {
   return {item<int>(span, 0), item<const Shape&>(span, 1).origin + item<int64_t>(span, 2) + item<int64_t>(span, 3)};

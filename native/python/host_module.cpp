@@ -43,31 +43,6 @@ void make_shape(Shape* shape, const std::vector<int64_t>& extents, const std::ve
   shape->grain |= shape->run;
 }
 
-// An array, by the buffer protocol.
-struct Strided {
-  Strided(nb::handle array, int flags) {
-    if (PyObject_GetBuffer(array.ptr(), &view, PyBUF_STRIDES | flags)) throw nb::python_error();
-  }
-  ~Strided() { PyBuffer_Release(&view); }
-
-  Region region(Shape& shape) const {
-    make_shape(&shape, {view.shape, view.shape + view.ndim}, {view.strides, view.strides + view.ndim}, view.itemsize,
-               0);
-    return {static_cast<char*>(view.buf), &shape, 0};
-  }
-
-  Py_buffer view;
-};
-
-void stream_array(nb::handle dst, nb::handle src) {
-  const Strided to(dst, PyBUF_WRITABLE), from(src, 0);
-  if (to.view.len != from.view.len) throw std::invalid_argument("the arrays differ in size");
-  Shape shapes[2];
-  const Move move{to.region(shapes[0]), from.region(shapes[1]), from.view.len};
-  nb::gil_scoped_release unlocked;
-  host_copy(move, true);
-}
-
 template <auto kMove>
 void move_rows(uintptr_t to, uintptr_t from, int64_t pitch, int64_t width, int64_t count, uintptr_t list,
                int64_t listed) {
@@ -182,7 +157,6 @@ void bind_memory(nb::module_& m) {
     nb::gil_scoped_release unlocked;
     for (const Move& move : moves) host_copy(move, false);
   });
-  m.def("stream_array", stream_array);
   m.def("take_rows", move_rows<take_rows>);
   m.def("put_rows", move_rows<put_rows>);
   m.def("sched_yield", sched_yield, nb::call_guard<nb::gil_scoped_release>());
@@ -210,6 +184,7 @@ NB_MODULE(_host, m) {
   bind_clouds(m);
   bind_engine(m);
   bind_entry(m);
+  bind_fft(m);
   bind_method(m);
   bind_one_sided(m);
   bind_noise(m);

@@ -7,6 +7,7 @@ namespace shmem {
 
 void bind_clouds(nanobind::module_& m);
 void bind_engine(nanobind::module_& m);
+void bind_fft(nanobind::module_& m);
 void bind_method(nanobind::module_& m);
 void bind_entry(nanobind::module_& m);
 void bind_one_sided(nanobind::module_& m);

@@ -24,6 +24,7 @@ from shmem.errors import OutOfMemoryError, UnsupportedError
 from shmem.fft import _operands
 from shmem.fft._local.generated import generator
 from shmem.fft._local.gpu import GpuLibrary
+from shmem.fft._local.host.library import HostLibrary, instruction_set
 from shmem.fft._local.runtime import Runtime
 from shmem.fft._lowering import Given, lower
 from shmem.fft._planning import stages
@@ -52,9 +53,7 @@ def make_library(state: TeamState, norm: str, recipe: Recipe) -> Library:
         runtime = Runtime(state.backend)
         generated = recipe.kernels and generator.Generator(runtime, norm, recipe.kernels, min(state.direct))
         return GpuLibrary(runtime, norm, generated)
-    from shmem.fft._local.host import HostLibrary  # SciPy is slow to load, and a GPU program does not need it
-
-    return HostLibrary(norm)
+    return HostLibrary(norm, instruction_set(), min(state.direct))
 
 
 def cliques_of(state: TeamState) -> NDArray[np.int64]:
@@ -68,7 +67,7 @@ def cliques_of(state: TeamState) -> NDArray[np.int64]:
 def setting_of(state: TeamState, recipe: Recipe) -> Setting:
     uses_mpi = bool(state.distant) or recipe.via is not None
     pushes = not uses_mpi and not state.backend.cupy
-    cliques = cliques_of(state) if recipe.kernels and not recipe.via else None
+    cliques = cliques_of(state) if (recipe.kernels or not state.backend.cupy) and not recipe.via else None
     return Setting(state.rank, state.size, uses_mpi, pushes, state.kernels_can_wait and not uses_mpi, cliques)
 
 
@@ -268,24 +267,25 @@ class Implementation:
         if not _operands.is_usable(call, result):
             target, result = _operands.stand_in(call, result), call.reach(result, written=True)
         workspace, peers = self.workspace.buffer, self.workspace.peers
-        arrays = Given((source, target, workspace))
+        arrays = Given()
         is_direct = source is given and target is result
         design = designs[in_place := overlaps and is_direct]
         program = self._program(call, op, batch, design, in_place=in_place, profiled=watch is not None)
         turns = watch(design.steps) if watch else ranges.each(_range_name(design, *step) for step in design.steps)
         arrays.watch = functools.partial(next, turns, None)
         transform = call.play(program, target, source, workspace, peers, given=arrays)
-        is_repeatable = backend.cupy and is_direct and not (watch or ranges.are_on())
+        can_fail = self.library.can_fail(list(self.problem.transforms.values()))
+        is_repeatable = is_direct and not (can_fail or watch or ranges.are_on())
 
         def steps() -> Steps[Array]:
-            call.keep(arrays.areas, peers)
+            call.keep(source, target, workspace, peers)
             if loads:
                 call.ordered()  # after earlier calls on other streams, which may write what these read
             for to, original in loads:
                 backend.copy([(to.region(), original.region(), to.nbytes)], call.stream)
             with contextlib.closing(turns):
                 yield from transform
-            if not backend.cupy:  # on a GPU the steps only launch kernels
+            if can_fail:
                 yield from call.conclude(arrays.failure)
             if target is not result:
                 backend.copy([(result.region(), target.region(), result.nbytes)], call.stream)

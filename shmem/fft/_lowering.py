@@ -1,4 +1,4 @@
-"""From a design to the engine's program: launches, exchanges, and calls of the FFT libraries."""
+"""From a design to the engine's program: launches, native transforms, exchanges, and calls of the FFT libraries."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shmem import _host
-from shmem._device.arrays import Buffer
 from shmem._engine.program import ANYWHERE, DST, SRC, Program, verdict_words
 from shmem._protocol.schedule import Box, Schedule
 from shmem._routes.base import Context, Span
@@ -18,16 +17,15 @@ from shmem.fft._planning.problem import Form
 from shmem.fft._planning.routing import packed_offsets
 from shmem.fft._planning.steps import Fence, Finish, PlannedStep, TransposeChunk
 from shmem.fft._planning.transposes import Parcel
-from shmem.fft._planning.views import Action, Address, Launch, Memory, View, dense, memory_order
+from shmem.fft._planning.views import Action, Address, Copy, Launch, Memory, NativeStep, View, dense, memory_order
 
 _STREAMING_BYTES = 8 << 20
 
 
 @dataclass(slots=True)
 class Given:
-    """What a call has for its program's callbacks. A repeated call on a GPU needs none of it."""
+    """What a call has for its program's callbacks. A repeated call needs none of it."""
 
-    areas: Sequence[Buffer] = ()
     watch: Callable[[], object] | None = None
     """For a watched program: is called before the first step, and after each."""
     failure: Exception | None = None
@@ -86,10 +84,19 @@ def _span(areas: Sequence[Span], address: Address) -> Span:
     return areas[address.area]._replace(offset=areas[address.area].offset + address.offset)
 
 
-def add_actions(program: Program, areas: Sequence[Span], actions: Sequence[Action]) -> None:
+def region(area: Span, view: View) -> Span:
+    return Span(area.array, _host.Shape(view.shape, view.strides, view.dtype.itemsize, 0), 0, area.offset + view.offset)
+
+
+def add_actions(program: Program, areas: Sequence[Span], actions: Sequence[Action | Copy | NativeStep]) -> None:
     on_gpu = program.state.backend.cupy is not None
     for action in actions:
-        if on_gpu and isinstance(action, Launch):
+        if isinstance(action, NativeStep):
+            program.add(action.make(functools.partial(_span, areas)), held=action.held)
+        elif isinstance(action, Copy):
+            dst, src = (region(areas[view.area], view) for view in action)
+            program.copy(dst, src, action.dst.form.nbytes)
+        elif on_gpu and isinstance(action, Launch):
             words = [[_span(areas, w) if isinstance(w, Address) else w for w in each] for each in action.arguments]
             sizes = action.grid, action.block
             program.launch(action.function, *sizes, words, action.shared_bytes, action.held, early=action.early)
@@ -105,7 +112,7 @@ def _call_back(executor: _host.Executor, areas: Sequence[Span], action: Action, 
     given, addresses = context.given or Given(), executor.addresses()
     try:
         if given.failure is None:
-            action(Memory([addresses[span.array] + span.offset for span in areas], given.areas))
+            action(Memory([addresses[span.array] + span.offset for span in areas]))
     except Exception as error:
         if on_gpu:
             raise

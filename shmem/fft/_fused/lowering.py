@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from shmem import _host
 from shmem._device import kernels
-from shmem._device.arrays import Buffer, c_strides, host_view
+from shmem._device.arrays import c_strides
 from shmem._engine.program import ANYWHERE, Program, verdict_words
 from shmem._protocol.schedule import Schedule
 from shmem._routes.base import Context, Span
@@ -106,7 +106,7 @@ class _Builder:
             True: (*graph.batch, *implementation.input.shape),
         }
         scales = {
-            inverse: self._library.fused_missing_scale([t._replace(inverse=inverse) for t in forward])
+            inverse: self._library.missing_scale([t._replace(inverse=inverse) for t in forward])
             for inverse in shapes
         }
         turns = turns_of(
@@ -155,7 +155,7 @@ class _Builder:
             self._areas += map(program.temporary, reversed(partials))
             self._load_kernels()
         else:
-            program.call(functools.partial(_find_areas, state.executor, self._workspace.buffer, (room, kept), sizes[0]))
+            program.call(functools.partial(_find_areas, state.executor, {ROOM: room, KEPT: kept, WORKSPACE: workspace}))
 
         # The verdict comes before anything is written. It is also the fence after the workspace's earlier use.
         fences = any(landing.reach == "direct" and not landing.stays for landing in way.landings)
@@ -212,7 +212,7 @@ class _Builder:
             moves = []
             for view, piece in step.parts:
                 workspace = Span(ANYWHERE, offset=self._workspace.addresses[piece.holder])
-                ends = _region(self._areas[view.area], view), _region(workspace, piece.view)
+                ends = _lowering.region(self._areas[view.area], view), _lowering.region(workspace, piece.view)
                 moves.append((ends[step.to_pieces], ends[not step.to_pieces], view.form.nbytes))
             program.copy_all(moves)
         else:
@@ -271,19 +271,10 @@ class _Builder:
         self._program.launch(function, [1], [kernel_text.TOTAL_THREADS], arguments, shared_bytes)
 
 
-def _find_areas(
-    executor: _host.Executor, workspace: Buffer, spans: Sequence[Span], room_bytes: int, context: Context
-) -> None:
+def _find_areas(executor: _host.Executor, spans: Mapping[int, Span], context: Context) -> None:
     """On the host, where each call may have its temporaries elsewhere."""
-    given, addresses = context.given, executor.addresses()
-    room, kept = (addresses[span.array] + span.offset for span in spans)
-    rooms = host_view(room, (room_bytes,), np.dtype("u1"), None, None) if room_bytes else np.empty(0)
-    given.areas = (*[Buffer(rooms)] * WORKSPACE, workspace)  # no step names the area before `ROOM`
-    given.values.addresses |= {ROOM: room, KEPT: kept, WORKSPACE: workspace.pointer}
-
-
-def _region(area: Span, view: View) -> Span:
-    return Span(area.array, _host.Shape(view.shape, view.strides, view.dtype.itemsize, 0), 0, area.offset + view.offset)
+    addresses = executor.addresses()
+    context.given.values.addresses |= {area: addresses[span.array] + span.offset for area, span in spans.items()}
 
 
 def lower(

@@ -19,7 +19,6 @@ ROOM = OUTPUT
 """The area of the temporaries that last for one visit."""
 
 _LEAST_ROW = 16  # elements
-_SLACK = 16  # bytes that a pass may use behind the last row of a slice at home
 
 
 class Pointwise(NamedTuple):
@@ -44,7 +43,7 @@ def room_bytes(step: Step) -> int:
         views: list[View | None] = [view for view, _ in step.parts]
     else:
         views = [step.dst if isinstance(step, Local) else step.result]
-    return max((view.end + _SLACK for view in views if view and view.area == ROOM), default=0)
+    return max((view.end for view in views if view and view.area == ROOM), default=0)
 
 
 def steps_of(visit: Visit, library: Library, slice_bytes: int) -> Iterator[Step]:
@@ -67,26 +66,16 @@ def _slice(visit: Visit, library: Library, box: Box, dense_bytes: int) -> Iterat
     def cut(shape: tuple[int, ...]) -> Box:
         return tuple(range(shape[axis]) if axis in whole else box[axis] for axis in range(-len(box), 0))
 
-    def laid_out(form: Form, position: int, offset: int) -> View:
-        """The fields before that piece of work. On the grid's side of a leg they lie as the library likes."""
+    size = aligned(dense_bytes)
+
+    def room(form: Form, other: View | None) -> View:
         form = Form((form.shape[0], *map(len, cut(form.shape))), form.dtype)
-        for number, inverse in (position - 1, True), (position, False):
-            leg = visit.work[number] if 0 <= number < len(visit.work) else None
-            if isinstance(leg, Leg) and leg.inverse == inverse:
-                return library.home(leg.transforms, form, (ROOM, offset))
-        return dense(ROOM, offset, form)
+        return dense(ROOM, size * bool(other and other.area == ROOM and other.offset < size), form)
 
-    legs = [(n, leg) for n, leg in enumerate(visit.work) if isinstance(leg, Leg)]
-    homes = [laid_out(leg.after if leg.inverse else leg.before, n + leg.inverse, 0) for n, leg in legs]
-    size = aligned(max([dense_bytes, *(home.end for home in homes)]) + _SLACK)
-
-    def room(form: Form, position: int, other: View | None) -> View:
-        return laid_out(form, position, size * bool(other and other.area == ROOM and other.offset < size))
-
-    def beside(side: Side, form: Form, position: int, other: View | None) -> View:
+    def beside(side: Side, form: Form, other: View | None) -> View:
         if isinstance(side, View):
             return part_of(side.part(0, range(form.shape[0])), cut(form.shape))
-        return room(form, position, other)
+        return room(form, other)
 
     def copies(side: Side | None, view: View | None, form: Form, to_pieces: bool) -> Iterator[Copies]:
         if isinstance(side, list) and view:
@@ -111,22 +100,21 @@ def _slice(visit: Visit, library: Library, box: Box, dense_bytes: int) -> Iterat
     fields = None
     if visit.source is not None:
         form = form_at(0, visit.source, after=False)
-        fields = beside(visit.source, form, 0, None)
+        fields = beside(visit.source, form, None)
         yield from copies(visit.source, fields, form, False)
     for position, work in enumerate(visit.work):
         is_last, result = position == len(visit.work) - 1, None
         if not is_last:
-            result = room(form_at(position, None, after=True), position + 1, fields)
+            result = room(form_at(position, None, after=True), fields)
         elif visit.result is not None:
             form = form_at(position, visit.result, after=True)
-            result = beside(visit.result, form, position + 1, fields)
+            result = beside(visit.result, form, fields)
         if isinstance(work, Turn):
             yield Pointwise(work.part(cut(work.shape)), fields, result)
         else:
             assert fields and result
-            at_home, where = (result if work.inverse else fields).area == ROOM, (slice(None),) * len(fields.shape)
-            passes = library.fused_passes(work.transforms, work.before.dtype, work.wired, at_home=at_home)
-            yield from chain(library, passes, result, fields, (), where, (ROOM, 2 * size), 1 << 62)
+            passes, where = library.passes(work.transforms, work.before.dtype, work.wired), (slice(None),) * len(box)
+            yield from chain(library, passes, result, fields, (), (slice(None), *where), (ROOM, 2 * size), 1 << 62)
         fields = result
     if visit.result is not None:
         yield from copies(visit.result, fields, form, True)

@@ -14,6 +14,7 @@ from shmem.fft._local.generated import check
 from shmem.fft._local.generated.generator import Generator
 from shmem.fft._local.generated.kernels import Kernel
 from shmem.fft._local.generated.launches import GeneratedPass
+from shmem.fft._local.generated.tiling import LINE_BYTES
 from shmem.fft._local.runtime import Batch, LibraryPlan, Runtime
 from shmem.fft._local.vendor import gather, tables
 from shmem.fft._local.vendor.fourier import Fourier
@@ -34,6 +35,7 @@ class GpuLibrary(Library):
 
     small_bytes = 4 << 20
     slice_bytes = 1 << 40
+    row_bytes = LINE_BYTES
 
     def __init__(self, runtime: Runtime, norm: str, generator: Generator | None = None) -> None:
         self.runtime, self._norm, self.generator = runtime, norm, generator

@@ -11,7 +11,6 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from shmem.fft._local.generated.tiling import LINE_BYTES
 from shmem.fft._planning import routing
 from shmem.fft._planning.passes import Pass, result_order, wanted_order
 from shmem.fft._planning.problem import Transform
@@ -109,6 +108,8 @@ def _load_axis(work: Work) -> int | None:
 
 
 def _landing_order(task: Task, following: Work, turned: tuple[int, int] | None) -> Order:
+    if following.stage is task.stages[-1] and not task.library.row_bytes:
+        return ()
     if turned and _load_axis(following) is not None:
         return () if turned[1] == -1 else (turned[1],)  # what a peer sends is then contiguous here
     # A single last pass writes the output, and is fastest if both sides are in C order.
@@ -120,7 +121,7 @@ def _landing_order(task: Task, following: Work, turned: tuple[int, int] | None) 
 def _row_multiple(task: Task, following: Work) -> int:
     """The rows that a generated kernel reads begin at cache lines, if that takes little memory."""
     shape, dtype = following.stage.before
-    row, multiple = longest(following.stage.cut, shape)[-1], LINE_BYTES // dtype.itemsize
+    row, multiple = longest(following.stage.cut, shape)[-1], task.library.row_bytes // dtype.itemsize or 1
     padding = task.block_bytes * (-row % multiple) / row
     is_cheap = padding <= max(task.block_bytes * _PADDING_BLOCKS, task.library.small_bytes)
     return multiple if is_cheap and row > multiple and _load_axis(following) is not None else 1

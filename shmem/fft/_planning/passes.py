@@ -15,7 +15,7 @@ import numpy as np
 from shmem.fft._planning.problem import NOT_WIRED, Form, Transform, Wired
 from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.stages import Stage
-from shmem.fft._planning.views import INPUT, Action, Order, View, aligned, axis_to_cut, dense, equal_parts
+from shmem.fft._planning.views import INPUT, Action, Copy, NativeStep, Order, View, aligned, axis_to_cut, dense, equal_parts
 
 Where = tuple[slice, ...]
 """The part of this rank's block that a pass works on."""
@@ -55,7 +55,7 @@ class Pass(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def compile(self, dst: View, src: View, where: Where) -> list[Action]:
+    def compile(self, dst: View, src: View, where: Where) -> Sequence[Action | Copy | NativeStep]:
         """Makes all plans and tables, so that the actions allocate nothing."""
 
 
@@ -68,6 +68,8 @@ class Library(abc.ABC):
     """Memory that is not worth further steps to save."""
     slice_bytes: int
     """The most that temporaries should take, however large the block."""
+    row_bytes: int
+    """Its passes like the rows of a landing to begin at multiples of this. With 0 they like it dense and in C order."""
 
     @property
     @abc.abstractmethod
@@ -99,18 +101,9 @@ class Library(abc.ABC):
         """The part of the norm that the passes of these transforms leave out."""
         return 1.0
 
-    def home(self, transforms: Sequence[Transform], form: Form, start: Start) -> View:
-        """Where a slice of a fused function should lie on the grid's side of these transforms."""
-        return dense(*start, form)
-
-    def fused_passes(
-        self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, *, at_home: bool
-    ) -> list[Pass]:
-        """The passes for such a slice. If it is `at_home`, they may overwrite it, and the gaps between its rows."""
-        return self.passes(transforms, dtype, wired)
-
-    def fused_missing_scale(self, transforms: Sequence[Transform]) -> float:
-        return self.missing_scale(transforms)
+    def can_fail(self, transforms: Sequence[Transform]) -> bool:
+        """Whether the passes of these transforms can raise an error on one rank, in the middle of a call."""
+        return False
 
     def clear(self, axis: int, indices: range) -> Pass:
         """Sets these indices to zero, in place. Needed only if passes resize."""

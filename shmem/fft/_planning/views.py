@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmem._device.arrays import Array, Buffer
+from shmem._device.arrays import Array, host_view
 from shmem.fft._planning.problem import Form
 
 INPUT, OUTPUT, WORKSPACE, PEERS, PEER_TABLE, VERDICT = range(6)
@@ -30,8 +30,6 @@ class Memory:
 
     addresses: Sequence[int]
     """Of the areas, which are contiguous."""
-    areas: Sequence[Buffer] = ()
-    """A repeated call on a GPU has only their addresses."""
 
 
 Action = Callable[[Memory], None]
@@ -102,7 +100,23 @@ class View(NamedTuple):
         return all(a == b for a, b, n in zip(self.strides, other.strides, self.shape, strict=True) if n > 1)
 
     def on_host(self, memory: Memory) -> Array:
-        return np.ndarray(self.shape, self.dtype, memory.areas[self.area].array, self.offset, self.strides)
+        return host_view(memory.addresses[self.area] + self.offset, self.shape, self.dtype, self.strides, None)
+
+
+class Copy(NamedTuple):
+    """An action of the engine itself."""
+
+    dst: View
+    src: View
+
+
+class NativeStep(NamedTuple):
+    """An action of native code on the host."""
+
+    make: Callable[[Callable[[Address], Any]], Any]
+    """Makes the engine's step, given a function that finds the program's span for an address."""
+    held: object
+    """The tables and the memory that the step points to."""
 
 
 def memory_order(ndim: int, order: Order) -> list[int]:

@@ -1,6 +1,5 @@
-// Complex numbers, and the DFT of a few of them in registers. The generator defines Real and each `unit_root`.
-
-#define DEVICE __device__ __forceinline__
+// Complex numbers, and the DFT of a few of them in registers. The GPU's kernels and the host's share it.
+// Each defines DEVICE, UNROLLED, Real and `unit_root`.
 
 struct alignas(2 * sizeof(Real)) Complex {
   Real re, im;
@@ -37,16 +36,13 @@ DEVICE void prime_dft(Complex* v) {
   constexpr int kHalf = N / 2;
   const Complex first = v[0];
   Complex sums[kHalf], differences[kHalf];
-#pragma unroll
-  for (int r = 0; r < kHalf; ++r) {
+  UNROLLED for (int r = 0; r < kHalf; ++r) {
     sums[r] = v[r + 1] + v[N - 1 - r], differences[r] = v[r + 1] - v[N - 1 - r];
     v[0] = v[0] + sums[r];
   }
-#pragma unroll
-  for (int k = 1; k <= kHalf; ++k) {
+  UNROLLED for (int k = 1; k <= kHalf; ++k) {
     Complex cosines = first + sums[0] * unit_root<N>(k).re, sines = differences[0] * unit_root<N>(k).im;
-#pragma unroll
-    for (int r = 1; r < kHalf; ++r) {
+    UNROLLED for (int r = 1; r < kHalf; ++r) {
       const Complex root = unit_root<N>(k * (r + 1) % N);
       cosines = cosines + sums[r] * root.re, sines = sines + differences[r] * root.im;
     }
@@ -72,20 +68,15 @@ DEVICE void dft(Complex* v) {
     v[1] = v[0] - v[1], v[0] = sum;
   } else if constexpr (kRest > 1) {
     Complex parts[kParts][kRest];
-#pragma unroll
-    for (int p = 0; p < kParts; ++p) {
-#pragma unroll
-      for (int k = 0; k < kRest; ++k) parts[p][k] = v[(k * kParts + p * (kCoprime ? kRest : 1)) % N];
+    UNROLLED for (int p = 0; p < kParts; ++p) {
+      UNROLLED for (int k = 0; k < kRest; ++k) parts[p][k] = v[(k * kParts + p * (kCoprime ? kRest : 1)) % N];
       dft<kRest>(parts[p]);
     }
-#pragma unroll
-    for (int k = 0; k < kRest; ++k) {
+    UNROLLED for (int k = 0; k < kRest; ++k) {
       Complex column[kParts];
-#pragma unroll
-      for (int p = 0; p < kParts; ++p) column[p] = rotate<N>(parts[p][k], kCoprime ? 0 : p * k);
+      UNROLLED for (int p = 0; p < kParts; ++p) column[p] = rotate<N>(parts[p][k], kCoprime ? 0 : p * k);
       dft<kParts>(column);
-#pragma unroll
-      for (int p = 0; p < kParts; ++p) v[p * kRest + k] = column[kCoprime ? (p * kRest + k) % kParts : p];
+      UNROLLED for (int p = 0; p < kParts; ++p) v[p * kRest + k] = column[kCoprime ? (p * kRest + k) % kParts : p];
     }
   } else if constexpr (N > 1) {
     prime_dft<N>(v);

@@ -75,7 +75,7 @@ def _run(runtime: Runtime, library: Library, passes: Sequence[Pass], values: Any
     steps = chain(library, passes, dst, src, (), where, (WORKSPACE, 0), 1 << 40)
     room = max((step.dst.end for step in steps if step.dst.area == WORKSPACE), default=0)
     areas = runtime.upload(values), runtime.upload(np.full(form.shape, np.nan, form.dtype)), runtime.allocate(room)
-    memory = Memory([*(area.address for area in areas), 0, 0, 0], areas)
+    memory = Memory([*(area.address for area in areas), 0, 0, 0])
     actions = [action for step in steps for action in step.work.compile(step.dst, step.src, step.where)]
     with runtime.aside():
         for action in actions:

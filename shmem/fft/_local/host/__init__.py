@@ -1,0 +1,1 @@
+"""Local transforms on the host: native vector code across lines, and SciPy for very long ones."""
