@@ -27,7 +27,7 @@ constexpr int kVectorBytes = VECTOR_BYTES;
 
 template <>
 const Kernels& kernels<Scalar, kVectorBytes>() {
-  static constexpr Kernels kKernels{kLanes, load, compute, store};
+  static constexpr Kernels kKernels{kLanes, move<false>, compute, move<true>};
   return kKernels;
 }
 

@@ -22,11 +22,11 @@ struct TileStep {
   int64_t radix, stride, period;
 };
 
-// A stretch of some lines in memory. They may fill several tiles, which lie one after another.
+// A stretch of some lines in memory.
 struct Lines {
   char* start;
   int64_t points, step;  // along a line: how many, and the bytes between two
-  int64_t count, pitch;  // the same from line to line
+  int64_t pitch;  // the bytes from line to line
   const int32_t* slots;  // of each real number
   bool is_complex;
   bool is_single;  // whatever the tile's precision
@@ -46,10 +46,13 @@ struct Lookahead {
 };
 
 struct Kernels {
+  // `count` lines from the `first` on, in as many tiles as they fill. Only a store applies the scale.
+  using Move = void(char* tiles, int64_t tile_bytes, const Lines& lines, int64_t first, int64_t count, double scale);
+
   int lanes;
-  void (*load)(char* tiles, int64_t tile_bytes, const Lines& from);
+  Move* load;
   void (*compute)(char* tile, const TileStep& step, Lookahead& lookahead);
-  void (*store)(const char* tiles, int64_t tile_bytes, const Lines& to, double scale);
+  Move* store;
 };
 
 // kernels.cpp is compiled once for each.

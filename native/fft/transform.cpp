@@ -10,26 +10,22 @@ constexpr int64_t kStagedBytes = 8 << 10;
 
 int64_t itemsize(const Lines& lines) { return (lines.is_complex ? 2 : 1) * (lines.is_single ? 4 : 8); }
 
-Lines some_of(Lines lines, int64_t first, int64_t most) {
-  lines.start += first * lines.pitch, lines.count = smaller(most, lines.count - first);
-  return lines;
-}
-
 // No runs unless the lines are contiguous in one direction.
-Runs runs_of(const Lines& lines) {
+Runs runs_of(const Lines& lines, int64_t count) {
   const int64_t item = itemsize(lines);
-  if (lines.pitch == item) return {lines.start, lines.count * item, lines.points, lines.step};
-  return {lines.start, lines.points * item, lines.step == item ? lines.count : 0, lines.pitch};
+  if (lines.pitch == item) return {lines.start, count * item, lines.points, lines.step};
+  return {lines.start, lines.points * item, lines.step == item ? count : 0, lines.pitch};
 }
 
 void find_lines(const Executor& e, const Side& side, const std::vector<int64_t>& index, std::vector<Lines>& found) {
-  found.clear();
+  found.resize(side.pieces.size());
   const int32_t* slots = side.slots;
-  for (const Piece& piece : side.pieces) {
+  for (size_t i = 0; i < found.size(); ++i) {
+    const Piece& piece = side.pieces[i];
     int64_t offset = piece.base ? *reinterpret_cast<const int64_t*>(e.pointer(*piece.base)) : 0;
     for (size_t loop = 0; loop < index.size(); ++loop) offset += index[loop] * piece.strides[loop];
     char* const start = reinterpret_cast<char*>(uintptr_t(e.pointer({piece.at.array, 0})) + piece.at.offset + offset);
-    found.push_back({start, piece.points, piece.step, 0, piece.strides.back(), slots, side.is_complex, side.is_single});
+    found[i] = {start, piece.points, piece.step, piece.strides.back(), slots, side.is_complex, side.is_single};
     slots += piece.points * side.parts();
   }
 }
@@ -76,7 +72,8 @@ Outcome Transform::advance(Executor& executor, bool first) {
     bytes += phases_[group_.phase].tile_bytes * group_.count / kernels_.lanes;
     if (bytes >= kLongWork) executor.unlock();
     follow(executor, group_, next_);
-    run(group_, look_ahead(group_, next_));
+    look_ahead(group_, next_);
+    run(group_);
   }
   finish_streaming();
   executor.moved();
@@ -94,8 +91,6 @@ void Transform::locate(const Executor& executor, Group& group) const {
   const Lines& result = group.result[0];
   if (phase.result.is_streamed && left > 2 * most && result.pitch == itemsize(result) && result.step % kCacheLine == 0)
     group.count -= uintptr_t(result.start + most * result.pitch) % kCacheLine / result.pitch % most;
-  for (auto* side : {&group.source, &group.result})
-    for (Lines& lines : *side) lines.count = group.count;
 }
 
 void Transform::follow(const Executor& executor, const Group& group, Group& next) const {
@@ -113,57 +108,58 @@ void Transform::follow(const Executor& executor, const Group& group, Group& next
 }
 
 // What this group will store to, and the next will load.
-Lookahead Transform::look_ahead(const Group& group, const Group& next) {
+void Transform::look_ahead(const Group& group, const Group& next) {
   runs_.clear();
   int64_t cache_lines = 0, points = 1;
-  const auto add = [&](const Side& side, const std::vector<Lines>& pieces) {
+  const auto add = [&](const Side& side, const std::vector<Lines>& pieces, int64_t count) {
     for (size_t i = 0; side.is_fetched && i < pieces.size(); ++i) {
-      Runs runs = runs_of(pieces[i]);
+      Runs runs = runs_of(pieces[i], count);
       const int64_t lead = runs.pitch % kCacheLine ? kCacheLine - 1 : uintptr_t(runs.start) % kCacheLine;
       runs.bytes += lead;
       cache_lines += runs.count * ((runs.bytes + kCacheLine - 1) / kCacheLine);
-      if (runs.count) runs_.push_back(runs);
+      if (runs.count) runs_.emplace_back() = runs;
     }
   };
   const Phase& phase = phases_[group.phase];
-  add(phase.result, group.result);
-  if (next.count) add(phases_[next.phase].source, next.source);
+  add(phase.result, group.result, group.count);
+  if (next.count) add(phases_[next.phase].source, next.source, next.count);
   for (const TileStep& step : phase.steps) points += step.count * step.radix;
   points *= (group.count + kernels_.lanes - 1) / kernels_.lanes;
-  return {runs_.data(), runs_.data() + runs_.size(), 0, (16 * cache_lines + points - 1) / points};
+  lookahead_ = {runs_.data(), runs_.data() + runs_.size(), 0, (16 * cache_lines + points - 1) / points};
 }
 
-void Transform::run(const Group& group, Lookahead lookahead) const {
+void Transform::run(const Group& group) {
   const Phase& phase = phases_[group.phase];
   const int64_t lanes = kernels_.lanes, apart = phase.source.is_wide || phase.result.is_wide ? phase.tile_bytes : 0;
   if (phase.source.is_wide)
-    for (const Lines& lines : group.source) kernels_.load(tiles_, apart, lines);
+    for (const Lines& lines : group.source) kernels_.load(tiles_, apart, lines, 0, group.count, 1);
   char* tile = tiles_;
   for (int64_t first = 0; first < group.count; first += lanes, tile += apart) {
+    const int64_t count = smaller(lanes, group.count - first);
     if (!phase.source.is_wide)
-      for (const Lines& lines : group.source) kernels_.load(tile, 0, some_of(lines, first, lanes));
-    for (const TileStep& step : phase.steps) kernels_.compute(tile, step, lookahead);
+      for (const Lines& lines : group.source) kernels_.load(tile, 0, lines, first, count, 1);
+    for (const TileStep& step : phase.steps) kernels_.compute(tile, step, lookahead_);
     if (!phase.result.is_wide)
-      for (const Lines& lines : group.result) store(phase, tile, some_of(lines, first, lanes));
+      for (const Lines& lines : group.result) store(phase, tile, lines, first, count);
   }
   if (phase.result.is_wide)
-    for (const Lines& lines : group.result) store(phase, tiles_, lines);
+    for (const Lines& lines : group.result) store(phase, tiles_, lines, 0, group.count);
 }
 
 // What is streamed goes through the staging memory, since only whole cache lines can bypass the cache.
-void Transform::store(const Phase& phase, const char* tiles, const Lines& lines) const {
-  if (!phase.result.is_streamed) return kernels_.store(tiles, phase.tile_bytes, lines, phase.scale);
-  const Runs runs = runs_of(lines);
+void Transform::store(const Phase& phase, char* tiles, const Lines& lines, int64_t first, int64_t count) const {
+  if (!phase.result.is_streamed) return kernels_.store(tiles, phase.tile_bytes, lines, first, count, phase.scale);
+  const Runs runs = runs_of(lines, count);
   const bool is_across = lines.pitch == itemsize(lines);
   const int64_t most = is_across ? larger(kStagedBytes / runs.bytes, 1) : runs.count;
   Lines staged = lines;
   staged.start = staging_;
   (is_across ? staged.step : staged.pitch) = runs.bytes;
-  for (int64_t first = 0; first < runs.count; first += most) {
-    const int64_t count = smaller(most, runs.count - first);
-    if (is_across) staged.points = count, staged.slots = lines.slots + first * phase.result.parts();
-    kernels_.store(tiles, phase.tile_bytes, staged, phase.scale);
-    stream_rows(lines.start + first * runs.pitch, runs.pitch, staging_, runs.bytes, count);
+  for (int64_t done = 0; done < runs.count; done += most) {
+    const int64_t rows = smaller(most, runs.count - done);
+    if (is_across) staged.points = rows, staged.slots = lines.slots + done * phase.result.parts();
+    kernels_.store(tiles, phase.tile_bytes, staged, 0, count, phase.scale);
+    stream_rows(lines.start + first * lines.pitch + done * runs.pitch, runs.pitch, staging_, runs.bytes, rows);
   }
 }
 

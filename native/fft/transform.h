@@ -60,9 +60,9 @@ class Transform : public Step {
 
   void locate(const Executor& executor, Group& group) const;
   void follow(const Executor& executor, const Group& group, Group& next) const;
-  Lookahead look_ahead(const Group& group, const Group& next);
-  void run(const Group& group, Lookahead lookahead) const;
-  void store(const Phase& phase, const char* tiles, const Lines& lines) const;
+  void look_ahead(const Group& group, const Group& next);
+  void run(const Group& group);
+  void store(const Phase& phase, char* tiles, const Lines& lines, int64_t first, int64_t count) const;
 
   const Kernels& kernels_;
   const std::vector<Phase> phases_;
@@ -70,6 +70,7 @@ class Transform : public Step {
   char *const tiles_, *const staging_;
   Group group_, next_;
   std::vector<Runs> runs_;
+  Lookahead lookahead_ = {};
 };
 
 }  // namespace shmem::fft
