@@ -22,7 +22,7 @@ function(add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION shmem)
 endfunction()
 
-file(GLOB host_sources CONFIGURE_DEPENDS engine/*.cpp host/*.cpp fft/transform.cpp python/host_*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS engine/*.cpp host/*.cpp fft/*.cpp python/host_*.cpp)
 add_module(_host ${host_sources})
 # A value must have the same bits whether it falls in the vector part of a loop or in its tail.
 set_source_files_properties(python/host_noise.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

@@ -3,7 +3,7 @@
 function(add_fft_kernels bytes)
   foreach(scalar float double)
     set(name fft_${scalar}_${bytes})
-    add_library(${name} OBJECT fft/kernels.cpp)
+    add_library(${name} OBJECT fft/kernels/kernels.cpp)
     set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
     target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/..)
     target_compile_definitions(${name} PRIVATE SCALAR=${scalar} VECTOR_BYTES=${bytes})

@@ -22,40 +22,60 @@ struct TileStep {
   int64_t radix, stride, period;
 };
 
-// A stretch of some lines in memory.
-struct Lines {
-  char* start;
-  int64_t points, step;  // along a line: how many, and the bytes between two
-  int64_t pitch;  // the bytes from line to line
-  const int32_t* slots;  // of each real number
+// The type of the points in memory.
+struct Element {
   bool is_complex;
   bool is_single;  // whatever the tile's precision
 };
 
-// Memory to fetch into the cache while a tile is computed: `count` runs of so many bytes, `pitch` bytes apart.
+// A stretch of some lines in memory.
+struct Lines {
+  char* start;
+  int64_t points, step;  // along a line: how many, and the bytes between two
+  int64_t pitch;         // the bytes from line to line
+  const int32_t* slots;  // of each real number
+  Element element;
+};
+
+// Lines that lie side by side in memory, as they do in a tile. A row has one point of each.
+//
+// With a `step` of butterflies, the rows are in the order of its legs, and it is applied on their way.
+struct Rows {
+  char* const* starts;   // from row `first` on
+  int64_t offset;        // of the first line in each row
+  int64_t first, count;  // of the rows
+  const int32_t* slots;  // of each real number, from row 0 on
+  const TileStep* step;
+  Element element;
+};
+
+// Memory to fetch into the cache while tiles are computed: `count` runs of so many bytes, `pitch` bytes apart.
 struct Runs {
-  const char* start;
+  uintptr_t start;
   int64_t bytes, count, pitch;
 };
 
 // What is left to fetch. It goes through the runs, and uses them up.
 struct Lookahead {
-  Runs *runs, *end;
-  int64_t offset;  // in the current run
-  int64_t pace;    // cache lines for every 16 points of a step
+  uintptr_t at, end;  // in the current run
+  Runs *runs, *last;
+  int64_t pace;  // bytes for each point of a butterfly
 };
 
+// Only the stores apply their scale.
 struct Kernels {
-  // `count` lines from the `first` on, in as many tiles as they fill. Only a store applies the scale.
-  using Move = void(char* tiles, int64_t tile_bytes, const Lines& lines, int64_t first, int64_t count, double scale);
+  // For one tile: `count` lines from the `first` on.
+  using MoveLines = void(char* tile, const Lines& lines, int64_t first, int64_t count, double scale);
+  // For `count` full tiles, which lie `apart` bytes apart.
+  using MoveRows = void(char* tiles, int64_t apart, int64_t count, const Rows& rows, double scale, Lookahead&);
 
   int lanes;
-  Move* load;
-  void (*compute)(char* tile, const TileStep& step, Lookahead& lookahead);
-  Move* store;
+  MoveLines *load_lines, *store_lines;
+  MoveRows *load_rows, *store_rows;
+  void (*compute)(char* tile, const TileStep* steps, const TileStep* end, Lookahead&);
 };
 
-// kernels.cpp is compiled once for each.
+// kernels/kernels.cpp is compiled once for each.
 template <class Scalar, int kVectorBytes>
 const Kernels& kernels();
 

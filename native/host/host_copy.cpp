@@ -14,7 +14,6 @@ constexpr int64_t kLine = 64;
 constexpr int64_t kManyPieces = 8;  // enough to pay for setting up a loop over them
 constexpr int64_t kRunsInTurn = 256;
 constexpr int64_t kIndexedRows = 512;
-constexpr int64_t kRowsAhead = 4;
 
 #ifdef __x86_64__
 // Each copies whole cache lines to an aligned destination.
@@ -52,13 +51,6 @@ void copy_cached(char* to, const char* from, int64_t bytes) {
 void copy_cached(char* to, const char* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 void stream_lines(char* to, const char* from, int64_t bytes) { std::memcpy(to, from, bytes); }
 #endif
-
-inline void stream_run(char* to, const char* from, int64_t bytes) {
-  const int64_t head = smaller(-uintptr_t(to) % kLine, bytes), body = (bytes - head) / kLine * kLine;
-  if (head) std::memcpy(to, from, head);
-  stream_lines(to + head, from + head, body);
-  if (head + body < bytes) std::memcpy(to + head + body, from + head + body, bytes - head - body);
-}
 
 inline void copy_run(char* to, const char* from, int64_t bytes, bool streaming) {
   // Constant sizes become single moves, which matters when every element is its own run.
@@ -224,15 +216,11 @@ void finish_streaming() {
 #endif
 }
 
-void stream_rows(char* to, int64_t pitch, const char* from, int64_t width, int64_t count) {
-  if (pitch == width) return stream_run(to, from, width * count);
-  for (int64_t row = 0; row < count; ++row, to += pitch, from += width) {
-    // The ends of a row may share their cache lines. Waiting for one would hold up all later stores.
-    char* const later = to + kRowsAhead * pitch;
-    if (uintptr_t(later) % kLine) __builtin_prefetch(later, 1);
-    if (uintptr_t(later + width) % kLine) __builtin_prefetch(later + width, 1);
-    stream_run(to, from, width);
-  }
+void stream_run(char* to, const char* from, int64_t bytes) {
+  const int64_t head = smaller(-uintptr_t(to) % kLine, bytes), body = (bytes - head) / kLine * kLine;
+  if (head) std::memcpy(to, from, head);
+  stream_lines(to + head, from + head, body);
+  if (head + body < bytes) std::memcpy(to + head + body, from + head + body, bytes - head - body);
 }
 
 void take_rows(char* to, const char* from, const RowChoice& rows) { move_rows<false>(to, from, rows); }

@@ -13,8 +13,8 @@ void host_copy(const Move& move, bool streaming);
 // Moves of short runs advance in turns, since those at the two ends of an array's rows share their cache lines.
 void host_copy(const std::vector<Move>& moves);
 
-// Writes `count` rows, which lie one after another, around the cache and `pitch` bytes apart.
-void stream_rows(char* to, int64_t pitch, const char* from, int64_t width, int64_t count);
+// Writes around the cache, as far as the bytes fill whole cache lines.
+void stream_run(char* to, const char* from, int64_t bytes);
 // Orders those stores before any later release.
 void finish_streaming();
 

@@ -24,26 +24,25 @@ fft::Piece piece(nb::handle t) {
 }
 
 fft::Side side(nb::handle t) {
-  return {each(t[0], piece), data<int32_t>(t, 1), item<bool>(t, 2), item<bool>(t, 3),
-          item<bool>(t, 4), item<bool>(t, 5), item<bool>(t, 6)};
+  return {each(t[0], piece), {item<bool>(t, 1), item<bool>(t, 2)}, data<int32_t>(t, 3), data<int32_t>(t, 4),
+          item<size_t>(t, 5), item<bool>(t, 6), item<bool>(t, 7), item<bool>(t, 8), item<bool>(t, 9)};
 }
 
-fft::Phase phase(nb::handle t) {
-  return {side(t[0]), side(t[1]), each(t[2], tile_step), item<std::vector<int64_t>>(t, 3),
-          item<int64_t>(t, 4), item<int64_t>(t, 5), item<double>(t, 6)};
+std::shared_ptr<Step> transform(int vector_bytes, bool is_single, nb::handle phases, size_t shared, uintptr_t tiles,
+                                uintptr_t staging) {
+  const auto phase = [&](nb::handle t) {
+    return fft::Phase(fft::find_kernels(vector_bytes, is_single), side(t[0]), side(t[1]), each(t[2], tile_step),
+                      item<std::vector<int64_t>>(t, 3), item<int64_t>(t, 4), item<int64_t>(t, 5), item<double>(t, 6),
+                      reinterpret_cast<char*>(tiles), reinterpret_cast<char*>(staging));
+  };
+  return std::make_shared<fft::Transform>(each(phases, phase), shared);
 }
 
 }  // namespace
 
 void bind_fft(nb::module_& m) {
   m.def("vector_sizes", fft::vector_sizes);
-  nb::borrow<nb::module_>(m.attr("steps"))
-      .def("transform",
-           [](int vector_bytes, bool is_single, nb::handle phases, size_t shared, uintptr_t tiles,
-              uintptr_t staging) -> std::shared_ptr<Step> {
-             return std::make_shared<fft::Transform>(fft::find_kernels(vector_bytes, is_single), each(phases, phase),
-                                                     shared, (char*)tiles, (char*)staging);
-           });
+  nb::borrow<nb::module_>(m.attr("steps")).def("transform", transform);
 }
 
 }  // namespace shmem

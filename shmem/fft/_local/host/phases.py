@@ -16,7 +16,7 @@ from shmem import _host
 from shmem._device.arrays import Array
 from shmem._device.backends.host import host_array
 from shmem.fft._local.host import routines
-from shmem.fft._local.host.routines import Routine
+from shmem.fft._local.host.routines import Compiled, End
 from shmem.fft._planning.passes import Pass, Where
 from shmem.fft._planning.problem import Form, Transform, Wired, real_dtype, result_dtype, transformed
 from shmem.fft._planning.routing import Routing
@@ -27,10 +27,10 @@ _CACHE_LINE = 64
 _STREAMING_BYTES = 8 << 20  # of a result, from which it would only crowd the cache
 _LEAST_STREAMED_RUN = 256
 _RUN_BYTES = 1024  # that the lines of a group should take side by side, for the memory to be fast
-_GROUP_BYTES = 512 << 10  # of tiles, that the second-level cache holds
+_GROUP_BYTES = 2600 << 10  # of tiles, that the second-level cache holds
 _LEAST_GROUP_BYTES = 16 << 10
-_LEAST_STAGING_BYTES = 16 << 10  # more than kStagedBytes in transform.cpp
-X = dict(wide_source=False, wide_result=False, fetch_source=True, fetch_result=True)
+_STAGED_ROWS = 16  # as in phase.cpp
+X = dict(fuse=True, fuse_streamed=True, wide_source=True, wide_result=True, fetch_source=True, fetch_result=True)
 
 
 class Core:
@@ -38,7 +38,6 @@ class Core:
 
     def __init__(self, vector_bytes: int, first_peer: int) -> None:
         self.vector_bytes, self.first_peer = vector_bytes, first_peer
-        self.registers = 16 if vector_bytes < 64 and 32 in _host.vector_sizes() else 32
         self._rooms: list[Array] = []
 
     @property
@@ -64,6 +63,31 @@ class _Loop(NamedTuple):
     """Of each piece of the source, and then of the result."""
 
 
+class _Side(NamedTuple):
+    """The source or the result of a phase."""
+
+    pieces: Sequence[_Piece]
+    strides: Sequence[Sequence[int]]
+    """For each piece, those of the loops."""
+    end: End
+    has_rows: bool
+    """The lines lie side by side."""
+    is_wide: bool
+    """All tiles of a group move together, so that the rows are long."""
+    is_fetched: bool
+    """Into the cache, ahead of its use."""
+    is_streamed: bool = False
+    """Around the cache."""
+
+    def record(self, axis: int, span: Callable[[Address], Any]) -> tuple[Any, ...]:
+        pieces = [
+            (span(Address(view.area, view.offset)), base and span(base), view.shape[axis], view.strides[axis], strides)
+            for (view, base), strides in zip(self.pieces, self.strides, strict=True)
+        ]
+        dtype, (slots, legs, steps) = self.pieces[0].view.dtype, self.end
+        return pieces, dtype.kind == "c", dtype.char in "fF", slots.ctypes.data, legs.ctypes.data, steps, *self[3:]
+
+
 class _Phase:
     """The transform along one axis. The axes in `shared` are those that all phases of the pass loop over."""
 
@@ -71,78 +95,66 @@ class _Phase:
         self,
         core: Core,
         real: np.dtype[Any],
-        routine: Routine,
+        routine: Compiled,
         axis: int,
         scale: float,
         source: Sequence[_Piece],
         result: Sequence[_Piece],
         shared: Sequence[int] = (),
     ) -> None:
-        self._routine, self._axis, self._scale, self._source, self._result = routine, axis, scale, source, result
+        self._routine, self._axis, self._scale = routine, axis, scale
         views, lanes = [piece.view for piece in (*source, *result)], core.vector_bytes // real.itemsize
         shape = views[0].shape
         loops = {a: _Loop(shape[a], tuple(view.strides[a] for view in views)) for a in range(-len(shape), 0)}
         own = [loop for a, loop in loops.items() if a != axis and a not in shared and loop.length > 1]
-        self._loops = [*(loops[a] for a in shared), *_nest(own or [_Loop(1, (0,) * len(views))], lanes)]
+        nest = [*(loops[a] for a in shared), *_nest(own or [_Loop(1, (0,) * len(views))], lanes)]
+        self._lengths, strides = [loop.length for loop in nest], list(zip(*(loop.strides for loop in nest), strict=True))
 
-        first, last, across = views[0], views[-1], self._loops[-1]
-        self._is_across = [across.strides[end] == views[end].dtype.itemsize for end in (0, -1)]
+        def side(pieces: Sequence[_Piece], strides: Sequence[Sequence[int]], end: End) -> _Side:
+            dtype, is_far = pieces[0].view.dtype, pieces[0].view.area != _PLANE
+            has_rows = all(each[-1] == dtype.itemsize for each in strides)
+            has_runs = has_rows or all(piece.view.strides[axis] == dtype.itemsize for piece in pieces)
+            end = end if has_rows and real_dtype(dtype) == real and X["fuse"] else end.plain()
+            return _Side(pieces, strides, end, has_rows, has_rows and is_far, has_runs and is_far)
+
+        self._source = side(source, strides[: len(source)], routine.source)
+        self._result = side(result, strides[len(source) :], routine.result)
         self._tile_bytes = aligned(routine.size * core.vector_bytes)
-        self._tiles = _LEAST_GROUP_BYTES // self._tile_bytes
-        for view, is_across in zip((first, last), self._is_across, strict=True):
-            if is_across and view.area != _PLANE:
-                wanted = _RUN_BYTES // (lanes * view.dtype.itemsize)
-                self._tiles = max(self._tiles, min(wanted, _GROUP_BYTES // self._tile_bytes))
-        self._tiles = min(max(self._tiles, 1), -(-across.length // lanes))
+        tiles = max(_LEAST_GROUP_BYTES // self._tile_bytes, 1)
+        for each in self._source, self._result:
+            if each.is_wide:
+                wanted = _RUN_BYTES // (lanes * each.pieces[0].view.dtype.itemsize)
+                tiles = max(tiles, min(wanted, _GROUP_BYTES // self._tile_bytes))
+        self._tiles = min(tiles, -(-self._lengths[-1] // lanes))
 
-        self._in_place = first[:2] == last[:2] and not result[0].base
-        points = min(self._tiles * lanes, across.length) if self._is_across[1] else last.shape[axis]
-        has_runs = self._is_across[1] or all(piece.view.strides[axis] == last.dtype.itemsize for piece in result)
-        self._streams = (
-            sum(piece.view.form.nbytes for piece in result) >= _STREAMING_BYTES
-            and last.area != _PLANE
-            and not self._in_place
-            and has_runs
-            and points * last.dtype.itemsize >= _LEAST_STREAMED_RUN
-        )
-        self._is_wide = [self._is_across[0] and first.area != _PLANE and X["wide_source"], self._is_across[1] and (self._streams or (X["wide_result"] and last.area != _PLANE))]
+        first, last = views[0], views[-1]
+        self._row_bytes = self._tiles * lanes * last.dtype.itemsize
+        run = self._row_bytes if self._result.has_rows else last.shape[axis] * last.dtype.itemsize
+        nbytes = sum(piece.view.form.nbytes for piece in result)
+        if first[:2] == last[:2] and not result[0].base:  # in place
+            self._result = self._result._replace(is_fetched=False)
+        elif self._result.is_fetched and nbytes >= _STREAMING_BYTES and run >= _LEAST_STREAMED_RUN:
+            self._result = self._result._replace(is_fetched=False, is_streamed=True)
+        if not X["fetch_source"]: self._source = self._source._replace(is_fetched=False)
+        if not X["fetch_result"]: self._result = self._result._replace(is_fetched=False)
+        if not X["wide_source"]: self._source = self._source._replace(is_wide=False)
+        if not X["wide_result"] and not self._result.is_streamed: self._result = self._result._replace(is_wide=False)
+        if not X["fuse_streamed"] and self._result.is_streamed: self._result = self._result._replace(end=routine.result.plain())
 
     @property
     def group_bytes(self) -> int:
-        return self._tile_bytes * (self._tiles if any(self._is_wide) else 1)
+        return self._tile_bytes * (self._tiles if self._source.is_wide or self._result.is_wide else 1)
 
     @property
     def staging_bytes(self) -> int:
-        return max(self._tile_bytes, _LEAST_STAGING_BYTES) if self._streams else 0
+        if not self._result.is_streamed:
+            return 0
+        return _STAGED_ROWS * (self._row_bytes + _CACHE_LINE) if self._result.has_rows else 2 * self._tile_bytes
 
     def record(self, span: Callable[[Address], Any]) -> tuple[Any, ...]:
-        def side(pieces: Sequence[_Piece], first: int, slots: Array, *manner: bool) -> tuple[Any, ...]:
-            records = [
-                (
-                    span(Address(view.area, view.offset)),
-                    base and span(base),
-                    view.shape[self._axis],
-                    view.strides[self._axis],
-                    [loop.strides[number] for loop in self._loops],
-                )
-                for number, (view, base) in enumerate(pieces, first)
-            ]
-            dtype = pieces[0].view.dtype
-            return records, slots.ctypes.data, dtype.kind == "c", real_dtype(dtype).itemsize == 4, *manner
-
-        inputs, outputs, steps = self._routine
-        fetches = [pieces[0].view.area != _PLANE for pieces in (self._source, self._result)]
-        fetches[0] &= X["fetch_source"]
-        fetches[1] &= not (self._streams or self._in_place) and X["fetch_result"]
-        return (
-            side(self._source, 0, inputs, self._is_wide[0], fetches[0], False),
-            side(self._result, len(self._source), outputs, self._is_wide[1], fetches[1], self._streams),
-            [(int(s.kind), len(s.slots), s.slots.ctypes.data, s.weights.ctypes.data, *s[3:]) for s in steps],
-            [loop.length for loop in self._loops],
-            self._tile_bytes,
-            self._tiles,
-            self._scale,
-        )
+        sides = (side.record(self._axis, span) for side in (self._source, self._result))
+        steps = [(s.kind.value, len(s.slots), s.slots.ctypes.data, s.weights.ctypes.data, *s[3:]) for s in self._routine.steps]
+        return *sides, steps, self._lengths, self._tile_bytes, self._tiles, self._scale
 
 
 def _nest(loops: Sequence[_Loop], lanes: int) -> list[_Loop]:
@@ -220,7 +232,7 @@ class NativePass(Pass):
             shared, plane_bytes = [a for a in range(-len(src.shape), 0) if a not in self.axes], aligned(plane.end)
         phases = []
         for transform, source, result in zip(self._transforms, ends, ends[1:], strict=False):
-            routine = routines.routine_of(transform._replace(axis=-1), dtype, self._norm == "ortho", core.registers)
+            routine = routines.compiled(transform._replace(axis=-1), dtype, self._norm == "ortho")
             scale, dtype = transform.scale(self._norm), transform.result_dtype(dtype)
             phases.append(_Phase(core, real, routine, transform.axis, scale, source, result, shared))
         return [_step(core, real, phases, len(shared), plane_bytes)]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmem.fft._planning.problem import FFT, RFFT, Transform, TransformKind
+from shmem.fft._planning.problem import FFT, RFFT, Transform, TransformKind, real_dtype
 
 Slots = NDArray[np.int64]
 """One for each real point. Complex points have a further axis of two."""
@@ -24,10 +24,10 @@ Slots = NDArray[np.int64]
 _ZERO, _SPARE = 0, 1  # the slot that stays zero, and the one that takes what is not wanted
 _LARGEST_PRIME = 127  # as in tile.h. Beyond it, the convolution is faster
 _UNROLLED = range(2, 17)  # the radices of steps.h
+_COSTS = dict(zip(_UNROLLED, (10, 12, 12, 17, 14, 28, 20, 24, 26, 43, 28, 48, 32, 33, 29), strict=True))
+_STEP = 5
+FORCE = ()
 _PI = 4 * np.arctan(np.longdouble(1))
-
-
-X = {}
 
 
 class Kind(enum.IntEnum):
@@ -53,30 +53,44 @@ class TileStep(NamedTuple):
 
 
 class Routine(NamedTuple):
-    inputs: NDArray[Any]
-    outputs: NDArray[Any]
+    inputs: Slots
+    outputs: Slots
     steps: Sequence[TileStep] = ()
 
-    @property
-    def size(self) -> int:
-        """The slots of its tile."""
-        reaches = (step.slots.max() + (step.radix - 1) * step.stride + 1 for step in self.steps)
-        return int(max(self.inputs.max(), self.outputs.max(), *reaches)) + 1
 
-    def between(self, before: Sequence[TileStep] = (), after: Sequence[TileStep] = ()) -> Routine:
-        return self._replace(steps=[*before, *self.steps, *after])
+class End(NamedTuple):
+    """How a routine meets its source or its result."""
+
+    slots: NDArray[np.int32]
+    legs: NDArray[np.int32]
+    """For each point, its place among the legs of the butterflies at that end. Those beyond them are zeros."""
+    steps: int = 0
+    """How many the moves can apply on their way, as far as those butterflies. With none, `legs` counts the points."""
+
+    def plain(self) -> End:
+        return _plain(self.slots)
 
 
-def unchanged(dtype: np.dtype[Any]) -> Routine:
+class Compiled(NamedTuple):
+    """A routine in the types that native code reads."""
+
+    source: End
+    result: End
+    steps: Sequence[TileStep]
+    size: int
+    """The slots of its tile."""
+
+
+def unchanged(dtype: np.dtype[Any]) -> Compiled:
     """For lines of one point."""
-    slots = np.array([[0, 1]] if dtype.kind == "c" else [0], np.int32)
-    return Routine(slots, slots)
+    end = _plain(np.array([[0, 1]] if dtype.kind == "c" else [0]))
+    return Compiled(end, end, (), 2)
 
 
 @functools.lru_cache(maxsize=64)
-def routine_of(transform: Transform, dtype: np.dtype[Any], is_ortho: bool, registers: int) -> Routine:
-    """For a source of that dtype, in the types that native code reads. It leaves out `transform.scale`."""
-    tile, n = _Tile(registers), transform.length
+def compiled(transform: Transform, dtype: np.dtype[Any], is_ortho: bool) -> Compiled:
+    """For a source of that dtype. It leaves out `transform.scale`."""
+    tile, n = _Tile(), transform.length
     if transform.kind is FFT:
         whole = tile.inverse_fft(n) if transform.inverse else tile.fft(n)
     elif transform.kind is RFFT:
@@ -84,17 +98,37 @@ def routine_of(transform: Transform, dtype: np.dtype[Any], is_ortho: bool, regis
     else:
         kind = transform.kind.inverse if transform.inverse else transform.kind
         parts = [tile.cosine_or_sine(kind, n, is_ortho) for _ in range(2 if dtype.kind == "c" else 1)]
-        inputs, outputs = (np.stack([part[side] for part in parts], axis=1) for side in (0, 1))
+        inputs, outputs = np.stack([p.inputs for p in parts], axis=1), np.stack([p.outputs for p in parts], axis=1)
         whole = Routine(inputs, outputs, [step for part in parts for step in part.steps])
 
     inputs, outputs, steps = _stored_part(transform, whole)
-    real = np.dtype(dtype.char.lower())
     steps = [
-        step._replace(slots=step.slots.astype(np.int32, order="C"), weights=step.weights.astype(real, order="C"))
+        step._replace(slots=_table(step.slots), weights=step.weights.astype(real_dtype(dtype), order="C"))
         for step in steps
         if len(step.slots)
     ]
-    return Routine(inputs.astype(np.int32, order="C"), outputs.astype(np.int32, order="C"), steps)
+    source, result, radices = _plain(inputs), _plain(outputs), _radices(n)[1]
+    if transform.kind is FFT and radices and radices[0] in _UNROLLED:
+        first = len(steps) - len(radices) - (_ZERO in outputs)
+        source = _among_legs(inputs, steps[first], first + 1)
+    if transform.kind is FFT and len(radices) > 1 and radices[-1] in _UNROLLED:
+        result = _among_legs(outputs, steps[-1], 1)
+    return Compiled(source, result, steps, tile.size)
+
+
+def _table(numbers: NDArray[Any]) -> NDArray[np.int32]:
+    return numbers.astype(np.int32, order="C")
+
+
+def _plain(slots: NDArray[Any]) -> End:
+    return End(_table(slots), np.arange(len(slots), dtype=np.int32))
+
+
+def _among_legs(slots: Slots, butterflies: TileStep, steps: int) -> End:
+    legs = np.add.outer(butterflies.slots, butterflies.stride * np.arange(butterflies.radix)).ravel()
+    places = np.full(legs.max() + 1, len(legs))
+    places[legs] = np.arange(len(legs))
+    return End(_table(slots), _table(places[slots[:, 0]]), steps)
 
 
 def _stored_part(transform: Transform, whole: Routine) -> Routine:
@@ -104,9 +138,12 @@ def _stored_part(transform: Transform, whole: Routine) -> Routine:
     if transform.nyquist is not None:
         modes[transform.nyquist] = _SPARE if transform.inverse else _ZERO
     points, dropped = grid[: transform.support], wide[transform.dropped.start : transform.dropped.stop]
-    if transform.inverse:
-        return Routine(modes, points, [_clear(_ZERO, dropped), *whole.steps])
-    return Routine(points, modes, [_clear(_ZERO, grid[transform.support :]), *whole.steps])
+    inputs, outputs, absent = (modes, points, dropped) if transform.inverse else (points, modes, grid[len(points) :])
+    if transform.kind is not FFT:
+        return Routine(inputs, outputs, [_clear(_ZERO, absent), *whole.steps])
+    # Loads that apply the first butterflies pass over all steps before them.
+    zero = [_clear(_ZERO)] if _ZERO in outputs else []
+    return Routine(inputs, outputs, [_clear(absent), *whole.steps[:1], *zero, *whole.steps[1:]])
 
 
 def _turns(numerators: Any, denominator: int) -> NDArray[np.clongdouble]:
@@ -141,44 +178,39 @@ def _scale(to: Slots, sources: Slots, factor: float) -> TileStep:
     return _mix(to.reshape(-1, 2), sources.reshape(-1, 2), factor, 0, 0, factor)
 
 
-def _step_cost(radix: int, registers: int) -> float:
-    """Roughly in cycles for each point. A butterfly takes two registers for each, and spills what does not fit."""
-    if X.get(0): return X[0](radix)
-    arithmetic = math.log2(radix) if radix in (2, 4, 8, 16) else 1.25 * math.log2(radix) if radix < 11 else radix / 2.6
-    return 2 + arithmetic + 3 * max(1 - registers / (2 * radix), 0)
-
-
 @functools.cache
-def _radices(n: int, registers: int) -> tuple[float, tuple[int, ...]]:
+def _radices(n: int) -> tuple[float, tuple[int, ...]]:
     """The cheapest steps for a length, and their cost. That is infinite if it has too large a prime factor."""
+    for r in FORCE:
+        if math.prod(r) == n: return 0, r
     if n == 1:
         return 0, ()
     choices = [radix for radix in _UNROLLED if n % radix == 0]
     choices = choices or [radix for radix in range(_UNROLLED.stop, _LARGEST_PRIME + 1) if n % radix == 0][:1]
     found = [(math.inf, (n,))]
     for radix in choices:
-        cost, others = _radices(n // radix, registers)
-        found.append((cost + _step_cost(radix, registers), tuple(sorted((radix, *others), reverse=True))))
+        cost, others = _radices(n // radix)
+        found.append((cost + _COSTS.get(radix, 0) + _STEP, tuple(sorted((radix, *others), reverse=True))))
     return min(found)
 
 
 class _Tile:
     """Makes unscaled routines for whole lines, each in slots of its own."""
 
-    def __init__(self, registers: int) -> None:
-        self._registers, self._used = registers, 2
+    def __init__(self) -> None:
+        self.size = 2
 
     def fft(self, n: int) -> Routine:
         """By decimation in time. Each digit of an index has a stride, which is padded to spread over the cache."""
-        cost, radices = _radices(n, self._registers)
+        cost, radices = _radices(n)
         if cost == math.inf:
             return self._convolution(n)
-        places, stride, strides = np.array(self._used), 2, []
+        places, stride, strides = np.array(self.size), 2, []
         for radix in radices:
             places = np.add.outer(stride * np.arange(radix), places)
             strides.append(stride)
             stride = stride * radix + 2 * (stride * radix % 16 == 0)
-        self._used += stride
+        self.size += stride
         steps, period = [], 1
         for number, (radix, stride) in enumerate(zip(radices, strides, strict=True)):
             weights = _turns(np.outer(np.arange(period), np.arange(1, radix)), period * radix).ravel()
@@ -197,7 +229,7 @@ class _Tile:
 
     def _convolution(self, n: int) -> Routine:
         lengths = (odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
-        length = min(lengths, key=lambda length: length * _radices(length, self._registers)[0])
+        length = min(lengths, key=lambda length: length * _radices(length)[0])
         there, back = self.fft(length), self.inverse_fft(length)
         chirp, kernel = _turns(np.arange(n) ** 2, 2 * n), np.zeros(length, np.clongdouble)
         kernel[:n] = kernel[-np.arange(n)] = chirp.conj()
@@ -229,7 +261,8 @@ class _Tile:
         if not is_ortho:
             return routine
         read, written = routine.inputs[kind.inverse.unpaired], routine.outputs[kind.unpaired]
-        return routine.between([_scale(read, read, math.sqrt(2))], [_scale(written, written, math.sqrt(0.5))])
+        before, after = _scale(read, read, math.sqrt(2)), _scale(written, written, math.sqrt(0.5))
+        return routine._replace(steps=[before, *routine.steps, after])
 
     def _cosine(self, number: int, n: int) -> Routine:
         k, half = np.arange(n), np.arange(n // 2 + 1)

@@ -45,6 +45,17 @@ struct Trade {
   static constexpr int of(int i) { return i / kSize % 2 ? i + kLanes - !kHalf * kSize : i + kHalf * kSize; }
 };
 
+// The line in each lane of a full tile. In this order, complex numbers come apart with the cheapest shuffles.
+struct LineInLane {
+  static constexpr int of(int lane) { return Unzip<kNarrow, 0>::of(lane) / 2; }
+};
+struct LaneOfLine {
+  static constexpr int of(int line) { 
+    constexpr int kPair = kNarrow / 2;
+    return line % (kLanes / 2) / kPair * kNarrow + line / (kLanes / 2) * kPair + line % kPair;
+  }
+};
+
 template <int kSize = 1>
 DEVICE void transpose(Real (&v)[kLanes]) {
   if constexpr (kSize < kLanes) {

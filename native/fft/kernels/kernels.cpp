@@ -8,6 +8,7 @@
 #include "fft/tile.h"
 
 #define DEVICE inline __attribute__((always_inline))
+#define OUT_OF_LINE __attribute__((noinline, flatten))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 namespace shmem::fft {
@@ -16,18 +17,19 @@ namespace {
 using Scalar = SCALAR;
 constexpr int kVectorBytes = VECTOR_BYTES;
 
-#include "fft/vectors.h"
+#include "fft/kernels/vectors.h"
 // The GPU's butterflies, with a vector for each real number.
 #include "shmem/fft/_local/generated/butterflies.h"
-// These need both of the above.
-#include "fft/moves.h"
-#include "fft/steps.h"
+// This needs both of the above.
+#include "fft/kernels/steps.h"
+// And this needs the steps.
+#include "fft/kernels/moves.h"
 
 }  // namespace
 
 template <>
 const Kernels& kernels<Scalar, kVectorBytes>() {
-  static constexpr Kernels kKernels{kLanes, move<false>, compute, move<true>};
+  static constexpr Kernels kKernels{kLanes, move_lines<false>, move_lines<true>, move_rows<false>, move_rows<true>, compute};
   return kKernels;
 }
 

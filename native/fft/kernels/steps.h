@@ -25,38 +25,64 @@ DEVICE void put(Real* slot, Complex value) { slot[0] = value.re, slot[1] = value
 DEVICE Complex weight(const Scalar* at) { return {broadcast(at[0]), broadcast(at[1])}; }
 
 // Spreads the fetches evenly over the arithmetic. In a burst they would stall it.
-DEVICE void fetch(Lookahead& ahead, int64_t points) {
-  for (int64_t lines = (points * ahead.pace + 15) / 16; lines > 0 && ahead.runs != ahead.end; --lines) {
-    Runs& runs = *ahead.runs;
-    __builtin_prefetch(runs.start + ahead.offset, 0, 2);
-    if ((ahead.offset += kCacheLine) < runs.bytes) continue;
-    ahead.offset = 0, runs.start += runs.pitch;
-    if (--runs.count == 0) ++ahead.runs;
+class Fetcher {
+ public:
+  DEVICE Fetcher(Lookahead& ahead, int64_t radix) : ahead_(ahead), at_(ahead.at), end_(ahead.end), bytes_(ahead.pace * radix) {}
+  DEVICE ~Fetcher() { ahead_.at = at_, ahead_.end = end_; }
+
+  // After each butterfly.
+  DEVICE void fetch() {
+    if (at_ >= end_) {
+      if (ahead_.runs == ahead_.last) return;
+      Runs& runs = *ahead_.runs;
+      at_ = runs.start / kCacheLine * kCacheLine, end_ = runs.start + runs.bytes;
+      runs.start += runs.pitch, ahead_.runs += --runs.count == 0;
+    }
+    for (const uintptr_t stop = at_ + bytes_ < end_ ? at_ + bytes_ : end_; at_ < stop; at_ += kCacheLine)
+      __builtin_prefetch((const char*)at_, 0, 2);
   }
+
+ private:
+  Lookahead& ahead_;
+  uintptr_t at_, end_;
+  const int64_t bytes_;
+};
+
+// Reads its legs by `read(leg)`, and writes them by `write(leg, value)`.
+template <int kRadix, bool kTwiddled, class Read, class Write>
+DEVICE void butterfly(const Scalar* twiddles, Read read, Write write) {
+  Complex v[kRadix];
+  UNROLLED for (int r = 0; r < kRadix; ++r) v[r] = kTwiddled && r ? read(r) * weight(twiddles + 2 * (r - 1)) : read(r);
+  dft<kRadix>(v);
+  UNROLLED for (int r = 0; r < kRadix; ++r) write(r, v[r]);
+}
+
+// Calls `use` with the radix as a constant, if it is one of routines.py's unrolled ones.
+template <int kRadix = 16, class Use>
+DEVICE bool with_radix(int64_t radix, Use use) {
+  if (radix == kRadix) return use(std::integral_constant<int, kRadix>()), true;
+  if constexpr (kRadix > 2) return with_radix<kRadix - 1>(radix, use);
+  return false;
 }
 
 template <int kRadix, bool kTwiddled>
-void butterflies(Real* tile, const TileStep step, Lookahead& lookahead) {
-  Lookahead ahead = lookahead;
+OUT_OF_LINE void butterflies(Real* tile, const TileStep& given, Lookahead& lookahead) {
+  const TileStep step = given;  // a copy, which no store can change
+  Fetcher fetcher(lookahead, kRadix);
   for (int64_t b = 0, turn = 0; b < step.count; ++b, turn = turn + 1 == step.period ? 0 : turn + 1) {
     Real* const first = tile + step.slots[b];
-    const Scalar* const twiddles = (const Scalar*)step.weights + turn * 2 * (kRadix - 1);
-    Complex v[kRadix];
-    UNROLLED for (int r = 0; r < kRadix; ++r) {
-      v[r] = get(first + r * step.stride);
-      if (kTwiddled && r) v[r] = v[r] * weight(twiddles + 2 * (r - 1));
-    }
-    dft<kRadix>(v);
-    UNROLLED for (int r = 0; r < kRadix; ++r) put(first + r * step.stride, v[r]);
-    fetch(ahead, kRadix);
+    butterfly<kRadix, kTwiddled>(
+        (const Scalar*)step.weights + turn * 2 * (kRadix - 1), [&](int r) { return get(first + r * step.stride); },
+        [&](int r, Complex value) { put(first + r * step.stride, value); });
+    fetcher.fetch();
   }
-  lookahead = ahead;
 }
 
 // As prime_dft, for any odd prime. The weights begin with the square of its roots, and the twiddles follow.
-void prime_butterflies(Real* tile, const TileStep step, Lookahead& lookahead) {
+OUT_OF_LINE void prime_butterflies(Real* tile, const TileStep step, Lookahead& lookahead) {
   const int64_t half = step.radix / 2;
   const Scalar* const roots = (const Scalar*)step.weights;
+  Fetcher fetcher(lookahead, step.radix);
   Complex sums[kLargestPrime / 2], differences[kLargestPrime / 2];
   for (int64_t b = 0; b < step.count; ++b) {
     Real* const first = tile + step.slots[b];
@@ -84,15 +110,15 @@ void prime_butterflies(Real* tile, const TileStep step, Lookahead& lookahead) {
       const Complex even = cosines[0] + cosines[1], odd = times_minus_i(sines[0] + sines[1]);
       put(first + k * step.stride, even - odd), put(first + (step.radix - k) * step.stride, even + odd);
     }
-    fetch(lookahead, step.radix);
+    fetcher.fetch();
   }
 }
 
-template <int... kRadix>
 void any_butterflies(Real* tile, const TileStep& step, Lookahead& lookahead) {
-  auto* function = prime_butterflies;
-  ((function = step.radix != kRadix ? function : step.period > 1 ? butterflies<kRadix, true> : butterflies<kRadix, false>), ...);
-  function(tile, step, lookahead);
+  const auto unrolled = [&](auto radix) {
+    (step.period > 1 ? butterflies<radix, true> : butterflies<radix, false>)(tile, step, lookahead);
+  };
+  if (!with_radix(step.radix, unrolled)) prime_butterflies(tile, step, lookahead);
 }
 
 void mix(Real* tile, const TileStep step) {
@@ -114,15 +140,17 @@ void untangle(Real* tile, const TileStep step) {
   }
 }
 
-void compute(char* memory, const TileStep& step, Lookahead& lookahead) {
-  Real* const tile = (Real*)memory;
-  switch (step.kind) {
-    case TileStep::kClear:
-      for (int64_t i = 0; i < step.count; ++i) tile[step.slots[i]] = Real{};
-      return;
-    case TileStep::kMix: return mix(tile, step);
-    case TileStep::kUntangle: return untangle(tile, step);
-    case TileStep::kButterflies:  // the radices of routines.py
-      return any_butterflies<2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16>(tile, step, lookahead);
+void clear(Real* tile, const TileStep step) {
+  for (int64_t i = 0; i < step.count; ++i) tile[step.slots[i]] = Real{};
+}
+
+void compute(char* memory, const TileStep* step, const TileStep* end, Lookahead& lookahead) {
+  for (Real* const tile = (Real*)memory; step < end; ++step) {
+    switch (step->kind) {
+      case TileStep::kClear: clear(tile, *step); break;
+      case TileStep::kMix: mix(tile, *step); break;
+      case TileStep::kUntangle: untangle(tile, *step); break;
+      case TileStep::kButterflies: any_butterflies(tile, *step, lookahead); break;
+    }
   }
 }
