@@ -280,20 +280,22 @@ def find_owners(
 ) -> None:
     """`ranks`, `rows` and `lookup` are addresses. The last is of the structs of shmem/layout/owners.h."""
 
+_StripPlace = tuple[int, int, int]
+
 class Strips:
-    """Steps that run on each strip of so many elements. A place is an address and a stride, which may be 0.
+    """Steps that run on each strip of so many elements. A place is as in native/python/host_strips.cpp.
 
     Arrays are named by their numbers in `run`. Nothing is checked, and the places must stay alive.
     """
 
     def __init__(self, length: int, /) -> None: ...
-    def load(self, to: tuple[int, int], array: int, itemsize: int, /) -> None: ...
-    def store(self, array: int, source: tuple[int, int], itemsize: int, /) -> None: ...
-    def copy(self, to: tuple[int, int], source: tuple[int, int], itemsize: int, /) -> None: ...
-    def apply(self, ufunc: Any, loop: int, places: Sequence[tuple[int, int]], parts: int, /) -> None:
-        """Calls that one of `ufunc.types`, for so many parts of each element."""
+    def load(self, to: _StripPlace, array: int, itemsize: int, /) -> None: ...
+    def store(self, array: int, source: _StripPlace, itemsize: int, /) -> None: ...
+    def copy(self, to: _StripPlace, source: _StripPlace, itemsize: int, /) -> None: ...
+    def apply(self, ufunc: Any, loop: int, places: Sequence[_StripPlace], /) -> None:
+        """Calls that one of `ufunc.types`."""
 
-    def fold(self, ufunc: Any, loop: int, array: int, source: tuple[int, int], itemsize: int, /) -> None:
+    def fold(self, ufunc: Any, loop: int, array: int, source: _StripPlace, itemsize: int, /) -> None:
         """Reduces each strip into its own element of a contiguous array."""
 
     def call(self, function: Callable[[], object], /) -> None: ...

@@ -92,10 +92,10 @@ void Phase::add_fetches(const Group& group, std::vector<Runs>& runs) const {
   }
 }
 
-int64_t Phase::points(const Group& group) const {
+int64_t Phase::points(int64_t lines) const {
   int64_t points = 0;
   for (const TileStep& step : steps_) points += step.count * step.radix;
-  return points * ((group.count + kernels_.lanes - 1) / kernels_.lanes);
+  return points * ((lines + kernels_.lanes - 1) / kernels_.lanes);
 }
 
 void Phase::run(const Group& group, Lookahead& lookahead) {

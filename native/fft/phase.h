@@ -24,6 +24,7 @@ struct Side {
 };
 
 struct Group {
+  size_t phase = 0;
   std::vector<int64_t> index;         // of its first line, in each loop
   int64_t count = 0;                  // of its lines
   std::vector<Lines> source, result;  // by piece
@@ -40,9 +41,10 @@ class Phase {
   void locate(const Executor& executor, Group& group) const;
   // Adds what is to be in the cache before the group's turn.
   void add_fetches(const Group& group, std::vector<Runs>& runs) const;
-  // Those that all butterflies of the group read.
-  int64_t points(const Group& group) const;
-  int64_t bytes(const Group& group) const { return tile_bytes_ * group.count / kernels_.lanes; }
+  bool fetches() const { return source_.is_fetched || result_.is_fetched; }
+  // For so many lines: the legs of all butterflies, and the bytes of the tiles.
+  int64_t points(int64_t lines) const;
+  int64_t bytes(int64_t lines) const { return tile_bytes_ * lines / kernels_.lanes; }
   void run(const Group& group, Lookahead& lookahead);
 
  private:

@@ -1,5 +1,7 @@
 #include "fft/transform.h"
 
+#include <numeric>
+
 #include "host/host_copy.h"
 
 namespace shmem::fft {
@@ -41,16 +43,17 @@ const Kernels& find_kernels([[maybe_unused]] int vector_bytes, bool is_single) {
 
 Outcome Transform::advance(Executor& executor, bool first) {
   if (first) {
-    phase_ = 0;
+    group_.phase = 0;
     group_.index.assign(phases_[0].lengths().size(), 0);
     phases_[0].locate(executor, group_);
   }
-  for (int64_t bytes = 0; group_.count && bytes < kTurnBytes; std::swap(group_, next_), phase_ = next_phase_) {
-    bytes += phases_[phase_].bytes(group_);
+  for (int64_t bytes = 0; group_.count && bytes < kTurnBytes; std::swap(group_, next_)) {
+    Phase& phase = phases_[group_.phase];
+    bytes += phase.bytes(group_.count);
     if (bytes >= kLongWork) executor.unlock();
     follow(executor);
-    look_ahead();
-    phases_[phase_].run(group_, lookahead_);
+    look_ahead(executor);
+    phase.run(group_, lookahead_);
   }
   finish_streaming();
   executor.moved();
@@ -59,26 +62,38 @@ Outcome Transform::advance(Executor& executor, bool first) {
 
 // Finds the group after the current one. At the end it has no lines.
 void Transform::follow(const Executor& executor) {
-  const std::vector<int64_t>& lengths = phases_[phase_].lengths();
-  next_phase_ = phase_, next_.index = group_.index, next_.count = 0;
+  const std::vector<int64_t>& lengths = phases_[group_.phase].lengths();
+  next_.phase = group_.phase, next_.index = group_.index;
   if ((next_.index.back() += group_.count) == lengths.back()) {
     next_.index.back() = 0;
-    if (!count_up(next_.index, lengths, shared_, lengths.size() - 1)) {
-      next_phase_ = (phase_ + 1) % phases_.size();
-      if (next_phase_ == 0 && !count_up(next_.index, lengths, 0, shared_)) return;
-      next_.index.resize(phases_[next_phase_].lengths().size());
-    }
+    if (!count_up(next_.index, lengths, shared_, lengths.size() - 1)) return follow_phase(executor, next_);
   }
-  phases_[next_phase_].locate(executor, next_);
+  phases_[next_.phase].locate(executor, next_);
 }
 
-// The next group's memory is fetched during the butterflies of the current one.
-void Transform::look_ahead() {
+// Finds the first group after the current phase's turn.
+void Transform::follow_phase(const Executor& executor, Group& next) const {
+  next.phase = (group_.phase + 1) % phases_.size(), next.count = 0;
+  next.index.assign(group_.index.begin(), group_.index.begin() + shared_);
+  next.index.resize(phases_[next.phase].lengths().size());
+  if (next.phase > 0 || count_up(next.index, phases_[0].lengths(), 0, shared_)) phases_[next.phase].locate(executor, next);
+}
+
+// A group fetches the memory of the next. A phase that needs none fetches for the next phase, all through its turn.
+void Transform::look_ahead(const Executor& executor) {
+  const Phase& phase = phases_[group_.phase];
+  int64_t lines = group_.count;
+  if (!phase.fetches()) {
+    if (std::any_of(group_.index.begin() + shared_, group_.index.end(), [](int64_t i) { return i > 0; })) return;
+    lines = std::accumulate(phase.lengths().begin() + shared_, phase.lengths().end(), int64_t(1), std::multiplies());
+    follow_phase(executor, later_);
+  }
+  const Group& wanted = phase.fetches() ? next_ : later_;
   runs_.clear();
-  if (next_.count) phases_[next_phase_].add_fetches(next_, runs_);
+  if (wanted.count) phases_[wanted.phase].add_fetches(wanted, runs_);
   int64_t bytes = 0;
   for (const Runs& runs : runs_) bytes += runs.count * (runs.bytes + 2 * kCacheLine);  // a run's end wastes a turn
-  lookahead_ = {0, 0, runs_.data(), runs_.data() + runs_.size(), bytes / (phases_[phase_].points(group_) + 1) + 1};
+  lookahead_ = {0, 0, runs_.data(), runs_.data() + runs_.size(), bytes / (phase.points(lines) + 1) + 1};
 }
 
 }  // namespace shmem::fft

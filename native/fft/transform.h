@@ -19,12 +19,12 @@ class Transform : public Step {
 
  private:
   void follow(const Executor& executor);
-  void look_ahead();
+  void follow_phase(const Executor& executor, Group& next) const;
+  void look_ahead(const Executor& executor);
 
   std::vector<Phase> phases_;
   const size_t shared_;
-  size_t phase_ = 0, next_phase_ = 0;
-  Group group_, next_;
+  Group group_, next_, later_;
   std::vector<Runs> runs_;
   Lookahead lookahead_ = {};
 };

@@ -18,9 +18,12 @@ namespace nb = nanobind;
 namespace shmem {
 namespace {
 
-using Place = std::pair<uintptr_t, npy_intp>;  // an address, and a stride
+// An address in the strips' own memory, a stride, and the array that may stand in for it there, or else -1.
+using Place = std::tuple<uintptr_t, npy_intp, int>;
 
-char* start_of(Place place) { return reinterpret_cast<char*>(place.first); }
+constexpr npy_intp kCacheLine = 64;
+
+npy_intp stride_of(const Place& place) { return std::get<1>(place); }
 
 template <size_t kSize>
 void copy_row(char* to, npy_intp to_step, const char* from, npy_intp from_step, npy_intp count) {
@@ -42,28 +45,63 @@ auto row_copier(int itemsize) {
   throw std::invalid_argument("no dtype of a strip has that size");
 }
 
+// The arrays of one run, which all have its shape.
+struct Arrays {
+  const std::vector<npy_intp>& shape;
+  const std::vector<uintptr_t>& addresses;
+  const std::vector<npy_intp>& strides;
+
+  const npy_intp* strides_of(size_t array) const { return &strides[array * shape.size()]; }
+  bool is_contiguous(size_t array, npy_intp itemsize) const {
+    for (size_t axis = shape.size(); axis-- > 0; itemsize *= shape[axis])
+      if (strides_of(array)[axis] != itemsize) return false;
+    return true;
+  }
+};
+
 // Consecutive elements of the arrays, in C order.
 struct Strip {
   struct Row {
     npy_intp position, count;
   };
 
-  const std::vector<uintptr_t>& addresses;
-  const std::vector<npy_intp>& strides;
-  size_t ndim;
+  const Arrays* arrays;
   npy_intp number = 0, count = 0;
   std::vector<Row> rows = {};
   std::vector<npy_intp> indices = {};  // at which each row begins
+  std::vector<uintptr_t> shifts = {};  // by array: from its place to its elements, where those were not copied
 
-  // Calls visit(row, its address in that array, the stride).
-  template <class Visit>
-  void in_rows(size_t array, Visit visit) const {
-    const npy_intp *steps = &strides[array * ndim], *index = indices.data();
-    for (const Row& row : rows) {
-      char* start = reinterpret_cast<char*>(addresses[array]);
-      for (size_t axis = 0; axis < ndim; ++axis) start += *index++ * steps[axis];
-      visit(row, start, steps[ndim - 1]);
+  // Takes up to `length` elements from the index on, and moves that past them.
+  void begin_at(std::vector<npy_intp>& index, npy_intp length) {
+    const std::vector<npy_intp>& shape = arrays->shape;
+    count = 0, rows.clear(), indices.clear(), shifts.resize(arrays->addresses.size());
+    while (count < length && index[0] < shape[0]) {
+      rows.push_back({count, std::min(length - count, shape.back() - index.back())});
+      indices.insert(indices.end(), index.begin(), index.end());
+      count += rows.back().count, index.back() += rows.back().count;
+      for (size_t axis = shape.size() - 1; axis > 0 && index[axis] == shape[axis]; --axis)
+        index[axis] = 0, ++index[axis - 1];
     }
+  }
+
+  char* start_of(const Place& place) const {
+    const auto [address, stride, array] = place;
+    return reinterpret_cast<char*>(address + (array < 0 ? 0 : shifts[array]));
+  }
+
+  char* row_start(size_t array, size_t row) const {
+    const size_t ndim = arrays->shape.size();
+    char* start = reinterpret_cast<char*>(arrays->addresses[array]);
+    for (size_t axis = 0; axis < ndim; ++axis) start += indices[row * ndim + axis] * arrays->strides_of(array)[axis];
+    return start;
+  }
+
+  // Calls visit(row, its address in that array, the stride). The rows of a contiguous array are one.
+  template <class Visit>
+  void in_rows(size_t array, npy_intp itemsize, Visit visit) const {
+    if (arrays->is_contiguous(array, itemsize)) return visit(Row{0, count}, row_start(array, 0), itemsize);
+    const npy_intp step = arrays->strides_of(array)[arrays->shape.size() - 1];
+    for (size_t row = 0; row < rows.size(); ++row) visit(rows[row], row_start(array, row), step);
   }
 };
 
@@ -71,46 +109,57 @@ class Strips {
  public:
   explicit Strips(npy_intp length) : length_(length) {}
 
+  // If the place names the array, later steps read that where it lies, as long as it is contiguous and aligned.
   void load(Place to, size_t array, int itemsize) {
-    steps_.push_back([=, copy = row_copier(itemsize)](const Strip& strip) {
-      if (to.second == 0) return copy(start_of(to), 0, reinterpret_cast<char*>(strip.addresses[array]), 0, 1);
-      strip.in_rows(array, [&](Strip::Row row, char* from, npy_intp step) {
-        copy(start_of(to) + row.position * to.second, to.second, from, step, row.count);
+    itemsizes_.emplace_back(array, itemsize);
+    steps_.push_back([=, copy = row_copier(itemsize)](Strip& strip) {
+      const auto [address, stride, stand_in] = to;
+      char* const start = reinterpret_cast<char*>(address);
+      if (stride == 0) return copy(start, 0, reinterpret_cast<char*>(strip.arrays->addresses[array]), 0, 1);
+      const uintptr_t first = uintptr_t(strip.row_start(array, 0));
+      const bool stays = stand_in >= 0 && strip.arrays->is_contiguous(array, itemsize) && first % itemsize == 0;
+      strip.shifts[array] = stays ? first - address : 0;
+      if (stays) return;
+      strip.in_rows(array, itemsize, [&, stride = stride](Strip::Row row, char* from, npy_intp step) {
+        copy(start + row.position * stride, stride, from, step, row.count);
       });
     });
   }
 
   void store(size_t array, Place from, int itemsize) {
-    steps_.push_back([=, copy = row_copier(itemsize)](const Strip& strip) {
-      strip.in_rows(array, [&](Strip::Row row, char* to, npy_intp step) {
-        copy(to, step, start_of(from) + row.position * from.second, from.second, row.count);
+    itemsizes_.emplace_back(array, itemsize);
+    steps_.push_back([=, copy = row_copier(itemsize)](Strip& strip) {
+      strip.in_rows(array, itemsize, [&](Strip::Row row, char* to, npy_intp step) {
+        copy(to, step, strip.start_of(from) + row.position * stride_of(from), stride_of(from), row.count);
       });
     });
   }
 
   void copy(Place to, Place from, int itemsize) {
-    steps_.push_back([=, copy = row_copier(itemsize)](const Strip& strip) {
-      copy(start_of(to), to.second, start_of(from), from.second, strip.count);
+    steps_.push_back([=, copy = row_copier(itemsize)](Strip& strip) {
+      copy(strip.start_of(to), stride_of(to), strip.start_of(from), stride_of(from), strip.count);
     });
   }
 
-  void apply(nb::handle ufunc, int loop, const std::vector<Place>& places, npy_intp parts) {
-    std::array<char*, 3> starts = {};
+  void apply(nb::handle ufunc, int loop, const std::vector<Place>& places) {
     std::array<npy_intp, 3> strides = {};
-    for (size_t i = 0; i < places.size(); ++i) starts.at(i) = start_of(places[i]), strides.at(i) = places[i].second;
-    steps_.push_back(
-        [=, call = loop_of(ufunc, loop)](const Strip& strip) { call(starts, strip.count * parts, strides); });
+    for (size_t i = 0; i < places.size(); ++i) strides.at(i) = stride_of(places[i]);
+    steps_.push_back([=, call = loop_of(ufunc, loop)](Strip& strip) {
+      std::array<char*, 3> starts = {};
+      for (size_t i = 0; i < places.size(); ++i) starts[i] = strip.start_of(places[i]);
+      call(starts, strip.count, strides);
+    });
   }
 
   void fold(nb::handle ufunc, int loop, size_t array, Place from, int itemsize) {
-    steps_.push_back([=, call = loop_of(ufunc, loop)](const Strip& strip) {
-      char* const total = reinterpret_cast<char*>(strip.addresses[array]) + strip.number * itemsize;
-      call({total, start_of(from), total}, strip.count, {0, from.second, 0});
+    steps_.push_back([=, call = loop_of(ufunc, loop)](Strip& strip) {
+      char* const total = reinterpret_cast<char*>(strip.arrays->addresses[array]) + strip.number * itemsize;
+      call({total, strip.start_of(from), total}, strip.count, {0, stride_of(from), 0});
     });
   }
 
   void call(nb::callable function) {
-    steps_.push_back([function](const Strip&) {
+    steps_.push_back([function](Strip&) {
       nb::gil_scoped_acquire locked;
       function();
     });
@@ -120,18 +169,18 @@ class Strips {
            const std::vector<npy_intp>& strides) const {
     {
       nb::gil_scoped_release unlocked;
-      Strip strip{addresses, strides, shape.size()};
-      for (std::vector<npy_intp> index(shape.size()); index[0] < shape[0]; ++strip.number) {
-        strip.count = 0, strip.rows.clear(), strip.indices.clear();
-        while (strip.count < length_ && index[0] < shape[0]) {
-          const npy_intp count = std::min(length_ - strip.count, shape.back() - index.back());
-          strip.rows.push_back({strip.count, count});
-          strip.indices.insert(strip.indices.end(), index.begin(), index.end());
-          strip.count += count, index.back() += count;
-          for (size_t axis = shape.size() - 1; axis > 0 && index[axis] == shape[axis]; --axis)
-            index[axis] = 0, ++index[axis - 1];
+      const Arrays arrays{shape, addresses, strides};
+      Strip strip{&arrays}, next{&arrays};
+      std::vector<npy_intp> index(shape.size());
+      std::vector<Run> wanted;
+      for (strip.begin_at(index, length_); strip.count; std::swap(strip, next)) {
+        next.begin_at(index, length_), next.number = strip.number + 1;
+        find_scattered_rows(next, wanted);
+        size_t fetched = 0;
+        for (size_t step = 0; step < steps_.size(); ++step) {
+          for (; fetched * steps_.size() < (step + 1) * wanted.size(); ++fetched) fetch(wanted[fetched]);
+          steps_[step](strip);
         }
-        for (const auto& step : steps_) step(strip);
       }
     }
     if (PyErr_Occurred()) throw nb::python_error();  // such as an integer's negative power
@@ -147,13 +196,32 @@ class Strips {
     }
   };
 
+  using Run = std::pair<const char*, npy_intp>;  // of so many bytes
+
+  // The processor fetches a contiguous array ahead by itself, but not rows that lie far apart.
+  void find_scattered_rows(const Strip& strip, std::vector<Run>& found) const {
+    found.clear();
+    for (const auto& [array, itemsize] : itemsizes_) {
+      const npy_intp* const steps = strip.arrays->strides_of(array);
+      const size_t last = strip.arrays->shape.size() - 1;
+      if (last == 0 || steps[last] != itemsize || !steps[last - 1] || strip.arrays->is_contiguous(array, itemsize)) continue;
+      for (size_t row = 0; row < strip.rows.size(); ++row)
+        found.emplace_back(strip.row_start(array, row), strip.rows[row].count * itemsize);
+    }
+  }
+
+  static void fetch(Run run) {
+    for (npy_intp at = 0; at < run.second; at += kCacheLine) __builtin_prefetch(run.first + at, 0, 2);
+  }
+
   static Loop loop_of(nb::handle ufunc, int loop) {
     const auto* object = reinterpret_cast<PyUFuncObject*>(ufunc.ptr());
     return {object->functions[loop], object->data ? object->data[loop] : nullptr};
   }
 
   npy_intp length_;
-  std::vector<std::function<void(const Strip&)>> steps_;
+  std::vector<std::function<void(Strip&)>> steps_;
+  std::vector<std::pair<size_t, npy_intp>> itemsizes_;  // of the arrays that are loaded or stored
 };
 
 }  // namespace

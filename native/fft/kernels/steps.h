@@ -20,7 +20,7 @@ DEVICE Complex unit_root(int k) {
   return {broadcast(kRoots.re[k]), broadcast(kRoots.im[k])};
 }
 
-DEVICE Complex get(const Real* slot) { return {slot[0], slot[1]}; }
+DEVICE Complex get(const Real* slot) { return {once(slot), once(slot + 1)}; }
 DEVICE void put(Real* slot, Complex value) { slot[0] = value.re, slot[1] = value.im; }
 DEVICE Complex weight(const Scalar* at) { return {broadcast(at[0]), broadcast(at[1])}; }
 
@@ -124,7 +124,7 @@ void any_butterflies(Real* tile, const TileStep& step, Lookahead& lookahead) {
 void mix(Real* tile, const TileStep step) {
   const Scalar* w = (const Scalar*)step.weights;
   for (const int32_t* slots = step.slots; slots < step.slots + 4 * step.count; slots += 4, w += 4) {
-    const Real a = tile[slots[0]], b = tile[slots[1]];
+    const Real a = once(tile + slots[0]), b = once(tile + slots[1]);
     tile[slots[2]] = a * w[0] + b * w[1];
     tile[slots[3]] = a * w[2] + b * w[3];
   }

@@ -7,6 +7,9 @@ using Lanes = std::make_integer_sequence<int, kLanes>;
 
 DEVICE Real broadcast(Scalar x) { return x - Real{}; }
 
+// Reads are volatile, since GCC would otherwise repeat them for each use. That makes butterflies wait for the cache.
+DEVICE Real once(const volatile Real* slot) { return *slot; }
+
 // `Pick::of(lane)` counts through the lanes of a, and then those of b.
 template <class Pick, int... kLane>
 DEVICE Real shuffle(Real a, Real b, std::integer_sequence<int, kLane...>) {
@@ -77,7 +80,7 @@ struct Memory {
   typedef Stored Number __attribute__((aligned(1), may_alias));
   typedef Stored Vector __attribute__((vector_size(kLanes * sizeof(Stored)), aligned(1), may_alias));
 
-  static DEVICE Real read(const char* at) { return __builtin_convertvector(*(const Vector*)at, Real); }
+  static DEVICE Real read(const char* at) { return __builtin_convertvector(*(const volatile Vector*)at, Real); }
   static DEVICE void write(char* at, Real v) { *(Vector*)at = __builtin_convertvector(v, Vector); }
   static DEVICE Number& number(char* at) { return *(Number*)at; }
 };

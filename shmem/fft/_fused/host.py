@@ -95,8 +95,7 @@ class Pool:
             stores = [node for node in own if node in wanted] if stages else stores
             loads = {each for node in own for each in nodes[node].operands}.union(() if stages else wanted) - set(own)
             singles = frozenset(node for node in loads if math.prod(shapes[node]) == 1 and node not in turn.incoming)
-            scales = tuple((node, turn.scale) for node in turn.incoming if node in loads and turn.scale != 1)
-            job = Job(tuple(sorted(loads)), tuple(stores), () if stages else totals, singles, scales)
+            job = Job(tuple(sorted(loads)), tuple(stores), () if stages else totals, singles)
             if own or not stages:
                 if job not in self._routines:
                     self._routines[job] = Routine(self.graph, job)

@@ -133,7 +133,7 @@ class _Builder:
         if self.launcher and visit.is_generated:
             yield from self.launcher.launches(visit)
             return
-        for step in slices.steps_of(visit, self._library, slice_bytes):
+        for step in slices.steps_of(visit, self._library, slice_bytes, self._workspace.addresses.__getitem__):
             self._room_bytes = max(self._room_bytes, slices.room_bytes(step))
             if self.launcher and isinstance(step, Pointwise):
                 yield from self.launcher.launches(Visit([step.turn], step.source, step.result))

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shmem.fft._fused import visits
 from shmem.fft._fused.landings import Piece, within
 from shmem.fft._fused.turns import Box, Turn, part_of
 from shmem.fft._fused.visits import Leg, Side, Visit
-from shmem.fft._planning.passes import Library, Local, chain
+from shmem.fft._planning.passes import Library, Local, Parts, chain
 from shmem.fft._planning.problem import Form
-from shmem.fft._planning.views import OUTPUT, View, aligned, dense
+from shmem.fft._planning.views import OUTPUT, PEERS, View, aligned, dense
 from shmem.layout._blocks import common
 
 ROOM = OUTPUT
 """The area of the temporaries that last for one visit."""
 
 _LEAST_ROW = 16  # elements
+
+
+AddressOf = Callable[[int], int]
+"""Of a direct rank's workspace."""
+
+Shared = tuple[View, Piece]
+"""What a slice and a piece have in common, in each of them."""
 
 
 class Pointwise(NamedTuple):
@@ -30,7 +37,7 @@ class Pointwise(NamedTuple):
 class Copies(NamedTuple):
     """Between a slice and the pieces that it meets."""
 
-    parts: list[tuple[View, Piece]]
+    parts: list[Shared]
     to_pieces: bool
 
 
@@ -46,7 +53,7 @@ def room_bytes(step: Step) -> int:
     return max((view.end for view in views if view and view.area == ROOM), default=0)
 
 
-def steps_of(visit: Visit, library: Library, slice_bytes: int) -> Iterator[Step]:
+def steps_of(visit: Visit, library: Library, slice_bytes: int, address_of: AddressOf) -> Iterator[Step]:
     """The temporaries lie in `ROOM`. A slice's fields take about `slice_bytes` at their largest."""
     extent, whole = visit.extent, visit.whole_axes
     forms = [form for work in visit.work if isinstance(work, Leg) for form in (work.before, work.after)]
@@ -56,35 +63,28 @@ def steps_of(visit: Visit, library: Library, slice_bytes: int) -> Iterator[Step]
     most = max((form.nbytes for form in forms), default=0)
     steps = visits.slice_steps(extent, whole, math.prod(extent) * slice_bytes // most, _LEAST_ROW) if most else extent
     for box in visits.boxes(extent, steps):
-        yield from _slice(visit, library, box, most * math.prod(steps) // math.prod(extent))
+        yield from _slice(visit, library, box, most * math.prod(steps) // math.prod(extent), address_of)
 
 
-def _slice(visit: Visit, library: Library, box: Box, dense_bytes: int) -> Iterator[Step]:
+def _slice(visit: Visit, library: Library, box: Box, dense_bytes: int, address_of: AddressOf) -> Iterator[Step]:
     """The fields go back and forth between the first two rooms. The third is for the library's passes."""
-    whole = visit.whole_axes
+    whole, size = visit.whole_axes, aligned(dense_bytes)
 
     def cut(shape: tuple[int, ...]) -> Box:
         return tuple(range(shape[axis]) if axis in whole else box[axis] for axis in range(-len(box), 0))
 
-    size = aligned(dense_bytes)
-
-    def room(form: Form, other: View | None) -> View:
-        form = Form((form.shape[0], *map(len, cut(form.shape))), form.dtype)
-        return dense(ROOM, size * bool(other and other.area == ROOM and other.offset < size), form)
-
-    def beside(side: Side, form: Form, other: View | None) -> View:
+    def place(side: Side | None, form: Form, other: View | None) -> tuple[View, list[Shared]]:
+        """Where the slice lies, in a room that the other view leaves free unless the side is an array."""
+        mine, fields = cut(form.shape), range(form.shape[0])
         if isinstance(side, View):
-            return part_of(side.part(0, range(form.shape[0])), cut(form.shape))
-        return room(form, other)
-
-    def copies(side: Side | None, view: View | None, form: Form, to_pieces: bool) -> Iterator[Copies]:
-        if isinstance(side, list) and view:
-            mine, parts = cut(form.shape), []
-            for piece in side:
-                if all(shared := common(mine, piece.box)):
-                    there = within(piece.view.part(0, range(form.shape[0])), piece.box, shared)
-                    parts.append((within(view, mine, shared), piece._replace(view=there)))
-            yield Copies(parts, to_pieces)
+            return part_of(side.part(0, fields), mine), []
+        offset = size * bool(other and other.area == ROOM and other.offset < size)
+        view, parts = dense(ROOM, offset, Form((len(fields), *map(len, mine)), form.dtype)), []
+        for piece in side or ():
+            if all(shared := common(mine, piece.box)):
+                there = within(piece.view.part(0, fields), piece.box, shared)
+                parts.append((within(view, mine, shared), piece._replace(view=there)))
+        return view, parts
 
     def form_at(position: int, side: Side | None, *, after: bool) -> Form:
         """Of the fields before or after a piece of work, as they are stored."""
@@ -97,24 +97,38 @@ def _slice(visit: Visit, library: Library, box: Box, dense_bytes: int) -> Iterat
         dtype = side.dtype if isinstance(side, View) else side[0].view.dtype
         return Form((len(work.outgoing if after else work.incoming), *work.shape), dtype)
 
-    fields = None
+    def parts_along(axis: int | None, view: View, parts: Sequence[Shared], side: Side | None) -> Parts | None:
+        """None unless the pieces cut the slice along that axis alone."""
+        if axis is None or not parts or any(p.form != view.form.with_length(axis, p.shape[axis]) for p, _ in parts):
+            return None
+        assert isinstance(side, list)
+        pieces = (piece for _, piece in sorted(parts, key=lambda part: part[0].offset))
+        views = [p.view._replace(area=PEERS, offset=address_of(p.holder) + p.view.offset) for p in pieces]
+        return Parts(views, sum(piece.view.form.nbytes for piece in side))
+
+    fields, loads = None, list[Shared]()
     if visit.source is not None:
-        form = form_at(0, visit.source, after=False)
-        fields = beside(visit.source, form, None)
-        yield from copies(visit.source, fields, form, False)
+        fields, loads = place(visit.source, form_at(0, visit.source, after=False), None)
     for position, work in enumerate(visit.work):
-        is_last, result = position == len(visit.work) - 1, None
-        if not is_last:
-            result = room(form_at(position, None, after=True), fields)
-        elif visit.result is not None:
-            form = form_at(position, visit.result, after=True)
-            result = beside(visit.result, form, fields)
+        result, stores = None, list[Shared]()
+        side = visit.result if position == len(visit.work) - 1 else None
+        if side is not None or position < len(visit.work) - 1:
+            result, stores = place(side, form_at(position, side, after=True), fields)
         if isinstance(work, Turn):
-            yield Pointwise(work.part(cut(work.shape)), fields, result)
+            steps: Sequence[Step] = [Pointwise(work.part(cut(work.shape)), fields, result)]
         else:
             assert fields and result
-            passes, where = library.passes(work.transforms, work.before.dtype, work.wired), (slice(None),) * len(box)
-            yield from chain(library, passes, result, fields, (), (slice(None), *where), (ROOM, 2 * size), 1 << 62)
-        fields = result
-    if visit.result is not None:
-        yield from copies(visit.result, fields, form, True)
+            passes = library.passes(work.transforms, work.before.dtype, work.wired) or [library.copy()]
+            parts = parts_along(passes[0].load_axis, fields, loads, visit.source)
+            if first := parts and passes[0].in_parts(loads=parts):
+                passes[0], loads = first, []
+            parts = parts_along(passes[-1].store_axis, result, stores, side)
+            if last := parts and passes[-1].in_parts(stores=parts):
+                passes[-1], stores = last, []
+            steps = chain(library, passes, result, fields, (), (slice(None),) * (1 + len(box)), (ROOM, 2 * size), 1 << 62)
+        if loads:
+            yield Copies(loads, to_pieces=False)
+        yield from steps
+        if stores:
+            yield Copies(stores, to_pieces=True)
+        fields, loads = result, []

@@ -12,7 +12,6 @@ import numpy as np
 from shmem import _host
 from shmem._device.arrays import Array
 from shmem.fft._fused.graph import Graph
-from shmem.fft._planning.problem import real_dtype
 
 _CACHE_BYTES = 24 << 10
 _LEAST_LENGTH, _MOST_LENGTH = 384, 2048  # below the first, calling a loop takes longer than its work
@@ -28,8 +27,6 @@ class Job(NamedTuple):
     """Each has a node, and the ufunc that folds it."""
     singles: frozenset[int]
     """The loads that are one number."""
-    scales: tuple[tuple[int, float], ...]
-    """Loads, and the factors that they lack."""
 
 
 @functools.cache
@@ -39,8 +36,8 @@ def _loop(name: str, *dtypes: np.dtype[Any]) -> tuple[np.ufunc, int]:
     return ufunc, signatures.index(dtypes)
 
 
-def _place(strip: Array) -> tuple[int, int]:
-    return strip.ctypes.data, strip.strides[0] if strip.ndim else 0
+def _calls_back(graph: Graph, node: int) -> bool:
+    return graph.nodes[node].operation in ("cast", "where")
 
 
 def _where(out: Array, condition: Array, x: Array, y: Array) -> None:
@@ -78,7 +75,7 @@ class Routine:
     """All loads of a strip come before its stores."""
 
     def __init__(self, graph: Graph, job: Job) -> None:
-        loads, scales = {node: array for array, node in enumerate(job.loads)}, dict(job.scales)
+        loads = {node: array for array, node in enumerate(job.loads)}
         order = _in_order_of_use(graph, [*job.stores, *(node for node, _ in job.totals)], loads)
         slots, sizes = _slots(graph, order, job)
         fitting = _CACHE_BYTES // max(sum(sizes), 1) // _LINE_BYTES * _LINE_BYTES
@@ -89,37 +86,41 @@ class Routine:
         self.steps = _host.Strips(self.length)
         self._held: list[Array] = [memory]
 
+        # The other loads may stay where they lie. These are read after a store, or by Python.
+        copied = {*job.stores, *(node for node, _ in job.totals)}
+        copied.update(*(graph.nodes[node].operands for node in order if node not in loads and _calls_back(graph, node)))
+        self._stand_ins: dict[int, int] = {}
         strips: dict[int, Array] = {}
         for node in order:
             operation, dtype, operands, _ = graph.nodes[node]
             is_single = node in job.singles
             out = self._single(0, dtype) if is_single else np.ndarray(self.length, dtype, memory, starts[slots[node]])
+            self._stand_ins[out.ctypes.data // _LINE_BYTES] = -1 if is_single or node in copied else loads.get(node, -1)
             if node in loads:
-                self.steps.load(_place(out), loads[node], dtype.itemsize)
+                self.steps.load(self._place(out), loads[node], dtype.itemsize)
             else:
                 self._compute(operation, [strips[operand] for operand in operands], out)
-            if node in scales:
-                self._scale(out, scales[node])
             strips[node] = out
         for array, node in enumerate(job.stores, len(loads)):
-            self.steps.store(array, _place(strips[node]), strips[node].itemsize)
+            self.steps.store(array, self._place(strips[node]), strips[node].itemsize)
         for array, (node, fold) in enumerate(job.totals, len(loads) + len(job.stores)):
             strip = strips[node]
-            self.steps.fold(*_loop(fold, *[strip.dtype] * 3), array, _place(strip), strip.itemsize)
+            self.steps.fold(*_loop(fold, *[strip.dtype] * 3), array, self._place(strip), strip.itemsize)
+
+    def _place(self, strip: Array) -> tuple[int, int, int]:
+        """As `Place` in host_strips.cpp."""
+        address = strip.ctypes.data
+        return (address, strip.strides[0], self._stand_ins[address // _LINE_BYTES]) if strip.ndim else (address, 0, -1)
 
     def _single(self, value: float, dtype: np.dtype[Any]) -> Array:
         self._held.append(np.array(value, dtype))
         return self._held[-1]
 
-    def _apply(self, name: str, *strips: Array, parts: int = 1) -> None:
-        self.steps.apply(*_loop(name, *(strip.dtype for strip in strips)), list(map(_place, strips)), parts)
+    def _apply(self, name: str, *strips: Array) -> None:
+        self.steps.apply(*_loop(name, *(strip.dtype for strip in strips)), list(map(self._place, strips)))
 
     def _copy(self, to: Array, source: Array) -> None:
-        self.steps.copy(_place(to), _place(source), to.itemsize)
-
-    def _scale(self, strip: Array, factor: float) -> None:
-        reals = strip.view(real_dtype(strip.dtype))
-        self._apply("multiply", reals, self._single(factor, reals.dtype), reals, parts=reals.size // strip.size)
+        self.steps.copy(self._place(to), self._place(source), to.itemsize)
 
     def _compute(self, operation: str, operands: Sequence[Array], out: Array) -> None:
         first = operands[0]

@@ -24,6 +24,15 @@ Start = tuple[int, int]
 """An area, and an offset in it."""
 
 
+class Parts(NamedTuple):
+    """A slice that is cut along the `load_axis` or the `store_axis`."""
+
+    views: Sequence[View]
+    """In the order of that axis."""
+    block_bytes: int
+    """Of all slices together."""
+
+
 class Pass(abc.ABC):
     """Local work that reads an array once and writes one."""
 
@@ -45,6 +54,10 @@ class Pass(abc.ABC):
     def routed(self, loads: Routing | None = None, stores: Routing | None = None) -> Pass:
         """The same pass, with its source or its result in pieces. Of that side's view it then uses only the area."""
         raise NotImplementedError
+
+    def in_parts(self, loads: Parts | None = None, stores: Parts | None = None) -> Pass | None:
+        """As `routed`, for arrays of any layout. None if it cannot reach those."""
+        return None
 
     def objection(self, dst: View, src: View) -> Literal["source", "result"] | None:
         """The array that it cannot work on, if any. It must accept a dense temporary in its own order."""

@@ -17,7 +17,7 @@ from shmem._device.arrays import Array
 from shmem._device.backends.host import host_array
 from shmem.fft._local.host import routines
 from shmem.fft._local.host.routines import Compiled, End
-from shmem.fft._planning.passes import Pass, Where
+from shmem.fft._planning.passes import Parts, Pass, Where
 from shmem.fft._planning.problem import Form, Transform, Wired, real_dtype, result_dtype, transformed
 from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.views import PEERS, PEER_TABLE, Address, NativeStep, View, aligned, dense
@@ -25,6 +25,7 @@ from shmem.fft._planning.views import PEERS, PEER_TABLE, Address, NativeStep, Vi
 _PLANE = -1  # in place of an area
 _CACHE_LINE = 64
 _STREAMING_BYTES = 8 << 20  # of a result, from which it would only crowd the cache
+_FETCHED_BYTES = 2 << 20
 _LEAST_STREAMED_RUN = 256
 _RUN_BYTES = 1024  # that the lines of a group should take side by side, for the memory to be fast
 _GROUP_BYTES = 2600 << 10  # of tiles, that the second-level cache holds
@@ -100,6 +101,7 @@ class _Phase:
         scale: float,
         source: Sequence[_Piece],
         result: Sequence[_Piece],
+        block_bytes: int,
         shared: Sequence[int] = (),
     ) -> None:
         self._routine, self._axis, self._scale = routine, axis, scale
@@ -115,7 +117,7 @@ class _Phase:
             has_rows = all(each[-1] == dtype.itemsize for each in strides)
             has_runs = has_rows or all(piece.view.strides[axis] == dtype.itemsize for piece in pieces)
             end = end if has_rows and real_dtype(dtype) == real and X["fuse"] else end.plain()
-            return _Side(pieces, strides, end, has_rows, has_rows and is_far, has_runs and is_far)
+            return _Side(pieces, strides, end, has_rows, has_rows and is_far, has_runs and is_far and (pieces[0].view.area == PEERS or pieces[0].view.end - pieces[0].view.offset >= _FETCHED_BYTES))
 
         self._source = side(source, strides[: len(source)], routine.source)
         self._result = side(result, strides[len(source) :], routine.result)
@@ -125,15 +127,15 @@ class _Phase:
             if each.is_wide:
                 wanted = _RUN_BYTES // (lanes * each.pieces[0].view.dtype.itemsize)
                 tiles = max(tiles, min(wanted, _GROUP_BYTES // self._tile_bytes))
-        self._tiles = min(tiles, -(-self._lengths[-1] // lanes))
+        total = -(-self._lengths[-1] // lanes)
+        self._tiles = -(-total // max(round(total / tiles), 1))  # even groups: each fetches the memory of the next
 
         first, last = views[0], views[-1]
         self._row_bytes = self._tiles * lanes * last.dtype.itemsize
         run = self._row_bytes if self._result.has_rows else last.shape[axis] * last.dtype.itemsize
-        nbytes = sum(piece.view.form.nbytes for piece in result)
         if first[:2] == last[:2] and not result[0].base:  # in place
             self._result = self._result._replace(is_fetched=False)
-        elif self._result.is_fetched and nbytes >= _STREAMING_BYTES and run >= _LEAST_STREAMED_RUN:
+        elif self._result.is_fetched and block_bytes >= _STREAMING_BYTES and run >= _LEAST_STREAMED_RUN:
             self._result = self._result._replace(is_fetched=False, is_streamed=True)
         if not X["fetch_source"]: self._source = self._source._replace(is_fetched=False)
         if not X["fetch_result"]: self._result = self._result._replace(is_fetched=False)
@@ -196,7 +198,7 @@ class Conversion(Pass):
     def compile(self, dst: View, src: View, where: Where) -> list[NativeStep]:
         real = np.dtype(np.float64)
         source, result = ([_Piece(v._replace(shape=(*v.shape, 1), strides=(*v.strides, 0)))] for v in (src, dst))
-        phase = _Phase(self._core, real, routines.unchanged(dst.dtype), -1, 1.0, source, result)
+        phase = _Phase(self._core, real, routines.unchanged(dst.dtype), -1, 1.0, source, result, dst.form.nbytes)
         return [_step(self._core, real, [phase], 0, 0)]
 
 
@@ -207,8 +209,8 @@ class NativePass(Pass):
         self, core: Core, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, norm: str
     ) -> None:
         self._core, self._transforms, self._dtype, self._wired, self._norm = core, transforms, dtype, wired, norm
-        self._loads: Routing | None = None
-        self._stores: Routing | None = None
+        self._loads: Routing | Parts | None = None
+        self._stores: Routing | Parts | None = None
         self.axes = tuple(transform.axis for transform in transforms)
         keeps_form = result_dtype(transforms, dtype) == dtype and not any(t.is_partial for t in transforms)
         self.in_place = keeps_form and wired.source == wired.result
@@ -217,10 +219,12 @@ class NativePass(Pass):
     def result(self, form: Form) -> Form:
         return transformed(form._replace(dtype=self._dtype), self._transforms).stored(self._wired.result)
 
-    def routed(self, loads: Routing | None = None, stores: Routing | None = None) -> Pass:
+    def routed(self, loads: Routing | Parts | None = None, stores: Routing | Parts | None = None) -> Pass:
         twin = copy.copy(self)
-        twin._loads, twin._stores, twin.in_place = loads, stores, False
+        twin._loads, twin._stores, twin.in_place = loads or self._loads, stores or self._stores, False
         return twin
+
+    in_parts = routed
 
     def compile(self, dst: View, src: View, where: Where) -> list[NativeStep]:
         core, real, dtype = self._core, real_dtype(self._dtype), self._dtype
@@ -230,16 +234,18 @@ class NativePass(Pass):
             plane = _plane(self._transforms[0].result(Form(src.shape, dtype)), self.axes)
             ends.insert(1, [_Piece(plane)])
             shared, plane_bytes = [a for a in range(-len(src.shape), 0) if a not in self.axes], aligned(plane.end)
-        phases = []
+        phases, block_bytes = [], self._stores.block_bytes if isinstance(self._stores, Parts) else dst.form.nbytes
         for transform, source, result in zip(self._transforms, ends, ends[1:], strict=False):
             routine = routines.compiled(transform._replace(axis=-1), dtype, self._norm == "ortho")
             scale, dtype = transform.scale(self._norm), transform.result_dtype(dtype)
-            phases.append(_Phase(core, real, routine, transform.axis, scale, source, result, shared))
+            phases.append(_Phase(core, real, routine, transform.axis, scale, source, result, block_bytes, shared))
         return [_step(core, real, phases, len(shared), plane_bytes)]
 
-    def _pieces(self, view: View, routing: Routing | None, where: Where) -> list[_Piece]:
+    def _pieces(self, view: View, routing: Routing | Parts | None, where: Where) -> list[_Piece]:
         if routing is None:
             return [_Piece(view)]
+        if isinstance(routing, Parts):
+            return list(map(_Piece, routing.views))
         corner = [(part.start or 0) - first for part, first in zip(where, routing.origin, strict=True)]
         pieces = []
         for indices, peer, offset, width in routing.pieces:
