@@ -127,12 +127,6 @@ Outcome Executor::run_background() {
   return outcome;
 }
 
-bool Executor::advance_background() {
-  const Running running(*this);
-  for (uint64_t before = ~progress_; std::exchange(before, progress_) != progress_;) run_background();
-  return !background_.empty();
-}
-
 void Executor::hold() {
   if (!device || captured || !std::exchange(unheld_, false)) return;
   if (!background_.empty()) device->hold(high_, held_);

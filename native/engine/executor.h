@@ -66,8 +66,6 @@ class Executor {
   void start(std::shared_ptr<Program> program, uint16_t flags, uintptr_t stream, bool captured, Held held);
   // Runs until the end, a step that needs Python, or a wait that lasts. A `patient` caller has nothing else to do.
   Outcome advance(bool patient);
-  // Polls only the exchanges that were begun. True while there are any.
-  bool advance_background();
   // Once Python has done a step: the step to go on with.
   void go_to(size_t step) { next_ = step, begun_ = false; }
   // Goes on with the steps of another program, on the same arrays. The caller keeps that alive.

@@ -76,7 +76,8 @@ void Transform::follow_phase(const Executor& executor, Group& next) const {
   next.phase = (group_.phase + 1) % phases_.size(), next.count = 0;
   next.index.assign(group_.index.begin(), group_.index.begin() + shared_);
   next.index.resize(phases_[next.phase].lengths().size());
-  if (next.phase > 0 || count_up(next.index, phases_[0].lengths(), 0, shared_)) phases_[next.phase].locate(executor, next);
+  if (next.phase > 0 || count_up(next.index, phases_[0].lengths(), 0, shared_))
+    phases_[next.phase].locate(executor, next);
 }
 
 // A group fetches the memory of the next. A phase that needs none fetches for the next phase, all through its turn.

@@ -156,7 +156,6 @@ void bind_engine(nb::module_& m) {
                             {stream, held, nb::none(), nb::none()});
            })
       .def("advance", [](Executor& executor, bool patient) { return int(executor.advance(patient)); })
-      .def("advance_background", &Executor::advance_background)
       .def("go_to", &Executor::go_to)
       .def("replace", &Executor::replace)
       .def("stop", &Executor::stop)

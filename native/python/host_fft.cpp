@@ -14,8 +14,13 @@ T* data(nb::handle tuple, int index) {
 }
 
 fft::TileStep tile_step(nb::handle t) {
-  return {fft::TileStep::Kind(item<int>(t, 0)), item<int64_t>(t, 1), data<int32_t>(t, 2), data<void>(t, 3),
-          item<int64_t>(t, 4), item<int64_t>(t, 5), item<int64_t>(t, 6)};
+  return {fft::TileStep::Kind(item<int>(t, 0)),
+          item<int64_t>(t, 1),
+          data<int32_t>(t, 2),
+          data<void>(t, 3),
+          item<int64_t>(t, 4),
+          item<int64_t>(t, 5),
+          item<int64_t>(t, 6)};
 }
 
 fft::Piece piece(nb::handle t) {
@@ -24,8 +29,11 @@ fft::Piece piece(nb::handle t) {
 }
 
 fft::Side side(nb::handle t) {
-  return {each(t[0], piece), {item<bool>(t, 1), item<bool>(t, 2)}, data<int32_t>(t, 3), data<int32_t>(t, 4),
-          item<size_t>(t, 5), item<bool>(t, 6), item<bool>(t, 7), item<bool>(t, 8), item<bool>(t, 9)};
+  return {each(t[0], piece),   {item<bool>(t, 1), item<bool>(t, 2)},
+          data<int32_t>(t, 3), data<int32_t>(t, 4),
+          item<size_t>(t, 5),  item<bool>(t, 6),
+          item<bool>(t, 7),    item<bool>(t, 8),
+          item<bool>(t, 9)};
 }
 
 std::shared_ptr<Step> transform(int vector_bytes, bool is_single, nb::handle phases, size_t shared, uintptr_t tiles,

@@ -204,7 +204,8 @@ class Strips {
     for (const auto& [array, itemsize] : itemsizes_) {
       const npy_intp* const steps = strip.arrays->strides_of(array);
       const size_t last = strip.arrays->shape.size() - 1;
-      if (last == 0 || steps[last] != itemsize || !steps[last - 1] || strip.arrays->is_contiguous(array, itemsize)) continue;
+      if (last == 0 || steps[last] != itemsize || !steps[last - 1] || strip.arrays->is_contiguous(array, itemsize))
+        continue;
       for (size_t row = 0; row < strip.rows.size(); ++row)
         found.emplace_back(strip.row_start(array, row), strip.rows[row].count * itemsize);
     }

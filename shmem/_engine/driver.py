@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from shmem._engine.state import TeamState
 from shmem._protocol.schedule import Schedule
 from shmem._protocol.verdict import Verdicts
 from shmem._routes.base import Context
 from shmem._waiting import clock, progress
-from shmem._waiting.progress import Steps, Task
+from shmem._waiting.progress import Steps
 from shmem.errors import is_agreed
 
 if TYPE_CHECKING:
@@ -79,17 +77,3 @@ def conclude_vote(verdicts: Verdicts, schedule: Schedule, context: Context) -> S
     """The handler of a round after which the ranks do not simply agree."""
     context.result = yield from verdicts.conclude(context.operation, context.account, schedule)
     return not context.asks  # the askers now know their counts, and come again
-
-
-def beside_exchanges(state: TeamState, function: Callable[[Context], None], context: Context) -> None:
-    """Calls a function that computes on the host, while the worker thread advances the exchanges that were begun."""
-    is_over = False
-    polling = progress.until(lambda: is_over or not state.executor.advance_background())
-    task = state.queue.submit(Task(polling, state, lambda _: None, state.only_thread), begin_here=False)
-    try:
-        function(context)
-    finally:
-        is_over = True
-        state.queue.drain()
-    if task.error:
-        raise task.error

@@ -73,7 +73,7 @@ class Program:
         self.awaits_verdict = False
         self._held: list[object] = []
         self._staging_bytes = self._scratch_bytes = self._rounds = self._inboxes = 0
-        self._has_verdict, self._overlaps = continues, False
+        self._has_verdict = continues
         self._stream: RawStream | None = None
 
     def seal(self, captured: bool = False) -> Program:
@@ -190,7 +190,7 @@ class Program:
 
     def call(self, function: Callable[[Context], None]) -> None:
         """Calls back into Python, with the step's stream as the current one."""
-        state, backend, stream = self.state, self.state.backend, self._stream
+        backend, stream = self.state.backend, self._stream
 
         def on_stream(context: Context) -> None:
             wanted = stream or context.stream
@@ -199,8 +199,7 @@ class Program:
             with backend.current(), wanted:  # which takes as long as a launch
                 function(context)
 
-        beside = functools.partial(driver.beside_exchanges, state, function)
-        self.add(_host.steps.callback(), on_stream if backend.cupy else beside if self._overlaps else function)
+        self.add(_host.steps.callback(), on_stream if backend.cupy else function)
 
     # Verdicts and exchanges
 
@@ -253,12 +252,10 @@ class Program:
     def begin(self, schedule: Schedule, dst: Span, src: Span) -> None:
         """After the verdict: an exchange that runs beside the following steps, once those begun before it are over."""
         compiled = compile_schedule(self.state, schedule, dst, src) or Compiled(_host.steps.together([]))
-        self._overlaps = True
         self.add(_host.steps.begin(compiled.step), held=compiled)
 
     def finish(self, left: int) -> None:
         """Waits for exchanges that were begun, until only so many are left."""
-        self._overlaps &= left > 0
         self.add(_host.steps.finish(left))
 
     def _pack(self, groups: Mapping[int, Sequence[Box]], src: Span) -> dict[int, tuple[Span, int]]:

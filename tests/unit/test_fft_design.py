@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from shmem.fft._local.generated.generator import Choices, Generator
 from shmem.fft._local.gpu import GpuLibrary
-from shmem.fft._local.host import HostLibrary
+from shmem.fft._local.host.library import HostLibrary
 from shmem.fft._local.runtime import ROCM_QUIRKS, Quirks
 from shmem.fft._local.vendor.fourier import Fourier
 from shmem.fft._local.vendor.gather import Gather
@@ -139,7 +139,7 @@ def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=Fals
     quirks = ROCM_QUIRKS if library == "rocfft" else Quirks()
     runtime, size = EmulatedRuntime(quirks), math.prod(grid)
     generator = Generator(runtime, "backward", Choices(H100), 0) if library == "generated" else None
-    made = HostLibrary("backward") if on_host else GpuLibrary(runtime, "backward", generator)
+    made = HostLibrary("backward", "portable", 0) if on_host else GpuLibrary(runtime, "backward", generator)
     cliques = np.arange(size) // (4 if uses_mpi else size) if generator else None
     setting = Setting(rank, math.prod(grid), uses_mpi, on_host and not uses_mpi, not on_host and not uses_mpi, cliques)
     recipe, path = Recipe(grid, chunks if uses_mpi else 64 if on_host else 1), stages.stages(case, grid)

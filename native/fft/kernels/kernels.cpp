@@ -1,7 +1,7 @@
 // The kernels of tile.h, for the macros SCALAR and VECTOR_BYTES.
 //
-// All code here must stay local to the file. The linker keeps one copy of a shared inline function, such as the standard
-// library's, and that could be the one for an instruction set that the machine lacks.
+// All code here must stay local to the file. The linker keeps one copy of a shared inline function, such as the
+// standard library's, and that could be the one for an instruction set that the machine lacks.
 
 #include <utility>
 
@@ -29,7 +29,8 @@ constexpr int kVectorBytes = VECTOR_BYTES;
 
 template <>
 const Kernels& kernels<Scalar, kVectorBytes>() {
-  static constexpr Kernels kKernels{kLanes, move_lines<false>, move_lines<true>, move_rows<false>, move_rows<true>, compute};
+  static constexpr Kernels kKernels{kLanes,           move_lines<false>, move_lines<true>,
+                                    move_rows<false>, move_rows<true>,   compute};
   return kKernels;
 }
 

@@ -67,8 +67,10 @@ struct Mover : Memory<Stored> {
   template <bool kStores>
   static void contiguous_lines(Real* tile, const Lines& lines, char* start, int64_t count, Scalar scale) {
     int64_t offsets[kLanes];
-    UNROLLED for (int lane = 0; lane < kLanes; ++lane)
-      offsets[lane] = (count == kLanes ? LineInLane::of(lane) : lane < count ? lane : count - 1) * lines.pitch;
+    UNROLLED for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = (count == kLanes ? LineInLane::of(lane)
+                                                                        : lane < count  ? lane
+                                                                                        : count - 1) *
+                                                                       lines.pitch;
     const int32_t* const slots = lines.slots;
     const int64_t last = lines.points * kParts - kLanes;
     for (int64_t next = 0; next < last + kLanes; next += kLanes) {

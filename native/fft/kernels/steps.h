@@ -27,7 +27,8 @@ DEVICE Complex weight(const Scalar* at) { return {broadcast(at[0]), broadcast(at
 // Spreads the fetches evenly over the arithmetic. In a burst they would stall it.
 class Fetcher {
  public:
-  DEVICE Fetcher(Lookahead& ahead, int64_t radix) : ahead_(ahead), at_(ahead.at), end_(ahead.end), bytes_(ahead.pace * radix) {}
+  DEVICE Fetcher(Lookahead& ahead, int64_t radix)
+      : ahead_(ahead), at_(ahead.at), end_(ahead.end), bytes_(ahead.pace * radix) {}
   DEVICE ~Fetcher() { ahead_.at = at_, ahead_.end = end_; }
 
   // After each butterfly.
@@ -71,9 +72,9 @@ OUT_OF_LINE void butterflies(Real* tile, const TileStep& given, Lookahead& looka
   Fetcher fetcher(lookahead, kRadix);
   for (int64_t b = 0, turn = 0; b < step.count; ++b, turn = turn + 1 == step.period ? 0 : turn + 1) {
     Real* const first = tile + step.slots[b];
-    butterfly<kRadix, kTwiddled>(
-        (const Scalar*)step.weights + turn * 2 * (kRadix - 1), [&](int r) { return get(first + r * step.stride); },
-        [&](int r, Complex value) { put(first + r * step.stride, value); });
+    butterfly<kRadix, kTwiddled>((const Scalar*)step.weights + turn * 2 * (kRadix - 1),
+                                 [&](int r) { return get(first + r * step.stride); },
+                                 [&](int r, Complex value) { put(first + r * step.stride, value); });
     fetcher.fetch();
   }
 }

@@ -53,7 +53,7 @@ struct LineInLane {
   static constexpr int of(int lane) { return Unzip<kNarrow, 0>::of(lane) / 2; }
 };
 struct LaneOfLine {
-  static constexpr int of(int line) { 
+  static constexpr int of(int line) {
     constexpr int kPair = kNarrow / 2;
     return line % (kLanes / 2) / kPair * kNarrow + line / (kLanes / 2) * kPair + line % kPair;
   }

@@ -38,7 +38,7 @@ KEPT = VERDICT + 1
 FIRST_ARRAY = KEPT + 1
 """The call's arrays are the areas from here on."""
 
-_HOST_SLICE_BYTES = 1 << 20
+_HOST_SLICE_BYTES = 2 << 20
 _LEAST_ROOM_BYTES = 48 << 20  # on a GPU
 _ROOM_SHARE = 5  # of the workspace, that slices may take beside it
 
@@ -106,8 +106,7 @@ class _Builder:
             True: (*graph.batch, *implementation.input.shape),
         }
         scales = {
-            inverse: self._library.missing_scale([t._replace(inverse=inverse) for t in forward])
-            for inverse in shapes
+            inverse: self._library.missing_scale([t._replace(inverse=inverse) for t in forward]) for inverse in shapes
         }
         turns = turns_of(
             graph, timetable, shapes, scales, functools.partial(view_of, graph, self._operands), self.temporary

@@ -125,7 +125,9 @@ def _slice(visit: Visit, library: Library, box: Box, dense_bytes: int, address_o
             parts = parts_along(passes[-1].store_axis, result, stores, side)
             if last := parts and passes[-1].in_parts(stores=parts):
                 passes[-1], stores = last, []
-            steps = chain(library, passes, result, fields, (), (slice(None),) * (1 + len(box)), (ROOM, 2 * size), 1 << 62)
+            steps = chain(
+                library, passes, result, fields, (), (slice(None),) * (1 + len(box)), (ROOM, 2 * size), 1 << 62
+            )
         if loads:
             yield Copies(loads, to_pieces=False)
         yield from steps

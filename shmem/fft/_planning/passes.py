@@ -15,7 +15,18 @@ import numpy as np
 from shmem.fft._planning.problem import NOT_WIRED, Form, Transform, Wired
 from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.stages import Stage
-from shmem.fft._planning.views import INPUT, Action, Copy, NativeStep, Order, View, aligned, axis_to_cut, dense, equal_parts
+from shmem.fft._planning.views import (
+    INPUT,
+    Action,
+    Copy,
+    NativeStep,
+    Order,
+    View,
+    aligned,
+    axis_to_cut,
+    dense,
+    equal_parts,
+)
 
 Where = tuple[slice, ...]
 """The part of this rank's block that a pass works on."""

@@ -214,6 +214,11 @@ def result_dtype(transforms: Iterable[Transform], dtype: np.dtype[Any]) -> np.dt
     return dtype
 
 
+def keeps_form(transforms: Iterable[Transform], wired: Wired) -> bool:
+    """Whether their result has the shape and the dtype of their source."""
+    return wired.source == wired.result and not any(t.kind is RFFT or t.is_partial for t in transforms)
+
+
 def _largest_value(dtype: np.dtype[Any]) -> float:
     return float(np.iinfo(dtype).max if dtype.kind in "iu" else np.finfo(dtype).max)
 

@@ -79,5 +79,6 @@ def _run(runtime: Runtime, library: Library, passes: Sequence[Pass], values: Any
     actions = [action for step in steps for action in step.work.compile(step.dst, step.src, step.where)]
     with runtime.aside():
         for action in actions:
+            assert callable(action)
             action(memory)
     return runtime.download(areas[OUTPUT]).view(form.dtype)

@@ -154,7 +154,9 @@ def preamble(dtype: np.dtype[Any], lines: Sequence[tuple[Line, Tiling, bool]]) -
     """
     real, constants = "float" if dtype.itemsize == 8 else "double", np.zeros(0, dtype)
     text = _device_header() + f"typedef {real} Real;\n#define Vector {real}2\n"
-    text += '#define DEVICE __device__ __forceinline__\n#define UNROLLED _Pragma("unroll")\n' + _template("butterflies.h")
+    text += '#define DEVICE __device__ __forceinline__\n#define UNROLLED _Pragma("unroll")\n' + _template(
+        "butterflies.h"
+    )
     text += _unit_roots({radix for _, tile, _ in lines for radix in tile.radices}) + "".join(map(_template, _TEMPLATES))
     for number, line in enumerate(lines):
         struct, own = _describe(number, *line, len(constants))

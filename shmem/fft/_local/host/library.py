@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from shmem import _host, _settings
 from shmem.errors import UnsupportedError
-from shmem.fft._local.host.phases import Conversion, Core, NativePass
+from shmem.fft._local.host.passes import Conversion, Core, NativePass
 from shmem.fft._planning.passes import Library, Pass, Where
 from shmem.fft._planning.problem import NOT_WIRED, Transform, Wired, complex_dtype, result_dtype, single_dtype
 from shmem.fft._planning.stages import Stage
@@ -67,9 +68,10 @@ class HostLibrary(Library):
     ) -> list[Pass]:
         if not transforms and wired.source != wired.result:
             return [Conversion(self._core, single_dtype(dtype) if wired.result else dtype)]
+        least_side = 1 if block_bytes == math.inf else _LEAST_SIDE  # over MPI, there is no room between two passes
         groups: list[list[Transform]] = []
         for transform in transforms:
-            if groups and len(groups[-1]) == 1 and _fit_a_plane(groups[-1][0], transform, dtype):
+            if groups and len(groups[-1]) == 1 and _fit_a_plane(groups[-1][0], transform, dtype, least_side):
                 groups[-1].append(transform)
             else:
                 groups.append([transform])
@@ -87,12 +89,12 @@ class HostLibrary(Library):
         return LongLines(transforms[0], dtype, wired, self._norm)
 
 
-def _fit_a_plane(first: Transform, second: Transform, dtype: np.dtype[Any]) -> bool:
+def _fit_a_plane(first: Transform, second: Transform, dtype: np.dtype[Any], least_side: int) -> bool:
     sides = first.support if first.inverse else first.compact, second.compact if second.inverse else second.support
     return (
         -1 in (first.axis, second.axis)
         and max(first.length, second.length) <= LONGEST
-        and min(sides) >= _LEAST_SIDE
+        and min(sides) >= least_side
         and sides[0] * sides[1] * complex_dtype(dtype).itemsize <= _PLANE_BYTES
     )
 

@@ -9,7 +9,7 @@ import scipy.fft
 
 from shmem._device.arrays import Array
 from shmem.fft._planning.passes import Pass, Where
-from shmem.fft._planning.problem import Form, Transform, Wired
+from shmem.fft._planning.problem import Form, Transform, Wired, keeps_form
 from shmem.fft._planning.views import Action, Memory, View
 
 _LINES = 4  # at a time, for SciPy's vector code. It allocates its results
@@ -21,8 +21,7 @@ class LongLines(Pass):
     def __init__(self, transform: Transform, dtype: np.dtype[Any], wired: Wired, norm: str) -> None:
         self._transform, self._dtype, self._wired, self._norm = transform, dtype, wired, norm
         self.axes = (transform.axis,)
-        keeps_form = transform.result_dtype(dtype) == dtype and not transform.is_partial
-        self.in_place = keeps_form and wired.source == wired.result
+        self.in_place = keeps_form([transform], wired)
 
     def result(self, form: Form) -> Form:
         return self._transform.result(form._replace(dtype=self._dtype)).stored(self._wired.result)

@@ -24,9 +24,8 @@ Slots = NDArray[np.int64]
 _ZERO, _SPARE = 0, 1  # the slot that stays zero, and the one that takes what is not wanted
 _LARGEST_PRIME = 127  # as in tile.h. Beyond it, the convolution is faster
 _UNROLLED = range(2, 17)  # the radices of steps.h
-_COSTS = dict(zip(_UNROLLED, (10, 12, 12, 17, 14, 28, 20, 24, 26, 43, 28, 48, 32, 33, 29), strict=True))
-_STEP = 5
-FORCE = ()
+_COSTS = dict(zip(_UNROLLED, (15, 17, 17, 22, 19, 33, 25, 29, 31, 48, 33, 53, 37, 38, 34), strict=True))
+"""The relative time of a step for each point, as measured with AVX2. Other vectors differ little."""
 _PI = 4 * np.arctan(np.longdouble(1))
 
 
@@ -79,12 +78,14 @@ class Compiled(NamedTuple):
     steps: Sequence[TileStep]
     size: int
     """The slots of its tile."""
+    real: np.dtype[Any]
+    """The precision that it computes in."""
 
 
 def unchanged(dtype: np.dtype[Any]) -> Compiled:
-    """For lines of one point."""
+    """For lines of one point, by way of double precision."""
     end = _plain(np.array([[0, 1]] if dtype.kind == "c" else [0]))
-    return Compiled(end, end, (), 2)
+    return Compiled(end, end, (), 2, np.dtype(np.float64))
 
 
 @functools.lru_cache(maxsize=64)
@@ -113,7 +114,7 @@ def compiled(transform: Transform, dtype: np.dtype[Any], is_ortho: bool) -> Comp
         source = _among_legs(inputs, steps[first], first + 1)
     if transform.kind is FFT and len(radices) > 1 and radices[-1] in _UNROLLED:
         result = _among_legs(outputs, steps[-1], 1)
-    return Compiled(source, result, steps, tile.size)
+    return Compiled(source, result, steps, tile.size, real_dtype(dtype))
 
 
 def _table(numbers: NDArray[Any]) -> NDArray[np.int32]:
@@ -181,16 +182,14 @@ def _scale(to: Slots, sources: Slots, factor: float) -> TileStep:
 @functools.cache
 def _radices(n: int) -> tuple[float, tuple[int, ...]]:
     """The cheapest steps for a length, and their cost. That is infinite if it has too large a prime factor."""
-    for r in FORCE:
-        if math.prod(r) == n: return 0, r
     if n == 1:
         return 0, ()
     choices = [radix for radix in _UNROLLED if n % radix == 0]
     choices = choices or [radix for radix in range(_UNROLLED.stop, _LARGEST_PRIME + 1) if n % radix == 0][:1]
-    found = [(math.inf, (n,))]
+    found: list[tuple[float, tuple[int, ...]]] = [(math.inf, (n,))]
     for radix in choices:
         cost, others = _radices(n // radix)
-        found.append((cost + _COSTS.get(radix, 0) + _STEP, tuple(sorted((radix, *others), reverse=True))))
+        found.append((cost + _COSTS.get(radix, 3 * radix), tuple(sorted((radix, *others), reverse=True))))
     return min(found)
 
 
