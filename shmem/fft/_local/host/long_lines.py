@@ -47,6 +47,10 @@ class LongLines(Pass):
             source[:, transform.dropped.start : transform.dropped.stop] = 0
         function = getattr(scipy.fft, "i" * transform.inverse + transform.kind.rstrip("1234"))
         options = {"type": transform.kind.number} if transform.kind.number else {}
+        if self.in_place and not any(self._wired):  # new arrays would cost their page faults
+            result[...] = source
+            result[...] = function(result, norm=self._norm, overwrite_x=True, **options)
+            return
         whole = function(source.astype(self._dtype, copy=False), n=transform.length, norm=self._norm, **options)
         if transform.inverse:
             result[...] = whole[:, : transform.support]

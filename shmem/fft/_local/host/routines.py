@@ -98,9 +98,8 @@ def compiled(transform: Transform, dtype: np.dtype[Any], is_ortho: bool) -> Comp
         whole = tile.inverse_rfft(n) if transform.inverse else tile.rfft(n)
     else:
         kind = transform.kind.inverse if transform.inverse else transform.kind
-        parts = [tile.cosine_or_sine(kind, n, is_ortho) for _ in range(2 if dtype.kind == "c" else 1)]
-        inputs, outputs = np.stack([p.inputs for p in parts], axis=1), np.stack([p.outputs for p in parts], axis=1)
-        whole = Routine(inputs, outputs, [step for part in parts for step in part.steps])
+        whole = tile.cosine_or_sine(kind, n, is_ortho)
+        whole = tile.on_both_parts(whole) if dtype.kind == "c" else whole
 
     inputs, outputs, steps = _stored_part(transform, whole)
     steps = [
@@ -147,10 +146,21 @@ def _stored_part(transform: Transform, whole: Routine) -> Routine:
     return Routine(inputs, outputs, [_clear(absent), *whole.steps[:1], *zero, *whole.steps[1:]])
 
 
-def _turns(numerators: Any, denominator: int) -> NDArray[np.clongdouble]:
-    """exp(-2 pi i numerators / denominator), with more digits than a double has."""
-    angles = (np.asarray(numerators) % denominator).astype(np.longdouble) * (-2 * _PI / denominator)
-    return np.asarray(np.cos(angles) + 1j * np.sin(angles))
+def _turns(numerators: Any, denominator: int) -> NDArray[np.complex128]:
+    """exp(-2 pi i numerators / denominator), by way of long double."""
+    step = math.isqrt(denominator) + 1  # sines of that many digits are slow, so it multiplies two of a few
+    angles = np.outer([step, 1], np.arange(step)).astype(np.longdouble) * (-2 * _PI / denominator)
+    coarse, fine = np.cos(angles) + 1j * np.sin(angles)
+    high, low = np.divmod(np.asarray(numerators) % denominator, step)
+    return np.asarray(coarse[high] * fine[low], np.complex128)
+
+
+@functools.lru_cache(maxsize=2)
+def _chirp(n: int, length: int) -> tuple[NDArray[np.complex128], NDArray[np.complex128]]:
+    """For n points, and the spectrum of the kernel that they are convolved with."""
+    chirp, kernel = _turns(np.arange(n) ** 2, 2 * n), np.zeros(length, np.clongdouble)
+    kernel[:n] = kernel[-np.arange(n)] = chirp.conj()
+    return chirp, (np.fft.fft(kernel) / length).astype(np.complex128)
 
 
 def _pairs(first: Any, second: Any) -> NDArray[Any]:
@@ -181,12 +191,12 @@ def _scale(to: Slots, sources: Slots, factor: float) -> TileStep:
 
 @functools.cache
 def _radices(n: int) -> tuple[float, tuple[int, ...]]:
-    """The cheapest steps for a length, and their cost. That is infinite if it has too large a prime factor."""
+    """The cheapest steps for a length, and their cost. There are none if it has too large a prime factor."""
     if n == 1:
         return 0, ()
     choices = [radix for radix in _UNROLLED if n % radix == 0]
     choices = choices or [radix for radix in range(_UNROLLED.stop, _LARGEST_PRIME + 1) if n % radix == 0][:1]
-    found: list[tuple[float, tuple[int, ...]]] = [(math.inf, (n,))]
+    found: list[tuple[float, tuple[int, ...]]] = [(math.inf, ())]
     for radix in choices:
         cost, others = _radices(n // radix)
         found.append((cost + _COSTS.get(radix, 3 * radix), tuple(sorted((radix, *others), reverse=True))))
@@ -230,11 +240,10 @@ class _Tile:
         lengths = (odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
         length = min(lengths, key=lambda length: length * _radices(length)[0])
         there, back = self.fft(length), self.inverse_fft(length)
-        chirp, kernel = _turns(np.arange(n) ** 2, 2 * n), np.zeros(length, np.clongdouble)
-        kernel[:n] = kernel[-np.arange(n)] = chirp.conj()
+        chirp, spectrum = _chirp(n, length)
         inputs, outputs = there.inputs[:n], back.outputs[:n]
         steps = [_clear(there.inputs[n:]), _multiply(inputs, inputs, chirp), *there.steps]
-        steps += [_multiply(back.inputs, there.outputs, np.fft.fft(kernel) / length), *back.steps]
+        steps += [_multiply(back.inputs, there.outputs, spectrum), *back.steps]
         return Routine(inputs, outputs, [*steps, _multiply(outputs, outputs, chirp)])
 
     def rfft(self, n: int) -> Routine:
@@ -262,6 +271,17 @@ class _Tile:
         read, written = routine.inputs[kind.inverse.unpaired], routine.outputs[kind.unpaired]
         before, after = _scale(read, read, math.sqrt(2)), _scale(written, written, math.sqrt(0.5))
         return routine._replace(steps=[before, *routine.steps, after])
+
+    def on_both_parts(self, real: Routine) -> Routine:
+        """The tile's only routine, for the real parts of complex points, and again for the imaginary ones."""
+        shift = self.size - 2
+        self.size += shift
+
+        def moved(slots: Slots) -> Slots:
+            return np.where(slots > _SPARE, slots + shift, slots)
+
+        steps = [*real.steps, *(step._replace(slots=moved(step.slots)) for step in real.steps)]
+        return Routine(_pairs(real.inputs, moved(real.inputs)), _pairs(real.outputs, moved(real.outputs)), steps)
 
     def _cosine(self, number: int, n: int) -> Routine:
         k, half = np.arange(n), np.arange(n // 2 + 1)
