@@ -17,6 +17,7 @@ import pytest
 
 from shmem._device.arrays import Buffer, host_view
 from shmem.fft import _implementation
+from shmem.fft._fused import host
 from shmem.fft._local import runtime
 from shmem.fft._local.generated.lines import Target
 from shmem.fft._local.gpu import GpuLibrary
@@ -146,6 +147,17 @@ def emulate_gpu(monkeypatch, team, quirks, small_bytes=0):
         setting = plain(state, recipe)
         return setting._replace(pushes=False, queues=setting.pushes) if on_host else setting
 
+    def pointwise(turn, source, *others, plain=host.pointwise):
+        """A GPU's pointwise kernels apply the norm that its library leaves out. The host's own passes leave none."""
+        run = plain(turn, source, *others)
+
+        def scale_and_run(values):
+            values.array(source)[...] *= turn.scale
+            run(values)
+
+        return scale_and_run if turn.incoming else run
+
+    monkeypatch.setattr(host, "pointwise", pointwise)
     monkeypatch.setattr("shmem.fft._local.vendor.gather._MAX_BLOCKS", 7)
     monkeypatch.setattr(_implementation, "make_library", make_library)
     monkeypatch.setattr(_implementation, "setting_of", setting_of)

@@ -35,6 +35,8 @@ with shmem.init() as world, shmem.init():
     request.wait()
     plan = shmem.fft.Plan(world, (4, 6), "float64")
     plan.forward(world.device.xp.zeros(plan.input.shape))
+    split = shmem.fft.Plan(world, (4, 6), "complex64", axes=(0,))  # no transform can do its first transpose
+    split.backward(world.device.xp.zeros(split.output.shape, "complex64"))
     shmem.Transpose(plan.input, plan.input, "float64")(plan.input.empty(), plan.input.zeros())
     halo = shmem.Halo(plan.input, 1, "float64")
     halo.update(halo.zeros())
@@ -66,8 +68,10 @@ def test_calls_are_ranges_that_close_after_errors_too(tmp_path, how):
     assert {"shmem.Plan.forward", "shmem.Transpose.__call__", "shmem.Halo.update"} <= set(found)
     assert "shmem.Halo.zeros > shmem.Team.zeros" in found
     stages = [name.removeprefix("shmem.Plan.forward > ") for name in found if name.startswith("shmem.Plan.forward > ")]
-    assert (stages[0], stages[-1]) == ("stage 0: rfft on axis 1", "stage 1: fft on axis 0")
-    assert "stage 0: transpose" in stages
+    work = [name for name in stages if not name.endswith(": wait")]
+    assert (work[0], work[-1]) == ("stage 0: rfft on axis 1", "stage 1: fft on axis 0")
+    assert {"stage 0: transpose", "stage 0: wait"} & set(stages[stages.index(work[0]) :])
+    assert "shmem.Plan.backward > stage 0: transpose" in found
     assert found[-2:] == ["A", "B"]
 
 

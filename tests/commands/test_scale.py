@@ -40,7 +40,7 @@ def test_only_an_all_to_all_talks_to_every_rank(cases):
         return [f["messages"] - verdicts * v["messages"] for f, v in zip(cases[case], cases["barrier"], strict=True)]
 
     assert messages("barrier") == [2 * (3 + 4), 2 * (3 + 10)]
-    assert messages(FFT, 2) == [2 * (7 + 7), 2 * (31 + 31)]  # a row and a column
+    assert messages(FFT, 1) == [2 * (7 + 7), 2 * (31 + 31)]  # a row and a column, and no closing verdict
     assert 0 < messages(EXIT, 1)[1] <= 2 * 10  # twice the logarithm
     recovery = 6 * 26  # with each neighbour of the halo
     assert messages(MISMATCH, 2) == [2 * (n - 1) + recovery for n in (SMALL, LARGE)]

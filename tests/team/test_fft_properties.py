@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from fft_emulation import emulate_gpu
 from fft_reference import check, check_convolve
+from host_fft import AVAILABLE, need_host, stream_small_arrays, use_vectors
 from support import ON_STANDIN, random_grid
 
 import shmem
@@ -41,9 +42,20 @@ def random_cut(team, shape, rng):
     return tuple(0 if choice > 0.9 and rng.random() < 0.7 else n for n in random_grid(rng, team.size, len(shape)))
 
 
-def random_plan(team, rng):
+def small_shape(rng):
     ndim = int(rng.choice([2, 3, 3, 3, 4, 5]))
-    shape = rng.integers(1, 3 + round(rng.choice([100, 3000]) ** (1 / ndim)), ndim).tolist()
+    return rng.integers(1, 3 + round(rng.choice([100, 3000]) ** (1 / ndim)), ndim).tolist()
+
+
+def shape_that_fills_tiles(rng):
+    """Two axes are long enough to share a pass on the host."""
+    others = [[], [20], [20], [20], [4, 5]][rng.integers(5)]
+    shape = [*rng.integers(16, 50 if others else 280, 2), *(rng.integers(1, most + 1) for most in others)]
+    return rng.permutation(shape).tolist()
+
+
+def random_plan(team, rng, shape):
+    ndim = len(shape)
     axes = list(range(ndim)) if rng.random() < 0.5 else rng.permutation(ndim)[: rng.integers(1, ndim + 1)].tolist()
     dtype, norm = np.dtype(rng.choice(["f4", "f8", "c8", "c16"])), str(rng.choice(["backward", "ortho", "forward"]))
     truncated, mixed = rng.choice([0, 0.5, 1], 2)
@@ -93,18 +105,22 @@ def vary_the_steps(monkeypatch, rng):
 
 
 @pytest.mark.parametrize("seed", range(CASES))
-@pytest.mark.parametrize("library", ["default", "varied", "untiled", "cufft", "rocfft"])
+@pytest.mark.parametrize("library", ["default", "varied", "tiled", "streamed", "cufft", "rocfft"])
 def test_random_plans(world, monkeypatch, library, seed):
     rng = np.random.default_rng([seed, world.size, *library.encode()])
     if library in ("cufft", "rocfft"):
         emulate_gpu(monkeypatch, world, Quirks() if library == "cufft" else ROCM_QUIRKS)
-    if library == "untiled":  # no two axes fit the cache together
-        monkeypatch.setattr("shmem.fft._local.host._WHOLE_BYTES", 64)
-        monkeypatch.setattr("shmem.fft._local.host._TILE_BYTES", 4096)
-    if library != "default":
+    if fills_tiles := library in ("tiled", "streamed"):
+        need_host(world)
+        use_vectors(monkeypatch, AVAILABLE[(seed + world.rank) % len(AVAILABLE)])
+    if library == "streamed":
+        stream_small_arrays(monkeypatch)
+        if seed % 3 == 0:  # no two axes fit the cache together
+            monkeypatch.setattr("shmem.fft._local.host.library._PLANE_BYTES", 0)
+    if library != "default" and (not fills_tiles or rng.random() < 0.5):
         vary_the_steps(monkeypatch, rng)
     batch = [(), (), (), (3,), (2, 1), (1,), (2, 2), (0,)][rng.integers(8)]
-    with random_plan(world, rng) as plan:
+    with random_plan(world, rng, shape_that_fills_tiles(rng) if fills_tiles else small_shape(rng)) as plan:
         check(plan, seed, rounds=1, batch=batch)
         check(plan, seed, rounds=1, batch=batch, in_place=True)
         if seed % 5 == 0 or not ON_STANDIN:  # which takes a second to compile each convolution

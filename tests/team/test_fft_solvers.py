@@ -9,6 +9,7 @@ import pytest
 import scipy.signal
 from fft_emulation import emulate_gpu
 from fft_reference import assert_close, backward, block, check, check_convolve, forward, noise
+from host_fft import need_host, record_passes
 from support import assert_same, is_poison, need_ranks, poisoned, scatter_strides, upload
 
 import shmem
@@ -72,17 +73,15 @@ def test_twice_the_support_gives_a_free_space_convolution(world, tune):
 
 
 def test_the_host_transforms_no_line_of_zeros(world, monkeypatch):
-    if world.device.backend != "host":
-        pytest.skip("SciPy transforms only on the host")
-    lines, plain = [0, 0, 0], scipy.fft.fft
-
-    def counted(data, axis, **options):
-        lines[axis] += data.size // data.shape[axis]
-        return plain(data, axis=axis, **options)
-
+    """It counts the lines that the loops of the native passes run through."""
+    need_host(world)
+    lines, recorded = [0, 0, 0], record_passes(monkeypatch)
     with Plan(world, (8, 10, 12), "c16", support=(3, 4, 5), grid=(0, 1, 1)) as plan:
-        monkeypatch.setattr(scipy.fft, "fft", counted)
-        plan.forward(np.ones(plan.input.shape, "c16"))
+        recorded.clear()
+        plan.forward(np.ones((1, *plan.input.shape), "c16"))  # new leading axes compile this direction alone
+    for phases in recorded:
+        for phase in phases:
+            lines[phase._axis] += math.prod(phase._lengths)
     assert world.comm.allreduce(np.array(lines)).tolist() == [10 * 12, 3 * 12, 3 * 4]
 
 

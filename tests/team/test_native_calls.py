@@ -124,17 +124,17 @@ def test_a_halo_s_tuple_of_swapped_or_new_arrays(world, name):
             assert functions_entered(lambda arrays=arrays: call(arrays)) == [name]
 
 
-@pytest.mark.gpu
-def test_an_fft_on_generated_kernels(world):
+def test_an_fft_on_the_host_or_on_generated_kernels(world):
     whole = pattern((64, 64, 64), "c16")
     with shmem.fft.Plan(world, whole.shape, "c16") as plan:
-        if not plan._implementation.recipe.kernels:
+        if world.device.backend != "host" and not plan._implementation.recipe.kernels:
             pytest.skip("needs generated kernels")
         u, spectrum = upload(world, whole[plan.input.slices]), plan.output.empty("c16")
-        for name, call in [
-            ("forward", lambda: plan.forward(u, spectrum)),
-            ("backward", lambda: plan.backward(spectrum, u)),
+        for name, call, result in [
+            ("forward", lambda: plan.forward(u, spectrum), spectrum),
+            ("backward", lambda: plan.backward(spectrum, u), u),
         ]:
             call()
+            result.fill(np.nan)
             assert functions_entered(call) == [name]
         np.testing.assert_allclose(world.device.to_host(u), whole[plan.input.slices], atol=1e-12)

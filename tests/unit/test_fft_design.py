@@ -140,7 +140,7 @@ def designs(case, grid, library, uses_mpi=False, rank=0, batch=(), in_place=Fals
     runtime, size = EmulatedRuntime(quirks), math.prod(grid)
     generator = Generator(runtime, "backward", Choices(H100), 0) if library == "generated" else None
     made = HostLibrary("backward", "portable", 0) if on_host else GpuLibrary(runtime, "backward", generator)
-    cliques = np.arange(size) // (4 if uses_mpi else size) if generator else None
+    cliques = np.arange(size) // (4 if uses_mpi else size) if generator or on_host else None
     setting = Setting(rank, math.prod(grid), uses_mpi, on_host and not uses_mpi, not on_host and not uses_mpi, cliques)
     recipe, path = Recipe(grid, chunks if uses_mpi else 64 if on_host else 1), stages.stages(case, grid)
     return [design_of(Task(each, batch, in_place, recipe, made, setting)) for each in (path, stages.backward(path))]
@@ -187,7 +187,8 @@ def test_dropped_modes_zeros_and_double_precision_are_not_sent(library, options,
         (itemsize,) = {step.src.dtype.itemsize for step in steps}
         return itemsize * sum(math.prod(part.shape) for parts in transfers(design) for part in parts)
 
-    less, plain = (designs(problem((96,) * 3, "c16", **each), (4, 1, 1), library) for each in (options, {}))
+    cases, uses_mpi = [problem((96,) * 3, "c16", **each) for each in (options, {})], library == "host"
+    less, plain = (designs(case, (8, 1, 1) if uses_mpi else (4, 1, 1), library, uses_mpi) for case in cases)
     assert [sent(a) / sent(b) for a, b in zip(less, plain, strict=True)] == pytest.approx([share, share])
 
 
@@ -198,6 +199,14 @@ def test_the_library_transforms_no_line_of_zeros():
             for axis in step.work.axes if isinstance(step.work, Fourier) else ():
                 lines[axis] += math.prod(step.src.shape) // step.src.shape[axis]
         assert lines == [10 * 12, 3 * 12, 3 * 4]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+@pytest.mark.parametrize(("grid", "passes"), [((4, 1, 1), [2, 2]), ((2, 2, 1), [3, 3])])
+def test_the_host_within_a_node_needs_no_exchange_and_no_copy(dtype, grid, passes):
+    found = designs(problem((768, 384, 384), dtype, modes=(512, 256, 256)), grid, "host")
+    assert [sum(isinstance(step, Local) for _, step in design.steps) for design in found] == passes
+    assert not any(map(transfers, found))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
