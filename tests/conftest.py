@@ -92,6 +92,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.jobs)
     with_mpi = config.getoption("--with-mpi")
     others = dict.fromkeys(item for item in items if bool(item.get_closest_marker("mpi")) != with_mpi)
+    if with_mpi and _comm.size > 1:
+        others |= dict.fromkeys(item for item in items if item.get_closest_marker("one_rank"))
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
     for item in list(slow_tests(items)):
