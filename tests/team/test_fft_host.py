@@ -156,9 +156,10 @@ def total_and_assign(plan, u, v):
 
 
 def choose_and_cast(plan, u, v):
-    u[...] = np.where(u > v, v, u)
-    v += v.astype("f4").astype("f8")
-    return np.where(v > 0, u, 1), u.astype("c16")
+    """Python does both, and each is the only one to read its array."""
+    u[...] = np.where(u > 0, u, 1)
+    v += v.astype("f4")
+    return v.astype("c16")
 
 
 def parts_and_transforms(plan, u, v):
