@@ -131,6 +131,8 @@ def _can_lend(task: Task, work: Work, landed: Storage, axis: int) -> bool:
     """Whether the last stage can find this one's result at the start of every workspace, where its source landed."""
     if work.number != len(task.stages) - 2 or landed.wide or (task.recipe.landings == 2 and work.number > 1):
         return False
+    if work.stage.before.dtype != work.stage.after.dtype:  # a line's result would lie over other lines
+        return False
     only, *others = work.passes
     # The lines' axis lies outermost, so the array can grow or shrink along it in place.
     return not others and only.axes == landed.order == (axis,) and only.load_axis == only.store_axis == axis
