@@ -48,7 +48,8 @@ def place(task: Task, works: Sequence[Work], handovers: Sequence[Handover], cuts
             found.append(Placement(source, order, [landing], landing, landing.end))
         else:
             source = _set_aside(task, work, source) if work.passes and not chunks.rooms else source
-            landing = _landing(task, work, following, source, landing)
+            is_lent = following is works[-2] and handovers[-1].by == "loads"  # in place, from the workspace's start
+            landing = landing if is_lent else _landing(task, work, following, source, landing)
             results = _results(task, work, handover, chunks, source, landing)
             found.append(Placement(source, order, results, landing, end_in_workspace(source, landing, *results)))
         source, order = found[-1].landing, handover.receiver.order
