@@ -61,7 +61,7 @@ class NumpyIntake : public Intake {
   bool read_array(nb::handle handle, bool written, Operand& operand, Key& key) override {
     if (!PyArray_CheckExact(handle.ptr())) return false;
     auto* array = reinterpret_cast<PyArrayObject*>(handle.ptr());
-    key.add(written && !PyArray_ISWRITEABLE(array));  // only a broadcast's root gets past Python's checks with that
+    key.add(written && !PyArray_ISWRITEABLE(array));  // Python refuses that, except where it stays unwritten
     const auto axis = [&](int d) { return std::pair(PyArray_DIM(array, d), PyArray_STRIDE(array, d)); };
     return describe(reinterpret_cast<PyObject*>(PyArray_DESCR(array)), PyArray_DATA(array), PyArray_NDIM(array), axis,
                     operand, key);
@@ -162,7 +162,8 @@ bool Entry::describe(int op, int64_t owner, nb::handle dst, nb::handle src, nb::
   key.add(op);
   const bool has_dst =
       PyTuple_Check(dst.ptr()) ? describe_tuple(owner, dst, arguments) : describe_array(owner, dst, true, to, key);
-  if (!has_dst || !describe_array(owner, src, false, from, key)) return false;
+  const bool may_write_src = owner >= ProgramCache::kFirstObject;  // as a plan does in place
+  if (!has_dst || !describe_array(owner, src, may_write_src, from, key)) return false;
   const bool overlap = to.may_overlap(from);
   key.add(overlap);
   if (overlap) key.add(from.data - to.data);
