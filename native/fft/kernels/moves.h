@@ -40,8 +40,8 @@ struct Mover : Memory<Stored> {
 
   // The first step of a transform has no twiddles, and the last has different ones for each butterfly.
   template <int kRadix, bool kStores>
-  static OUT_OF_LINE void butterfly_rows(char* tiles, int64_t apart, int64_t count, const Rows& rows, Scalar scale,
-                                         Lookahead& lookahead) {
+  static OUT_OF_LINE void butterfly_rows(char* tiles, int64_t apart, int64_t count, const Rows& rows,
+                                         [[maybe_unused]] Scalar scale, Lookahead& lookahead) {
     const TileStep step = *rows.step;
     const int64_t offset = rows.offset, end = (rows.first + rows.count) / kRadix;
     char* const* starts = rows.starts;
