@@ -58,14 +58,14 @@ Phase::Phase(const Kernels& kernels, Side source, Side result, std::vector<TileS
   prepare(result_, result_.steps ? &steps_.back() : nullptr);
 }
 
-void Phase::prepare(End& end, const TileStep* step) {
-  if (!end.has_rows) return;
+void Phase::prepare(Access& side, const TileStep* step) {
+  if (!side.has_rows) return;
   int64_t points = 0;
-  for (const Piece& piece : end.pieces) points += piece.points;
-  end.step = step, end.used_rows = step ? step->count * step->radix : points;
-  const int64_t rows = larger(end.used_rows, *std::max_element(end.legs, end.legs + points) + 1);
-  if (rows > points) end.spare.resize(tiles_ * kernels_.lanes * size(end.element));
-  end.rows.assign(rows, end.spare.data());
+  for (const Piece& piece : side.pieces) points += piece.points;
+  side.step = step, side.used_rows = step ? step->count * step->radix : points;
+  const int64_t rows = larger(side.used_rows, *std::max_element(side.legs, side.legs + points) + 1);
+  if (rows > points) side.spare.resize(tiles_ * kernels_.lanes * size(side.element));
+  side.rows.assign(rows, side.spare.data());
 }
 
 void Phase::locate(const Executor& executor, Group& group) const {
@@ -117,26 +117,26 @@ void Phase::run(const Group& group, Lookahead& lookahead) {
 
 // Only a side with rows can be wide, so at most one tile is left to move line by line.
 void Phase::load(const Group& group, char* tiles, int64_t first, int64_t count, Lookahead& lookahead) {
-  const End& end = source_;
-  const int64_t full = end.has_rows ? count / kernels_.lanes : 0, done = full * kernels_.lanes;
-  const Rows rows{end.rows.data(), first * size(end.element), 0, end.used_rows, end.slots, end.step, end.element};
+  const Access& side = source_;
+  const int64_t full = side.has_rows ? count / kernels_.lanes : 0, done = full * kernels_.lanes;
+  const Rows rows{side.rows.data(), first * size(side.element), 0, side.used_rows, side.slots, side.step, side.element};
   if (full) kernels_.load_rows(tiles, tile_bytes_, full, rows, 1, lookahead);
   for (size_t i = 0; done < count && i < group.source.size(); ++i)
     kernels_.load_lines(tiles + full * tile_bytes_, group.source[i], first + done, count - done, 1);
 }
 
 void Phase::store(const Group& group, char* tiles, int64_t first, int64_t count, Lookahead& lookahead) {
-  const End& end = result_;
-  const int64_t full = end.has_rows ? count / kernels_.lanes : 0, done = full * kernels_.lanes;
-  const Rows rows{end.rows.data(), first * size(end.element), 0, end.used_rows, end.slots, end.step, end.element};
-  if (full && end.is_streamed)
+  const Access& side = result_;
+  const int64_t full = side.has_rows ? count / kernels_.lanes : 0, done = full * kernels_.lanes;
+  const Rows rows{side.rows.data(), first * size(side.element), 0, side.used_rows, side.slots, side.step, side.element};
+  if (full && side.is_streamed)
     stream_rows(tiles, full, rows, lookahead);
   else if (full)
     kernels_.store_rows(tiles, tile_bytes_, full, rows, scale_, lookahead);
-  for (size_t row = end.used_rows; row < end.rows.size(); ++row)
-    std::memset(end.rows[row] + rows.offset, 0, done * size(end.element));
+  for (size_t row = side.used_rows; row < side.rows.size(); ++row)
+    std::memset(side.rows[row] + rows.offset, 0, done * size(side.element));
   for (size_t i = 0; done < count && i < group.result.size(); ++i) {
-    if (end.is_streamed && !end.has_rows)
+    if (side.is_streamed && !side.has_rows)
       stream_lines(tiles, group.result[i], first, count);
     else
       kernels_.store_lines(tiles + full * tile_bytes_, group.result[i], first + done, count - done, scale_);

@@ -35,6 +35,7 @@ class Phase {
   // `memory` has room for a group's tiles, and then `staging` for a tile or for 16 of the group's rows.
   Phase(const Kernels& kernels, Side source, Side result, std::vector<TileStep> steps, std::vector<int64_t> lengths,
         int64_t tile_bytes, int64_t tiles, double scale, char* memory, char* staging);
+  Phase(Phase&&) = default;  // a copy would point into the original
 
   const std::vector<int64_t>& lengths() const { return lengths_; }  // of the loops. The last runs across the lanes
   // Finds the lines of the group that begins at its index.
@@ -49,21 +50,21 @@ class Phase {
 
  private:
   // A side, with the addresses of the current group's rows.
-  struct End : Side {
+  struct Access : Side {
     const TileStep* step = nullptr;
     int64_t used_rows = 0;  // any further ones are stored as zeros
     std::vector<char*> rows = {};
     std::vector<char> spare = {};  // the row of a leg that has none in memory: zeros to load, or a place to store
   };
 
-  void prepare(End& end, const TileStep* step);
+  void prepare(Access& side, const TileStep* step);
   void load(const Group& group, char* tiles, int64_t first, int64_t count, Lookahead& lookahead);
   void store(const Group& group, char* tiles, int64_t first, int64_t count, Lookahead& lookahead);
   void stream_rows(char* tiles, int64_t count, Rows rows, Lookahead& lookahead);
   void stream_lines(char* tile, const Lines& lines, int64_t first, int64_t count);
 
   const Kernels& kernels_;
-  End source_, result_;
+  Access source_, result_;
   std::vector<TileStep> steps_;
   std::vector<int64_t> lengths_;
   int64_t tile_bytes_, tiles_;

@@ -57,7 +57,7 @@ Outcome Transform::advance(Executor& executor, bool first) {
   }
   finish_streaming();
   executor.moved();
-  return group_.count ? Outcome::kWaitsForDevice : Outcome::kDone;
+  return group_.count ? Outcome::kWaitsForDevice : Outcome::kDone;  // having moved, it comes straight back
 }
 
 // Finds the group after the current one. At the end it has no lines.

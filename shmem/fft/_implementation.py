@@ -267,13 +267,13 @@ class Implementation:
         if not _operands.is_usable(call, result):
             target, result = _operands.stand_in(call, result), call.reach(result, written=True)
         workspace, peers = self.workspace.buffer, self.workspace.peers
-        arrays = Given()
+        callbacks = Given()
         is_direct = source is given and target is result
         design = designs[in_place := overlaps and is_direct]
         program = self._program(call, op, batch, design, in_place=in_place, profiled=watch is not None)
         turns = watch(design.steps) if watch else ranges.each(_range_name(design, *step) for step in design.steps)
-        arrays.watch = functools.partial(next, turns, None)
-        transform = call.play(program, target, source, workspace, peers, given=arrays)
+        callbacks.watch = functools.partial(next, turns, None)
+        transform = call.play(program, target, source, workspace, peers, given=callbacks)
         can_fail = self.library.can_fail(list(self.problem.transforms.values()))
         is_repeatable = is_direct and not (can_fail or watch or ranges.are_on())
 
@@ -286,7 +286,7 @@ class Implementation:
             with contextlib.closing(turns):
                 yield from transform
             if can_fail:
-                yield from call.conclude(arrays.failure)
+                yield from call.conclude(callbacks.failure)
             if target is not result:
                 backend.copy([(result.region(), target.region(), result.nbytes)], call.stream)
                 call.ordered()

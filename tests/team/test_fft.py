@@ -237,3 +237,19 @@ def test_an_absurd_plan_is_out_of_memory(world):
     for length in (2**14, 2**30):
         with pytest.raises(shmem.OutOfMemoryError):
             Plan(world, (length,) * 3, "c16")
+
+
+@pytest.mark.any_route
+def test_a_real_transform_between_two_transposes(world):
+    """Its result is wider than its source, so it cannot work in place. The lines fill several tiles."""
+    with Plan(world, (64, 600), "f8", axes=(1, 0), grid=(0, 1)) as plan:
+        check(plan, rounds=1)
+
+
+def test_pencils_in_place_with_two_landings(world, monkeypatch):
+    """The middle stage works at the start of the workspace, where its peers will look for the result."""
+    if world.size != 4:
+        pytest.skip("needs two by two ranks")
+    monkeypatch.setattr(_tuning, "default_recipe", lambda _, __, grid, kernels: Recipe(grid, 2, None, 2, kernels))
+    with Plan(world, (50, 46, 62), "c16", grid=(2, 2, 1), modes=(37, 46, 62)) as plan:
+        check(plan, rounds=1, in_place=True)

@@ -209,3 +209,16 @@ def test_fused_transforms_reach_the_landings_without_copies(world, monkeypatch, 
         report = checked.fused.report()
     assert f"transforms by native {vectors} kernels" in report
     assert in_parts and "copies" not in report, report
+
+
+@pytest.mark.any_route
+def test_a_repeated_call_in_place_refuses_a_read_only_input(world):
+    with Plan(world, (8 * world.size, 8), "c16") as plan:
+        u, out = plan.empty_in_place()
+        u[...] = 1
+        plan.forward(u, out)
+        u[...], frozen = 2, u.view()
+        frozen.flags.writeable = False
+        with pytest.raises(ValueError, match="read-only"):
+            plan.forward(frozen, out)
+        assert (u == 2).all()

@@ -89,7 +89,7 @@ def test_every_radix_in_every_place(world, monkeypatch, vectors, recorded, place
     The choice of the radices is forced, since their costs keep some out of some places at every length.
     """
     monkeypatch.setattr(routines, "compiled", routines.compiled.__wrapped__)
-    for radix in range(2, 17):
+    for radix in range(2, 15):
         radices = tuple(np.insert([3, 4], place, radix).tolist())
         monkeypatch.setattr(routines, "_radices", lambda _, radices=radices: (0, radices))
         recorded.clear()
@@ -116,7 +116,7 @@ def test_lengths_with_a_large_prime_factor_are_convolutions(check_lines, recorde
     """Of 320, 384 and 512 points for the first three. 257 needs one more than 512."""
     for length in 131, 191, 251, 257, 2 * 131, 3 * 137:
         check_lines(length, dtype)
-    assert max(map(max, radices_in(recorded))) <= 16
+    assert max(map(max, radices_in(recorded))) <= 14
 
 
 @pytest.mark.sampled(3)

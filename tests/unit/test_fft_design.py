@@ -9,6 +9,7 @@ import pytest
 from fft_emulation import H100, EmulatedRuntime
 from hypothesis import given
 from hypothesis import strategies as st
+from support import random_grid
 
 from shmem.fft._local.generated.generator import Choices, Generator
 from shmem.fft._local.gpu import GpuLibrary
@@ -21,6 +22,7 @@ from shmem.fft._planning.design import design_of
 from shmem.fft._planning.passes import Local
 from shmem.fft._planning.problem import as_problem
 from shmem.fft._planning.steps import Recipe, Setting, Task, TransposeChunk
+from shmem.fft._planning.views import INPUT, OUTPUT, PEERS
 from shmem.layout._blocks import TableDecomposition, divisors
 
 
@@ -242,3 +244,46 @@ def test_the_norm_has_a_pass_of_its_own_only_if_no_other_takes_it_for_free(kinds
     found = designs(problem((512,) * 3, kinds=kinds), (4, 1, 1), "cufft")
     gathers = [[s for _, s in d.steps if isinstance(s, Local) and isinstance(s.work, Gather)] for d in found]
     assert [sum(step.dst == step.src for step in steps) for steps in gathers] == [0, own_passes]
+
+
+def random_tasks(rng, library):
+    """For each direction, those of every rank, with separate arrays and in place."""
+    size, ndim, nodes = int(rng.choice([2, 4, 4, 4, 6])), int(rng.choice([2, 3, 3, 3, 4])), int(rng.choice([1, 2, 2]))
+    shape = [int(rng.integers(1, rng.choice([8, 130, 130]))) for _ in range(ndim)]
+    axes = rng.permutation(ndim).tolist() if rng.random() < 0.5 else list(range(ndim))
+    modes, support = (
+        [int(rng.integers(1, shape[axis] + 1)) if rng.random() < chance else None for axis in axes]
+        for chance in rng.choice([0, 0, 0.7], 2)
+    )
+    kinds = rng.choice(["fft", str(rng.choice(["fft", "fft", "dct2"]))], ndim).tolist()
+    case = problem(shape, str(rng.choice(["f8", "c16"])), axes, modes, kinds, support, rng.choice([None, "f4"]))
+    grid, output = random_grid(rng, size, ndim), random_grid(rng, size, ndim) if rng.random() < 0.3 else None
+    recipe = Recipe(grid, int(rng.choice([1, 2, 4])), None, int(rng.integers(1, nodes + 1)))
+    path, batch, cliques = (
+        stages.stages(case, grid, output),
+        (3,) * (rng.random() < 0.3),
+        np.arange(size) * nodes // size,
+    )
+    settings = [Setting(rank, size, nodes > 1, nodes == 1, False, cliques) for rank in range(size)]
+    for each in path, stages.backward(path):
+        yield [Task(each, batch, in_place, recipe, library, s) for s in settings for in_place in (False, True)]
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("seed", range(6))
+def test_no_pass_overwrites_lines_that_it_has_yet_to_read(seed):
+    """Nor do ranks differ in their handshakes. A run would show neither unless its lines fill several groups."""
+    rng, library, overlapping = np.random.default_rng(seed), HostLibrary("backward", "portable", 0), 0
+    for tasks in (tasks for _ in range(100) for tasks in random_tasks(rng, library)):
+        handshakes = set()
+        for task in tasks:
+            design = design_of(task)
+            others = ((type(s), getattr(s, "manner", None)) for _, s in design.steps if not isinstance(s, Local))
+            handshakes.add((design.verdict_first, *others))
+            for work, *views, _ in (step for _, step in design.steps if isinstance(step, Local)):
+                dst, src = (v._replace(area=OUTPUT) if task.in_place and v.area == INPUT else v for v in views)
+                if dst.area != PEERS and dst.overlaps(src):
+                    assert (dst.dtype, dst.offset) == (src.dtype, src.offset) and dst.lies_like(src), (task, work)
+                    overlapping += 1
+        assert len(handshakes) == 1, tasks[0]
+    assert overlapping > 50

@@ -59,7 +59,7 @@ DEVICE void butterfly(const Scalar* twiddles, Read read, Write write) {
 }
 
 // Calls `use` with the radix as a constant, if it is one of routines.py's unrolled ones.
-template <int kRadix = 16, class Use>
+template <int kRadix = 14, class Use>
 DEVICE bool with_radix(int64_t radix, Use use) {
   if (radix == kRadix) return use(std::integral_constant<int, kRadix>()), true;
   if constexpr (kRadix > 2) return with_radix<kRadix - 1>(radix, use);

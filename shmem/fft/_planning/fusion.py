@@ -51,7 +51,6 @@ class Handover(NamedTuple):
 def stage_work(task: Task, number: int) -> Work:
     """A transpose picks the kept modes out of a wide spectrum, or puts them into one, which saves those passes."""
     stage, before, after = task.stages[number], [], []
-    # Over MPI the send buffer takes the room that two passes of a small block would need between them.
     block_bytes = math.inf if task.setting.uses_mpi else task.block_bytes
     passes = task.library.passes(stage.transforms, stage.dtype, stage.wired, block_bytes)
     if task.setting.size > 1:

@@ -107,7 +107,8 @@ class Library(abc.ABC):
         """The passes, possibly none, that apply the transforms to an array of that dtype.
 
         They compute in its precision, but read and write single precision at the ends that are `wired`.
-        `block_bytes` is the size of the largest array that they will work on, if that may be beyond the cache.
+        `block_bytes` is the size of the largest array that they will work on, if that may be beyond the cache. It is
+        infinite over MPI, where the send buffer leaves no room between two passes.
         """
 
     @abc.abstractmethod

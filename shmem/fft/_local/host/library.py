@@ -10,7 +10,7 @@ import numpy as np
 
 from shmem import _host, _settings
 from shmem.errors import UnsupportedError
-from shmem.fft._local.host.passes import Conversion, Core, NativePass
+from shmem.fft._local.host.passes import Conversion, NativePass, StepMaker
 from shmem.fft._planning.passes import Library, Pass, Where
 from shmem.fft._planning.problem import NOT_WIRED, Transform, Wired, complex_dtype, result_dtype, single_dtype
 from shmem.fft._planning.stages import Stage
@@ -43,12 +43,12 @@ class HostLibrary(Library):
     row_bytes = 0
 
     def __init__(self, norm: str, instruction_set: str, first_peer: int) -> None:
-        self._norm, self._core = norm, Core(INSTRUCTION_SETS[instruction_set], first_peer)
+        self._norm, self._maker = norm, StepMaker(INSTRUCTION_SETS[instruction_set], first_peer)
         self.label = f"native {instruction_set} kernels"
 
     @property
     def nbytes(self) -> int:
-        return self._core.nbytes
+        return self._maker.nbytes
 
     def name(self, stage: Stage) -> str:
         return " and ".join(dict.fromkeys(self.label if t.length <= LONGEST else "SciPy" for t in stage.transforms))
@@ -67,8 +67,8 @@ class HostLibrary(Library):
         self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired = NOT_WIRED, block_bytes: float = 0
     ) -> list[Pass]:
         if not transforms and wired.source != wired.result:
-            return [Conversion(self._core, single_dtype(dtype) if wired.result else dtype)]
-        least_side = 1 if block_bytes == math.inf else _LEAST_SIDE  # over MPI, there is no room between two passes
+            return [Conversion(self._maker, single_dtype(dtype) if wired.result else dtype)]
+        least_side = 1 if block_bytes == math.inf else _LEAST_SIDE
         groups: list[list[Transform]] = []
         for transform in transforms:
             if groups and len(groups[-1]) == 1 and _fit_a_plane(groups[-1][0], transform, dtype, least_side):
@@ -83,7 +83,7 @@ class HostLibrary(Library):
 
     def _pass(self, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired) -> Pass:
         if transforms[0].length <= LONGEST:
-            return NativePass(self._core, transforms, dtype, wired, self._norm)
+            return NativePass(self._maker, transforms, dtype, wired, self._norm)
         from shmem.fft._local.host.long_lines import LongLines  # SciPy takes longer to load than a plan to make
 
         return LongLines(transforms[0], dtype, wired, self._norm)

@@ -23,8 +23,8 @@ from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.views import PEER_TABLE, PEERS, Address, NativeStep, View, aligned
 
 
-class Core:
-    """What the passes of a plan share on this rank. `PEER_TABLE` begins with the rank `first_peer`."""
+class StepMaker:
+    """Makes the engine's steps, and holds the memory that they share. `PEER_TABLE` begins with the rank `first_peer`."""
 
     def __init__(self, vector_bytes: int, first_peer: int) -> None:
         self.vector_bytes, self.first_peer = vector_bytes, first_peer
@@ -42,7 +42,7 @@ class Core:
 
         def make(span: Callable[[Address], Any]) -> _host.steps.Step:
             def placed(address: Address) -> Any:
-                return span(Address(PEERS, plane) if address.area == PLANE else address)
+                return span(Address(PEERS, plane) if address.area == PLANE else address)  # PEERS is at 0
 
             records, tiles = [phase.record(placed) for phase in phases], plane + plane_bytes
             return _host.steps.transform(self.vector_bytes, is_single, records, shared, tiles, tiles + group_bytes)
@@ -59,25 +59,25 @@ class Core:
 class Conversion(Pass):
     """Between double and single precision."""
 
-    def __init__(self, core: Core, dtype: np.dtype[Any]) -> None:
-        self._core, self._dtype = core, dtype
+    def __init__(self, maker: StepMaker, dtype: np.dtype[Any]) -> None:
+        self._maker, self._dtype = maker, dtype
 
     def result(self, form: Form) -> Form:
         return form._replace(dtype=self._dtype)
 
     def compile(self, dst: View, src: View, where: Where) -> list[NativeStep]:
         source, result = ([Piece(v._replace(shape=(*v.shape, 1), strides=(*v.strides, 0)))] for v in (src, dst))
-        phase = Phase(self._core.vector_bytes, routines.unchanged(dst.dtype), -1, 1.0, source, result, dst.form.nbytes)
-        return [self._core.step([phase])]
+        phase = Phase(self._maker.vector_bytes, routines.unchanged(dst.dtype), -1, 1.0, source, result, dst.form.nbytes)
+        return [self._maker.step([phase])]
 
 
 class NativePass(Pass):
     """One transform, or two. `dtype` is that of the source in full precision."""
 
     def __init__(
-        self, core: Core, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, norm: str
+        self, maker: StepMaker, transforms: Sequence[Transform], dtype: np.dtype[Any], wired: Wired, norm: str
     ) -> None:
-        self._core, self._transforms, self._dtype, self._wired, self._norm = core, transforms, dtype, wired, norm
+        self._maker, self._transforms, self._dtype, self._wired, self._norm = maker, transforms, dtype, wired, norm
         self._loads: Routing | Parts | None = None
         self._stores: Routing | Parts | None = None
         self.axes = tuple(transform.axis for transform in transforms)
@@ -95,7 +95,7 @@ class NativePass(Pass):
     in_parts = routed
 
     def compile(self, dst: View, src: View, where: Where) -> list[NativeStep]:
-        core, dtype = self._core, self._dtype
+        maker, dtype = self._maker, self._dtype
         ends, plane_bytes = [self._pieces(src, self._loads, where), self._pieces(dst, self._stores, where)], 0
         shared: list[int] = []
         if len(self.axes) == 2:
@@ -106,8 +106,10 @@ class NativePass(Pass):
         for transform, source, result in zip(self._transforms, ends, ends[1:], strict=False):
             routine = routines.compiled(transform._replace(axis=-1), dtype, self._norm == "ortho")
             scale, dtype = transform.scale(self._norm), transform.result_dtype(dtype)
-            phases.append(Phase(core.vector_bytes, routine, transform.axis, scale, source, result, block_bytes, shared))
-        return [core.step(phases, len(shared), plane_bytes)]
+            phases.append(
+                Phase(maker.vector_bytes, routine, transform.axis, scale, source, result, block_bytes, shared)
+            )
+        return [maker.step(phases, len(shared), plane_bytes)]
 
     def _pieces(self, view: View, routing: Routing | Parts | None, where: Where) -> list[Piece]:
         if routing is None:
@@ -121,7 +123,7 @@ class NativePass(Pass):
             strides = tuple(count * view.dtype.itemsize for count in elements)
             offset += sum(index * stride for index, stride in zip(corner, strides, strict=True))
             shape = view.form.with_length(routing.axis, len(indices)).shape
-            base = Address(PEER_TABLE, 8 * (peer - self._core.first_peer)) if routing.remote else None
+            base = Address(PEER_TABLE, 8 * (peer - self._maker.first_peer)) if routing.remote else None
             pieces.append(Piece(View(view.area, offset, shape, strides, view.dtype), base))
         return pieces
 

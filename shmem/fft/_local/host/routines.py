@@ -23,8 +23,8 @@ Slots = NDArray[np.int64]
 
 _ZERO, _SPARE = 0, 1  # the slot that stays zero, and the one that takes what is not wanted
 _LARGEST_PRIME = 127  # as in tile.h. Beyond it, the convolution is faster
-_UNROLLED = range(2, 17)  # the radices of steps.h
-_COSTS = dict(zip(_UNROLLED, (15, 17, 17, 22, 19, 33, 25, 29, 31, 48, 33, 53, 37, 38, 34), strict=True))
+_UNROLLED = range(2, 15)  # the radices of steps.h. Larger ones would spill more than they save
+_COSTS = dict(zip(_UNROLLED, (15, 17, 17, 22, 19, 33, 25, 29, 31, 48, 33, 53, 37), strict=True))
 """The relative time of a step for each point, as measured with AVX2. Other vectors differ little."""
 _PI = 4 * np.arctan(np.longdouble(1))
 
@@ -88,7 +88,7 @@ def unchanged(dtype: np.dtype[Any]) -> Compiled:
     return Compiled(end, end, (), 2, np.dtype(np.float64))
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=16)
 def compiled(transform: Transform, dtype: np.dtype[Any], is_ortho: bool) -> Compiled:
     """For a source of that dtype. It leaves out `transform.scale`."""
     tile, n = _Tile(), transform.length
