@@ -13,7 +13,7 @@ function(add_fft_kernels bytes)
 endfunction()
 
 add_fft_kernels(16)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_fft_kernels(32 -mavx2 -mfma)
-  add_fft_kernels(64 -mavx512f -mavx512dq -mfma)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")  # Haswell, which lacks PREFETCHW, ignores it
+  add_fft_kernels(32 -mavx2 -mfma -mprfchw)
+  add_fft_kernels(64 -mavx512f -mavx512dq -mfma -mprfchw)
 endif()

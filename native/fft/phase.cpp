@@ -84,9 +84,9 @@ void Phase::add_fetches(const Group& group, std::vector<Runs>& runs) const {
     for (size_t i = 0; side->is_fetched && i < pieces->size(); ++i) {
       const Lines& lines = (*pieces)[i];
       const int64_t item = size(lines.element);
-      Runs found = {uintptr_t(lines.start), group.count * item, lines.points, lines.step};
-      if (!side->has_rows) found = {found.start, lines.points * item, group.count, lines.pitch};
-      if (found.pitch == found.bytes) found = {found.start, found.count * found.bytes, 1, 0};
+      Runs found = {uintptr_t(lines.start), group.count * item, lines.points, lines.step, side == &result_};
+      if (!side->has_rows) found.bytes = lines.points * item, found.count = group.count, found.pitch = lines.pitch;
+      if (found.pitch == found.bytes) found.bytes *= std::exchange(found.count, 1);
       runs.push_back(found);
     }
   }

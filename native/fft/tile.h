@@ -53,11 +53,13 @@ struct Rows {
 struct Runs {
   uintptr_t start;
   int64_t bytes, count, pitch;
+  bool is_written;  // other cores then give up their copies at once
 };
 
 // What is left to fetch. It goes through the runs, and uses them up.
 struct Lookahead {
   uintptr_t at, end;  // in the current run
+  bool is_written;
   Runs *runs, *last;
   int64_t pace;  // bytes for each point of a butterfly
 };

@@ -94,7 +94,7 @@ void Transform::look_ahead(const Executor& executor) {
   if (wanted.count) phases_[wanted.phase].add_fetches(wanted, runs_);
   int64_t bytes = 0;
   for (const Runs& runs : runs_) bytes += runs.count * (runs.bytes + 2 * kCacheLine);  // a run's end wastes a turn
-  lookahead_ = {0, 0, runs_.data(), runs_.data() + runs_.size(), bytes / (phase.points(lines) + 1) + 1};
+  lookahead_ = {0, 0, false, runs_.data(), runs_.data() + runs_.size(), bytes / (phase.points(lines) + 1) + 1};
 }
 
 }  // namespace shmem::fft

@@ -36,11 +36,15 @@ class Fetcher {
     if (at_ >= end_) {
       if (ahead_.runs == ahead_.last) return;
       Runs& runs = *ahead_.runs;
+      ahead_.is_written = runs.is_written;
       at_ = runs.start / kCacheLine * kCacheLine, end_ = runs.start + runs.bytes;
       runs.start += runs.pitch, ahead_.runs += --runs.count == 0;
     }
-    for (const uintptr_t stop = at_ + bytes_ < end_ ? at_ + bytes_ : end_; at_ < stop; at_ += kCacheLine)
-      __builtin_prefetch((const char*)at_, 0, 2);
+    const uintptr_t stop = at_ + bytes_ < end_ ? at_ + bytes_ : end_;
+    if (ahead_.is_written)
+      for (; at_ < stop; at_ += kCacheLine) __builtin_prefetch((const char*)at_, 1, 2);
+    else
+      for (; at_ < stop; at_ += kCacheLine) __builtin_prefetch((const char*)at_, 0, 2);
   }
 
  private:

@@ -24,7 +24,7 @@ from shmem.fft._planning.views import PEER_TABLE, PEERS, Address, NativeStep, Vi
 
 
 class StepMaker:
-    """Makes the engine's steps, and holds the memory that they share. `PEER_TABLE` begins with the rank `first_peer`."""
+    """Makes the engine's steps, and holds their memory. `PEER_TABLE` begins with the rank `first_peer`."""
 
     def __init__(self, vector_bytes: int, first_peer: int) -> None:
         self.vector_bytes, self.first_peer = vector_bytes, first_peer
