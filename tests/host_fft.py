@@ -45,13 +45,13 @@ def assert_native(plan, vectors):
 
 def record_passes(monkeypatch):
     """A list that takes the phases of each native pass that is compiled from now on. No report has such detail."""
-    found, plain = [], passes.Core.step
+    found, plain = [], passes.StepMaker.step
 
-    def step(core, its_phases, *others):
+    def step(maker, its_phases, *others):
         found.append(its_phases)
-        return plain(core, its_phases, *others)
+        return plain(maker, its_phases, *others)
 
-    monkeypatch.setattr(passes.Core, "step", step)
+    monkeypatch.setattr(passes.StepMaker, "step", step)
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Generator, Sequence
@@ -58,10 +59,10 @@ def make_library(state: TeamState, norm: str, recipe: Recipe) -> Library:
 
 def cliques_of(state: TeamState) -> NDArray[np.int64]:
     """For each rank, the first of those that it is direct with."""
-    cliques = np.empty(state.size, np.int64)
-    for clique in state.cliques():
-        cliques[clique] = clique[0]
-    return cliques
+    cliques, firsts = state.cliques(), np.empty(state.size, np.int64)
+    ranks = np.fromiter(itertools.chain.from_iterable(cliques), np.int64)
+    firsts[ranks] = np.repeat([clique[0] for clique in cliques], list(map(len, cliques)))
+    return firsts
 
 
 def setting_of(state: TeamState, recipe: Recipe) -> Setting:

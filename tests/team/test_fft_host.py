@@ -222,3 +222,38 @@ def test_a_repeated_call_in_place_refuses_a_read_only_input(world):
         with pytest.raises(ValueError, match="read-only"):
             plan.forward(frozen, out)
         assert (u == 2).all()
+
+
+@pytest.mark.any_route
+@pytest.mark.parametrize("shape", [(12, 5, 6), (12, 17, 32)], ids=["two passes", "one pass"])
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+def test_fused_transforms_reach_the_arrays_themselves_and_keep_their_source(world, shape, dtype):
+    with Plan(world, shape, dtype, modes=(12, 4, None)) as plan:
+
+        @plan.fuse
+        def there(u, out):
+            out[::-1] = plan.forward(u[::2])
+
+        back = plan.fuse(lambda modes: plan.backward(modes))
+        u = block(noise((5, *shape), dtype), plan.input).copy()
+        before, out = u.copy(), np.full((3, *plan.output.shape), np.nan, "c16")
+        there(u, out)
+        np.testing.assert_allclose(out[::-1], plan.forward(before[::2]), atol=1e-11)
+        modes = out.copy()
+        np.testing.assert_allclose(back(modes), plan.backward(out), atol=1e-13)
+        assert (u == before).all() and (modes == out).all()
+        assert "pointwise" not in there.report() + back.report()
+
+
+@pytest.mark.any_route
+def test_a_transform_that_needs_no_transpose_may_be_assigned_to_other_fields_of_its_source(world):
+    with Plan(world, (2 * world.size, 40), "c16", axes=(1,), grid=(0, 1)) as plan:
+
+        @plan.fuse
+        def turn_over(u):
+            u[::-1] = plan.forward(u)
+
+        u = block(noise((3, *plan.shape), "c16"), plan.input).copy()
+        expected = scipy.fft.fft(u)[::-1]
+        turn_over(u)
+        np.testing.assert_allclose(u, expected, atol=1e-12)

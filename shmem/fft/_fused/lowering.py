@@ -29,6 +29,7 @@ from shmem.fft._fused.visits import Crossing, Visit, Way
 from shmem.fft._implementation import Implementation
 from shmem.fft._local import runtime
 from shmem.fft._local.generated.lines import Target
+from shmem.fft._local.host.library import HostLibrary
 from shmem.fft._planning.passes import Local
 from shmem.fft._planning.problem import Form, complex_dtype
 from shmem.fft._planning.views import VERDICT, WORKSPACE, Address, View, aligned, dense
@@ -132,6 +133,8 @@ class _Builder:
         if self.launcher and visit.is_generated:
             yield from self.launcher.launches(visit)
             return
+        if isinstance(self._library, HostLibrary):  # a vendor's FFT may overwrite its source
+            visit = slices.without_copies(visit)
         for step in slices.steps_of(visit, self._library, slice_bytes, self._workspace.addresses.__getitem__):
             self._room_bytes = max(self._room_bytes, slices.room_bytes(step))
             if self.launcher and isinstance(step, Pointwise):
@@ -206,7 +209,7 @@ class _Builder:
         if isinstance(step, Launch):
             self._launch(step)
         elif isinstance(step, Local):
-            _lowering.add_actions(program, self._areas[:KEPT], step.work.compile(step.dst, step.src, step.where))
+            _lowering.add_actions(program, self._areas, step.work.compile(step.dst, step.src, step.where))
         elif isinstance(step, Copies):
             moves = []
             for view, piece in step.parts:

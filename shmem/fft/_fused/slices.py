@@ -12,7 +12,7 @@ from shmem.fft._fused.turns import Box, Turn, part_of
 from shmem.fft._fused.visits import Leg, Side, Visit
 from shmem.fft._planning.passes import Library, Local, Parts, chain
 from shmem.fft._planning.problem import Form
-from shmem.fft._planning.views import OUTPUT, PEERS, View, aligned, dense
+from shmem.fft._planning.views import OUTPUT, PEERS, WORKSPACE, View, aligned, dense
 from shmem.layout._blocks import common
 
 ROOM = OUTPUT
@@ -51,6 +51,36 @@ def room_bytes(step: Step) -> int:
     else:
         views = [step.dst if isinstance(step, Local) else step.result]
     return max((view.end for view in views if view and view.area == ROOM), default=0)
+
+
+def without_copies(visit: Visit) -> Visit:
+    """Leaves out a first or last turn that only copies fields. The leg beside it then reaches the array itself."""
+    if visit.source is None and visit.work[1:] and isinstance(turn := visit.work[0], Turn):
+        leg = visit.work[1]
+        assert isinstance(leg, Leg)
+        source = _stacked([turn.loads.get(node) for node in turn.outgoing], leg.before.stored(leg.wired.source))
+        if source and not (turn.stores or turn.totals):
+            visit = visit._replace(work=visit.work[1:], source=source)
+    if visit.result is None and visit.work[1:] and isinstance(turn := visit.work[-1], Turn):
+        leg, views = visit.work[-2], {node: view for view, node in turn.stores}
+        assert isinstance(leg, Leg)
+        result = _stacked([views.get(node) for node in turn.incoming], leg.after.stored(leg.wired.result))
+        # A single leg could write fields of its source that it has yet to read.
+        is_single = len(visit.work) == 2 and isinstance(visit.source, View) and visit.source.area != WORKSPACE
+        if result and len(turn.roots) == len(turn.incoming) and not is_single:
+            visit = visit._replace(work=visit.work[:-1], result=result)
+    return visit
+
+
+def _stacked(fields: Sequence[View | None], form: Form) -> View | None:
+    """Them as one array, if they are evenly spaced and make that form."""
+    if not (fields and fields[0] and fields[-1]):
+        return None
+    area, offset, shape, strides, dtype = fields[0]
+    step = (fields[-1].offset - offset) // max(len(fields) - 1, 1)
+    is_even = all(view == fields[0]._replace(offset=offset + n * step) for n, view in enumerate(fields))
+    whole = View(area, offset, (len(fields), *shape), (step, *strides), dtype)
+    return whole if is_even and whole.form == form else None
 
 
 def steps_of(visit: Visit, library: Library, slice_bytes: int, address_of: AddressOf) -> Iterator[Step]:

@@ -17,6 +17,7 @@ from shmem.fft._planning.routing import Routing
 from shmem.fft._planning.stages import Stage
 from shmem.fft._planning.views import (
     INPUT,
+    VERDICT,
     Action,
     Copy,
     NativeStep,
@@ -218,7 +219,7 @@ def _place(passes: Sequence[Pass], dst: View, src: View, order: Order, where: Wh
     """Gives each pass its arrays. The last that cannot work in place writes `dst`, and earlier ones temporaries."""
     last = max((number for number, work in enumerate(passes) if not work.in_place), default=0)
     temporaries: dict[int, tuple[int, View]] = {}
-    form, writable = src.form, src.area != INPUT
+    form, writable = src.form, INPUT < src.area <= VERDICT  # further areas are a fused function's arrays
     for number, work in enumerate(passes[:last]):
         form = work.result(form)
         if not (work.in_place and writable):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from shmem.fft._local.host.routines import Compiled, End
 from shmem.fft._planning.problem import real_dtype
-from shmem.fft._planning.views import PEERS, WORKSPACE, Address, View, aligned
+from shmem.fft._planning.views import WORKSPACE, Address, View, aligned
 
 PLANE = -1
 """In place of an area: the plane between two phases."""
@@ -97,8 +97,8 @@ class Phase:
         view = pieces[0].view
         has_rows = all(each[-1] == view.dtype.itemsize for each in strides)
         has_runs = has_rows or all(piece.view.strides[self._axis] == view.dtype.itemsize for piece in pieces)
-        # Workspaces pass from one core's cache to another's.
-        is_far = view.area in (WORKSPACE, PEERS) or (view.area != PLANE and view.end - view.offset >= _FETCHED_BYTES)
+        # Workspaces pass from one core's cache to another's, and a fused function's arrays come slice by slice.
+        is_far = view.area >= WORKSPACE or (view.area != PLANE and view.end - view.offset >= _FETCHED_BYTES)
         end = end if has_rows and real_dtype(view.dtype) == self.real else end.plain()
         return _Side(pieces, strides, end, has_rows, has_rows and view.area != PLANE, has_runs and is_far, False)
 
