@@ -247,13 +247,13 @@ def test_fused_transforms_reach_the_arrays_themselves_and_keep_their_source(worl
 
 @pytest.mark.any_route
 def test_a_transform_that_needs_no_transpose_may_be_assigned_to_other_fields_of_its_source(world):
-    with Plan(world, (2 * world.size, 40), "c16", axes=(1,), grid=(0, 1)) as plan:
+    with Plan(world, (64 * world.size, 40), "c16", axes=(1,), grid=(0, 1)) as plan:
 
         @plan.fuse
-        def turn_over(u):
-            u[::-1] = plan.forward(u)
+        def shift(u):
+            u[1:] = plan.forward(u[:-1])
 
         u = block(noise((3, *plan.shape), "c16"), plan.input).copy()
-        expected = scipy.fft.fft(u)[::-1]
-        turn_over(u)
-        np.testing.assert_allclose(u, expected, atol=1e-12)
+        expected = scipy.fft.fft(u[:-1])
+        shift(u)
+        np.testing.assert_allclose(u[1:], expected, atol=1e-12)
