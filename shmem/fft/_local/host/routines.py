@@ -67,7 +67,7 @@ class End(NamedTuple):
     """How many the moves can apply on their way, as far as those butterflies. With none, `legs` counts the points."""
 
     def plain(self) -> End:
-        return _plain(self.slots)
+        return _plain(self.slots) if self.steps else self
 
 
 class Compiled(NamedTuple):
