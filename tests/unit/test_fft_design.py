@@ -205,16 +205,9 @@ def test_the_library_transforms_no_line_of_zeros():
 
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
 @pytest.mark.parametrize(("grid", "passes"), [((4, 1, 1), [2, 2]), ((2, 2, 1), [3, 3])])
-def test_the_host_within_a_node_needs_no_exchange_and_no_copy(dtype, grid, passes):
-    found = designs(problem((768, 384, 384), dtype, modes=(512, 256, 256)), grid, "host")
-    assert [sum(isinstance(step, Local) for _, step in design.steps) for design in found] == passes
-    assert not any(map(transfers, found))
-
-
-@pytest.mark.parametrize("dtype", ["f4", "c16"])
-@pytest.mark.parametrize(("grid", "passes"), [((4, 1, 1), [2, 2]), ((2, 2, 1), [3, 3])])
-def test_generated_kernels_within_a_node_need_no_exchange_and_no_copy(dtype, grid, passes):
-    found = designs(problem((1536, 384, 384), dtype, modes=(1024, 256, 256)), grid, "generated")
+@pytest.mark.parametrize(("library", "length", "kept"), [("host", 768, 512), ("generated", 1536, 1024)])
+def test_our_own_kernels_within_a_node_need_no_exchange_and_no_copy(dtype, grid, passes, library, length, kept):
+    found = designs(problem((length, 384, 384), dtype, modes=(kept, 256, 256)), grid, library)
     assert [sum(isinstance(step, Local) for _, step in design.steps) for design in found] == passes
     assert not any(map(transfers, found))
 
