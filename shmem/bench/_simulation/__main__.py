@@ -14,7 +14,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
-import scipy.fft
 
 import shmem
 from shmem import _settings
@@ -92,10 +91,8 @@ def _transforming(job: Job, world: shmem.Team, width: int) -> None:
     shape, grid = (n, n, n), (n, width, 1)
     plan = _measure(job, "making a pencil Plan", lambda: shmem.fft.Plan(world, shape, "complex64", grid=grid))
     u, spectrum = plan.input.zeros("complex64"), plan.output.zeros("complex64")
-    transforms = _seconds(lambda: [scipy.fft.fft(u) for _ in shape], _REPEATS)
     copies = _seconds(lambda: [u.copy() for _ in range(4)], _REPEATS)
-    local = {"local_transforms_us": transforms * 1e6, "local_copies_us": copies * 1e6}
-    _measure(job, "a repeated pencil FFT", lambda: plan.forward(u, spectrum), 5, _REPEATS, **local)
+    _measure(job, "a repeated pencil FFT", lambda: plan.forward(u, spectrum), 5, _REPEATS, local_copies_us=copies * 1e6)
 
 
 def _halo(job: Job, world: shmem.Team) -> None:
