@@ -11,6 +11,7 @@ from shmem import _settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = ["reference", "fft", "layouts", "simulation", "system"]
+FRAMEWORKS = ["triton", "torch", "jax", "fluidsim"]
 RANKS = 4  # what the outputs in the manual assume
 
 # A launcher mixes its own warnings into the output, so each program's output goes to a file.
@@ -32,12 +33,16 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
+def needed_by(program):
+    return next((name for name in FRAMEWORKS if re.search(rf"^(import|from) {name}\b", program, re.M)), "shmem")
+
+
 def each_page_s_programs():
     """A `python` block is a whole program, and a `text` block right after it is its output. Fragments are `py`."""
     for page in PAGES:
         blocks = re.findall(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", page.read_text(), re.S | re.M)
-        for needs in ("shmem", "torch"):
-            if chosen := [block for block in blocks if ("import torch" in block[0]) == (needs == "torch")]:
+        for needs in (*FRAMEWORKS, "shmem"):
+            if chosen := [block for block in blocks if needed_by(block[0]) == needs]:
                 marks = [] if page.name in ("README.md", "tutorial.md") else [pytest.mark.slow]
                 yield pytest.param(chosen, needs, id=f"{page.name}-{needs}", marks=marks)
 
