@@ -23,25 +23,26 @@ def shares(x, length, is_periodic, order, derivative=0, margin=0):
     return sum(bspline(np.fmod(x, length), np.arange(length) + i * length, order, derivative) for i in images)
 
 
-def _matrices(x, shape, periodic, order, along=None, margins=(0, 0, 0)):
-    axes = enumerate(zip(x.T.astype("f8"), shape, periodic, margins, strict=False))
-    return [shares(column, n, wraps, order, int(axis == along), margin) for axis, (column, n, wraps, margin) in axes]
+def _matrices(x, shape, periodic, order, derivative, along=None, margins=(0, 0, 0)):
+    counts = [count + (axis == along) for axis, count in enumerate(derivative or [0] * len(shape))]
+    axes = zip(x.T.astype("f8"), shape, periodic, counts, margins, strict=False)
+    return [shares(column, n, wraps, order, count, margin) for column, n, wraps, count, margin in axes]
 
 
 def _subscripts(ndim):
     return ",".join(f"p{axis}" for axis in "ijk"[:ndim]), "..." + "ijk"[:ndim]
 
 
-def deposited(x, weights, shape, periodic, order):
+def deposited(x, weights, shape, periodic, order, derivative=None):
     rows, field = _subscripts(len(shape))
-    return np.einsum(f"{rows},p...->{field}", *_matrices(x, shape, periodic, order), weights, optimize=True)
+    return np.einsum(f"{rows},p...->{field}", *_matrices(x, shape, periodic, order, derivative), weights, optimize=True)
 
 
-def interpolated(x, whole, shape, periodic, order, margins, gradient=False):
+def interpolated(x, whole, shape, periodic, order, margins, gradient=False, derivative=None):
     """`whole` has the margins along the axes that have walls."""
     rows, field = _subscripts(len(shape))
     values = [
-        np.einsum(f"{rows},{field}->p...", *_matrices(x, shape, periodic, order, along, margins), whole)
+        np.einsum(f"{rows},{field}->p...", *_matrices(x, shape, periodic, order, derivative, along, margins), whole)
         for along in (range(len(shape)) if gradient else [None])
     ]
     return np.stack(values, axis=-1) if gradient else values[0]

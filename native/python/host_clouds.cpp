@@ -26,6 +26,7 @@ struct Job {
   Work work;
   Sweep sweep;
   size_t position_bytes;
+  bool is_derived;
   uintptr_t field, x, values;
 };
 
@@ -89,6 +90,7 @@ struct Tile {
         __builtin_prefetch(first + j * sweep.axes[0].stride + k * sweep.axes[1].stride);
   }
 
+  template <bool kDerived>
   __attribute__((flatten)) void deposit(const Sweep sweep, Real* field, const Real* weights,
                                         CrowdedPoints& crowded) const {
     for (int i = 0; i < count; ++i) {
@@ -101,18 +103,25 @@ struct Tile {
         }
         field[at] += share;
       };
-      cloud.template spread<1>(sweep, 0, cloud.first, weight, add);
+      cloud.template spread<1, kDerived>(sweep, 0, cloud.first, weight, add);
     }
   }
 
-  template <bool kGradient>
+  template <bool kDerived, bool kGradient>
   __attribute__((flatten)) void interpolate(const Sweep sweep, const Real* field, Real* values) const {
     for (int i = 0; i < count; ++i) {
       fetch_ahead(sweep, field, i);
-      const auto sample = clouds[i].template sample<1>(sweep, 0, field + clouds[i].first);
+      const auto sample = clouds[i].template sample<1, kDerived>(sweep, 0, field + clouds[i].first);
       for (int axis = 0; axis < (kGradient ? kDims : 1); ++axis)
         values[i * sweep.values_row + axis * sweep.values_axis] = kGradient ? sample.slopes[axis] : sample.value;
     }
+  }
+
+  template <bool kDerived>
+  void sweep(const Job& job, Real* field, Real* values, CrowdedPoints& crowded) const {
+    if (job.work == Work::kDeposit) deposit<kDerived>(job.sweep, field, values, crowded);
+    if (job.work == Work::kInterpolate) interpolate<kDerived, false>(job.sweep, field, values);
+    if (job.work == Work::kGradient) interpolate<kDerived, true>(job.sweep, field, values);
   }
 };
 
@@ -130,9 +139,10 @@ Word run(const Job& job) {
     for (Word k = 0; k < sweep.components && !checks; ++k) {
       Real* const field = reinterpret_cast<Real*>(job.field) + k * sweep.field_component;
       Real* const values = reinterpret_cast<Real*>(job.values) + first * sweep.values_row + k * sweep.values_component;
-      if (job.work == Work::kDeposit) tile.deposit(sweep, field, values, crowded);
-      if (job.work == Work::kInterpolate) tile.template interpolate<false>(sweep, field, values);
-      if (job.work == Work::kGradient) tile.template interpolate<true>(sweep, field, values);
+      if (job.is_derived)
+        tile.template sweep<true>(job, field, values, crowded);
+      else
+        tile.template sweep<false>(job, field, values, crowded);
     }
   }
   return -1;
@@ -153,10 +163,10 @@ Work work_named(const std::string& name) {
 }
 
 // Stops at the first row whose cloud does not fit, and returns that, or else -1.
-Word sweep_clouds(const std::string& work, std::array<size_t, 5> kind, nb::bytes sweep, uintptr_t field, uintptr_t x,
+Word sweep_clouds(const std::string& work, std::array<size_t, 6> kind, nb::bytes sweep, uintptr_t field, uintptr_t x,
                   uintptr_t values) {
-  const auto [real_bytes, position_bytes, index_bytes, ndim, order] = kind;
-  Job job{work_named(work), {}, position_bytes, field, x, values};
+  const auto [real_bytes, position_bytes, index_bytes, ndim, order, derived] = kind;
+  Job job{work_named(work), {}, position_bytes, derived != 0, field, x, values};
   if (sweep.size() != sizeof job.sweep) throw std::invalid_argument("that is no sweep");
   std::memcpy(&job.sweep, sweep.c_str(), sizeof job.sweep);
   const auto function = (real_bytes == 4 ? kByDims<float> : kByDims<double>).at(ndim - 1).at(order - 1);

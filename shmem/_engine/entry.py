@@ -46,6 +46,11 @@ def guarded(state: TeamState, op: Op, function: Callable[[], T]) -> T:
     return entry_of(state).guard(op, function, True)
 
 
+def catch_up() -> None:
+    """Waits for the calls that this thread has handed to a framework, as the entry does. For what closes without it."""
+    _host.run_prelude()
+
+
 def entry_of(state: TeamState) -> _host.Entry:
     """Its `run` makes a collective call of two arrays and one argument, and repeats it from its `Program`."""
     if state.entry is None:

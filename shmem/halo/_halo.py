@@ -253,7 +253,16 @@ class Halo:
         """
         self._run(_ACCUMULATE, self._owner, a, None, None, stream, self._prepare)
 
-    def deposit(self, a: Array, x: Array, weights: Any = 1, *, order: int = 2, stream: Any = None) -> None:
+    def deposit(
+        self,
+        a: Array,
+        x: Array,
+        weights: Any = 1,
+        *,
+        order: int = 2,
+        derivative: Sequence[int] | None = None,
+        stream: Any = None,
+    ) -> None:
         """Add the particles of all ranks to the interior of a padded array. Collective over the team.
 
         Each spreads its weight over the nearest points with a B-spline. What falls on a ghost goes to the cell that
@@ -272,6 +281,8 @@ class Halo:
             An array has the halo's dtype, and shape `(n, *batch)` for the leading axes of `a`.
         order : int, default 2
             1 is the nearest point, 2 cloud-in-cell, 3 the triangular cloud and 4 the cubic B-spline.
+        derivative : sequence of int, optional
+            How often the clouds are differentiated by each coordinate of `x`. With one 1, it deposits dipoles.
         stream : Stream, optional
             The call is ordered on it. By default the current stream.
 
@@ -293,9 +304,21 @@ class Halo:
         >>> layout.gather(density[halo.interior]).tolist()
         [0.5, 0.0, 0.75, 0.25, 0.0, 0.0, 0.0, 0.5]
         """
-        entry.run(self._state, Op.DEPOSIT, stream, lambda call: self._clouds(call, a, x, order).deposit(weights))
+        entry.run(
+            self._state, Op.DEPOSIT, stream, lambda call: self._clouds(call, a, x, order, derivative).deposit(weights)
+        )
 
-    def interpolate(self, a: Array, x: Array, *, order: int = 2, gradient: bool = False, stream: Any = None) -> Array:
+    def interpolate(
+        self,
+        a: Array,
+        x: Array,
+        *,
+        order: int = 2,
+        derivative: Sequence[int] | None = None,
+        gradient: bool = False,
+        out: Array | None = None,
+        stream: Any = None,
+    ) -> Array:
         """Update the ghosts of a padded array, and return its values at the particles. Collective over the team.
 
         It is the adjoint of `deposit`. Beyond a wall it reads what the ghosts hold, so fill those over the whole padded
@@ -303,15 +326,18 @@ class Halo:
 
         Parameters
         ----------
-        a, x, order, stream
+        a, x, order, derivative, stream
             As for `deposit`. The interior of `a` is only read.
         gradient : bool, default False
             Return the derivatives of the values by `x` instead, per cell. Where they jump, it is those from above.
+        out : array, optional
+            Takes the result, with any strides.
 
         Returns
         -------
         array
-            A new `xp` array of the halo's dtype. Its shape is `(n, *batch)`, or `(n, *batch, ndim)` with `gradient`.
+            `out`, or a new `xp` array, of the halo's dtype. Its shape is `(n, *batch)`, or with `gradient`
+            `(n, *batch, ndim)`.
 
         Raises
         ------
@@ -329,12 +355,15 @@ class Halo:
         [5.0, 15.0, 25.0, 35.0, 45.0, 55.0, 65.0, 35.0]
         """
         return entry.run(
-            self._state, Op.INTERPOLATE, stream, lambda call: self._clouds(call, a, x, order).interpolate(gradient)
+            self._state,
+            Op.INTERPOLATE,
+            stream,
+            lambda call: self._clouds(call, a, x, order, derivative).interpolate(gradient, out),
         )
 
-    def _clouds(self, call: Call, a: object, x: object, order: object) -> Clouds:
+    def _clouds(self, call: Call, a: object, x: object, order: object, derivative: object) -> Clouds:
         call.stay()
-        return Clouds(call, self._open_ghosts(), self._reaches, self._take(call, a, "a"), x, order)
+        return Clouds(call, self._open_ghosts(), self._reaches, self._take(call, a, "a"), x, order, derivative)
 
     @functools.cached_property
     def _reaches(self) -> tuple[Reach, ...]:
@@ -389,6 +418,7 @@ class Halo:
 
     def close(self) -> None:
         """Free the halo's buffers. Idempotent, and waits for nobody. Arrays stay valid, and requests finish."""
+        entry.catch_up()
         self._ghosts = None
         self._state.cache.forget(self._owner)
 

@@ -80,6 +80,28 @@ def test_against_dense_sums(team, case):
     compare_with_dense_sums(team, uneven(team, shape), *rest, lambda values: scatter_strides(upload(team, values), rng))
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(("order", "dtype", "ndim"), [(4, "f8", 2), (3, "c8", 2), (2, "f4", 3), (1, "f8", 1)])
+def test_derived_clouds_against_dense_sums(world, order, dtype, ndim):
+    shape, periodic = (5, 7, 3)[:ndim], [True] * ndim
+    layout = shmem.Layout(world, shape, [0] * ndim)
+    with shmem.Halo(layout, 2, dtype) as halo:
+        xs = [hard_positions(halo, r, order, "f8", 40, np.random.default_rng(r)) for r in range(world.size)]
+        weights, whole = [pattern((len(x), 2), dtype, r) for r, x in enumerate(xs)], pattern((2, *shape), dtype, 9)
+        x, mine, a = upload(world, xs[world.rank]), upload(world, weights[world.rank]), halo.zeros(batch=2)
+        for derivative in [each[:ndim] for each in [(1, 0, 0), (0, 1, 1), (2, 1, 0), (3, 2, 0), (9, 0, 0)]]:
+            a[...] = 0
+            halo.deposit(a, x, mine, order=order, derivative=derivative)
+            expected = deposited(np.concatenate(xs), np.concatenate(weights), shape, periodic, order, derivative)
+            assert_close(world, a[halo.interior], expected[(..., *layout.slices)], 1 + abs(expected).max())
+            a[halo.interior] = upload(world, whole[(..., *layout.slices)])
+            for gradient, prepare in (False, np.array), (True, lambda values: upload(world, values)[::-1]):
+                expected = interpolated(xs[world.rank], whole, shape, periodic, order, [0] * 3, gradient, derivative)
+                out = prepare(np.full(expected.shape, np.nan, dtype))
+                assert halo.interpolate(a, x, order=order, derivative=derivative, gradient=gradient, out=out) is out
+                assert_close(world, out, expected, 30)
+
+
 def test_numpy_arguments(world):
     shape, *rest = CASES[0]
     compare_with_dense_sums(world, shmem.Layout(world, shape, (0, 1, 1)), *rest, np.array)
@@ -218,9 +240,14 @@ def test_bad_arguments_raise_on_every_rank(world):
         ({"weights": 1e300}, "too large for float32"),
         ({"weights": 10**400}, "too large for float32"),
         ({"gradient": 1.5}, "True or False"),
+        ({"derivative": (1, 0)}, "each of the 3 axes"),
+        ({"derivative": (0, -1, 0)}, "0 or more"),
+        ({"out": xp.ones((len(x), 3))}, "out has dtype float64"),
+        ({"out": xp.ones((len(x), 2), "f4")}, "out has shape"),
+        ({"out": x}, "out overlaps"),
     ]
     for change, text in cases:
-        call = halo.interpolate if "gradient" in change else halo.deposit
+        call = halo.interpolate if change.keys() & {"gradient", "out"} else halo.deposit
         with pytest.raises((TypeError, ValueError), match=text if world.rank == 0 else "rank 0 passed a bad"):
             call(**{"a": a, "x": x, **(change if world.rank == 0 else {})})
     for shape, width, dtype, text in [
@@ -243,6 +270,7 @@ def test_disagreements_raise_on_every_rank(world):
     a, is_first = halo.zeros(batch=3), world.rank == 0
     for call in (
         lambda: halo.deposit(a, x[:0], order=2 - is_first),
+        lambda: halo.deposit(a, x[:0], derivative=(0, 0, is_first)),
         lambda: halo.deposit(a[0] if is_first else a, x),
         lambda: halo.interpolate(a, x[:0], gradient=is_first),
         lambda: (halo.deposit if is_first else halo.interpolate)(a, x),

@@ -40,6 +40,7 @@ OTHERS = {
     "check": launches.checking(LIGHT).text,
     "interpolate": launches.interpolating(LIGHT, 3, False).text,
     "gradient": launches.interpolating(HEAVY, 1, True).text,
+    "derived": launches.interpolating(HEAVY._replace(derived=True), 1, True).text,
     "locate": _owners.kernel_text(np.dtype("f4"), 3, is_wide=False),
     "normal": _noise.kernel_text(np.dtype("f4")),
     "rows": kernels.source("particles/rows.hip", WORD="uint4", THREADS=kernels.THREADS, TILE_ROWS=2048),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shmem._arguments import as_int, brief, nested_shape
+from shmem._arguments import as_int, as_ints, brief, nested_shape
 from shmem._device.arrays import Array, Buffer, dtype_label
 from shmem._engine.call import Call
 from shmem._engine.program import Program
@@ -33,7 +33,14 @@ class Clouds:
     """
 
     def __init__(
-        self, call: Call, ghosts: Ghosts, reaches: tuple[Reach, ...], a: Buffer, x: object, order: object
+        self,
+        call: Call,
+        ghosts: Ghosts,
+        reaches: tuple[Reach, ...],
+        a: Buffer,
+        x: object,
+        order: object,
+        derivative: object,
     ) -> None:
         if call.captured:
             raise UnsupportedError(
@@ -53,6 +60,7 @@ class Clouds:
             raise ValueError(
                 f"order {brief(order)} must be one of {', '.join(f'{k} ({v})' for k, v in _ORDERS.items())}"
             )
+        self._derivative = _as_derivative(derivative, len(reaches), self._order)
         self._positions = self._take_positions(x)
         self._rows = len(self._positions.array)
         self._a, self._x = call.reach(a, written=True), self._readable(self._positions, "x")
@@ -88,6 +96,23 @@ class Clouds:
             raise ValueError(f"weights has shape {given.array.shape}, but a scalar or {shape} is expected: (n, *batch)")
         return self._readable(given, "weights")
 
+    def _take_result(self, out: object, shape: tuple[int, ...]) -> Buffer:
+        call, dtype = self._call, self._a.dtype
+        if out is None:
+            with call.backend.current(), call.stream:
+                call.keep(values := Buffer(call.backend.xp.empty(shape, dtype)))
+            return values
+        given = call.take(out, "out", written=True)
+        if given.dtype != dtype:
+            raise TypeError(f"out has dtype {dtype_label(given.dtype)}, but {dtype} is expected. Nothing is cast")
+        if given.array.shape != shape:
+            raise ValueError(f"out has shape {given.array.shape}, but {shape} is expected")
+        if given.overlaps(self._given) or given.overlaps(self._positions):
+            raise ValueError("out overlaps a or x in memory. Pass a separate array")
+        if given.on_host and not given.array.flags.aligned:
+            raise ValueError("out is not aligned")
+        return call.reach(given, written=True)
+
     def _readable(self, given: Buffer, name: str) -> Buffer:
         if given.overlaps(self._given):
             raise ValueError(f"{name} and a overlap in memory. Pass a copy")
@@ -103,7 +128,8 @@ class Clouds:
             raise self._misfit(0)
         call, arrays = self._call, (self._a, self._x, values)
         strides = (each.array.strides for each in arrays)
-        sweep = describe(self._reaches, self._order, self._a.dtype, self._x.dtype.itemsize, self._batch, *strides)
+        cloud = self._reaches, self._order, self._derivative
+        sweep = describe(*cloud, self._a.dtype, self._x.dtype.itemsize, self._batch, *strides)
         return DeviceSweeper(sweep, *arrays, work, call) if call.backend.cupy else HostSweeper(sweep, *arrays, work)
 
     def _program(self, add_steps: Callable[[Program, Form], None], *, gradient: bool = False) -> Program:
@@ -111,12 +137,13 @@ class Clouds:
         form = Form.of(a.dtype, self._batch, a.array.strides, a.address)
 
         def build() -> Program:
-            options = f" with order={self._order}{' and gradient' if gradient else ''}"
+            derived = f", derivative={self._derivative}" if any(self._derivative) else ""
+            options = f" with order={self._order}{derived}{' and gradient' if gradient else ''}"
             program = ghosts.new_program(call.op, [form], options, continues=call.op == Op.DEPOSIT)
             add_steps(program, form)
             return program
 
-        return call.compiled((int(call.op), tuple(form), self._order, gradient), build, ghosts.owner)
+        return call.compiled((int(call.op), tuple(form), self._order, self._derivative, gradient), build, ghosts.owner)
 
     def _add_deposit(self, program: Program, form: Form) -> None:
         """The steps that follow the verdict. They are given the sweeper."""
@@ -143,15 +170,13 @@ class Clouds:
 
         return steps()
 
-    def interpolate(self, gradient: object) -> Steps[Array]:
-        """Allocates the result, and returns the steps."""
+    def interpolate(self, gradient: object, out: object) -> Steps[Array]:
+        """Allocates or checks the result, and returns the steps."""
         call = self._call
         if not isinstance(gradient, bool | np.bool_):
             raise TypeError(f"gradient must be True or False, not {brief(gradient)}")
         shape = (self._rows, *self._batch, len(self._reaches)) if gradient else (self._rows, *self._batch)
-        with call.backend.current(), call.stream:
-            values = Buffer(call.backend.xp.empty(shape, self._a.dtype))
-        call.keep(values)
+        values = self._take_result(out, shape)
         sweeper = self._sweeper(values, "gradient" if gradient else "interpolate")
         program = self._program(self._add_update, gradient=bool(gradient))
 
@@ -159,7 +184,7 @@ class Clouds:
             yield from call.play(program, self._a, None, awaited=True)
             row = (yield from sweeper.interpolate() if values.size else sweeper.check()) if sweeper else None
             yield from call.conclude(None if row is None else self._misfit(row), checking=True)
-            return values.array
+            return values.array if out is None else out
 
         return steps()
 
@@ -173,6 +198,14 @@ class Clouds:
 def _deposit_given(context: Context) -> None:
     if isinstance(context.given, Sweeper):
         context.given.deposit()
+
+
+def _as_derivative(given: object, ndim: int, order: int) -> tuple[int, ...]:
+    """From the `order`-th on, all derivatives are zero."""
+    counts = (0,) * ndim if given is None else as_ints(given, "derivative")
+    if len(counts) != ndim or min(counts) < 0:
+        raise ValueError(f"derivative {brief(given)} must have a count of 0 or more for each of the {ndim} axes")
+    return tuple(min(count, order) for count in counts)
 
 
 def _as_weight(value: Any, dtype: np.dtype[Any]) -> Any:

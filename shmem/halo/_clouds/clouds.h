@@ -11,6 +11,7 @@ struct CloudAxis {
   Word places;  // the number of points at which a cloud may begin. Never 0
   Word period;  // 0 between walls
   Word stride;
+  Word derivative;  // how often a derived cloud is differentiated by the position
   float low, high;  // between these, a cloud fits where it is
 };
 
@@ -68,6 +69,17 @@ __device__ inline Real spline_slope(int k, Real t) {
   }
 }
 
+// Its n-th derivative, wherever that is finite.
+template <int kOrder, class Real>
+__device__ inline Real spline_derivative(int n, int k, Real t) {
+  if (n >= kOrder) return 0;
+  if (n < 2) return n ? spline_slope<kOrder>(k, t) : spline<kOrder>(k, t);
+  if (kOrder == 3) return k == 1 ? -2 : 1;
+  const bool is_outer = k == 0 || k == 3;
+  const Real s = k % 2 ? t : 1 - t;
+  return n == 2 ? (is_outer ? s : 3 * s - 2) : Real((k % 2 ? 1 : -1) * (is_outer ? 1 : 3));
+}
+
 template <class Position, int kDims>
 struct Point {
   Position x[kDims];
@@ -88,6 +100,7 @@ struct Point {
 };
 
 // `kLanes` threads may share the work on one cloud. They take turns along its last axis.
+// With `kDerived`, it is differentiated as the sweep's axes say.
 template <class Real, class Index, int kDims, int kOrder>
 struct Cloud {
   static constexpr bool kIsSmall = kDims < 3 || kOrder < 3;  // the points of a larger one would exhaust the registers
@@ -126,8 +139,15 @@ struct Cloud {
     return true;
   }
 
+  // The weight of the k-th point along an axis, differentiated `kFurther` times more.
+  template <bool kDerived, int kFurther, int kAxis>
+  __device__ Real factor(const Sweep& sweep, int k) const {
+    if (kDerived) return spline_derivative<kOrder>(int(sweep.axes[kAxis].derivative) + kFurther, k, distances[kAxis]);
+    return kFurther ? spline_slope<kOrder>(k, distances[kAxis]) : spline<kOrder>(k, distances[kAxis]);
+  }
+
   // Calls add(offset, share of the weight) for each point. `at` is the offset of the first.
-  template <int kLanes, int kAxis = 0, class Add>
+  template <int kLanes, bool kDerived, int kAxis = 0, class Add>
   __device__ void spread(const Sweep& sweep, int lane, Index at, Real weight, Add& add) const {
     if constexpr (kAxis == kDims) {
       add(at, weight);
@@ -138,8 +158,8 @@ struct Cloud {
       for (int base = 0; base < kOrder; base += kStep) {
         const int k = kStep > 1 ? base + lane : base;
         if (kOrder % kStep && k >= kOrder) break;
-        const Real share = weight * spline<kOrder>(k, distances[kAxis]);
-        spread<kLanes, kAxis + 1>(sweep, lane, at + k * Index(sweep.axes[kAxis].stride), share, add);
+        const Real share = weight * factor<kDerived, 0, kAxis>(sweep, k);
+        spread<kLanes, kDerived, kAxis + 1>(sweep, lane, at + k * Index(sweep.axes[kAxis].stride), share, add);
       }
     }
   }
@@ -150,7 +170,7 @@ struct Cloud {
   };
 
   // `point` is the first.
-  template <int kLanes, int kAxis = 0>
+  template <int kLanes, bool kDerived, int kAxis = 0>
   __device__ Sample sample(const Sweep& sweep, int lane, const Real* __restrict__ point) const {
     Sample sum{};
     if constexpr (kAxis == kDims) {
@@ -162,10 +182,11 @@ struct Cloud {
       for (int base = 0; base < kOrder; base += kStep) {
         const int k = kStep > 1 ? base + lane : base;
         if (kOrder % kStep && k >= kOrder) break;
-        const Sample part = sample<kLanes, kAxis + 1>(sweep, lane, point + k * Index(sweep.axes[kAxis].stride));
-        const Real weight = spline<kOrder>(k, distances[kAxis]);
+        const Sample part =
+            sample<kLanes, kDerived, kAxis + 1>(sweep, lane, point + k * Index(sweep.axes[kAxis].stride));
+        const Real weight = factor<kDerived, 0, kAxis>(sweep, k);
         sum.value += weight * part.value;
-        sum.slopes[kAxis] += spline_slope<kOrder>(k, distances[kAxis]) * part.value;
+        sum.slopes[kAxis] += factor<kDerived, 1, kAxis>(sweep, k) * part.value;
 #pragma unroll
         for (int axis = kAxis + 1; axis < kDims; ++axis) sum.slopes[axis] += weight * part.slopes[axis];
       }

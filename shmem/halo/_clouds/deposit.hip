@@ -112,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   field -= skew;
 
   // Adjacent particles often share a cell. So every other pair takes its clouds backwards along the first axis.
-  const bool is_mirrored = DIMS > 1 && threadIdx.x / kLanes % 2;
+  const bool is_mirrored = DIMS > 1 && !DERIVED && threadIdx.x / kLanes % 2;
   Sweep walk = sweep;
   if (is_mirrored) walk.axes[0].stride *= -1;
   const Index start = skew + (is_mirrored ? (ORDER - 1) * Index(sweep.axes[0].stride) : 0);
@@ -141,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
       if (weight == 0) continue;
       const bool is_crowded = sizeof(Real) == 4 && table.is_crowded(cloud.first);
       auto add = [&](Index at, Real share) { table.add(field, hash, is_crowded, at, share); };
-      cloud.spread<kLanes>(walk, lane, start + cloud.first, weight, add);
+      cloud.spread<kLanes, DERIVED>(walk, lane, start + cloud.first, weight, add);
     }
   }
   __syncthreads();

@@ -81,8 +81,8 @@ __device__ inline void interpolate_run(const Sweep& sweep, const Real* __restric
 #pragma unroll
       for (int k = 0; k < kGroup; ++k) {
         const Real* const component = field + (group + k) * sweep.field_component;
-        const auto a = even.sample<kLanes>(sweep, lane, component + even.first);
-        const auto b = odd.sample<kLanes>(sweep, lane, component + odd.first);
+        const auto a = even.sample<kLanes, DERIVED>(sweep, lane, component + even.first);
+        const auto b = odd.sample<kLanes, DERIVED>(sweep, lane, component + odd.first);
 #pragma unroll
         for (int i = 0; i < kResults; ++i) {
           const Real of_even = GRADIENT ? a.slopes[i] : a.value, of_odd = GRADIENT ? b.slopes[i] : b.value;

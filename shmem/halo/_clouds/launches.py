@@ -37,13 +37,13 @@ class Kernel(NamedTuple):
 def _kernel(name: str, kind: Kind, threads: int, **macros: int) -> Kernel:
     dtypes = {"REAL": f"f{kind.real_bytes}", "POSITION": f"f{kind.position_bytes}", "INDEX": f"i{kind.index_bytes}"}
     types = {macro: kernels.c_type(np.dtype(name)) for macro, name in dtypes.items()}
-    macros |= {"DIMS": kind.ndim, "ORDER": kind.order, "THREADS": threads}
+    macros |= {"DIMS": kind.ndim, "ORDER": kind.order, "DERIVED": int(kind.derived), "THREADS": threads}
     return Kernel(kernels.source(f"halo/_clouds/{name}.hip", **types, **macros), f"{name}_clouds", threads)
 
 
 def _is_light(kind: Kind) -> bool:
     """Whether a thread needs few registers."""
-    return kind.order <= 2 and kind.real_bytes == kind.index_bytes == 4
+    return kind.order <= 2 and not kind.derived and kind.real_bytes == kind.index_bytes == 4
 
 
 @functools.cache
@@ -63,7 +63,7 @@ def depositing(kind: Kind, shared_bytes: int) -> Kernel:
 
 @functools.cache
 def interpolating(kind: Kind, components: int, gradient: bool) -> Kernel:
-    groups = (3, 2) if kind.order <= 2 and not gradient else ()
+    groups = (3, 2) if kind.order <= 2 and not (gradient or kind.derived) else ()
     group = next((group for group in groups if components % group == 0), 1)
     return _kernel("interpolate", kind, 1024 if _is_light(kind) else 512, GRADIENT=int(gradient), GROUP=group)
 
@@ -91,7 +91,7 @@ class DeviceSweeper(Sweeper):
             self._kernel = depositing(sweep.kind, kernels.most_shared_bytes(backend))
         else:
             self._kernel = interpolating(sweep.kind, sweep.components, work == "gradient")
-        self._function, self._check = self._load(self._kernel), self._load(checking(sweep.kind))
+        self._function, self._check = self._load(self._kernel), self._load(checking(sweep.kind._replace(derived=False)))
 
     def _load(self, kernel: Kernel) -> Any:
         return kernels.load(self._call.backend, kernel.text, kernel.name, kernel.shared_bytes)

@@ -16,6 +16,7 @@ from shmem._device.arrays import Buffer, span
 from shmem._waiting import progress
 from shmem._waiting.progress import Steps
 
+_AXIS = "5q2f"
 _NARROW = 1 << 29  # cells and offsets below this take 32-bit arithmetic
 _HOST_VALUES = 1 << 20  # between two polls of MPI, and two chances for Ctrl-C
 
@@ -31,13 +32,13 @@ class Reach(NamedTuple):
         """The cloud of a particle fits from the first of these on, and below the second."""
         return self.start + order / 2 - 1, self.stop - order / 2
 
-    def packed(self, order: int, stride: int) -> bytes:
+    def packed(self, order: int, stride: int, derivative: int) -> bytes:
         """As `CloudAxis`."""
         low, high = self.positions(order)
         if max(-low, high) > 1 << 22:  # float32 may round them, and must not widen the range
             low, high = low + abs(low) / 2**22, high - abs(high) / 2**22
         origin, places = self.start + (order - 1) // 2, self.stop - self.start - order + 1
-        return struct.pack("4q2f", origin, places, self.period, stride, low, high)
+        return struct.pack(_AXIS, origin, places, self.period, stride, derivative, low, high)
 
 
 class Kind(NamedTuple):
@@ -48,6 +49,8 @@ class Kind(NamedTuple):
     index_bytes: int
     ndim: int
     order: int
+    derived: bool = False
+    """Whether the clouds are differentiated by the positions."""
 
 
 class Sweep(NamedTuple):
@@ -71,6 +74,7 @@ class Sweep(NamedTuple):
 def describe(
     reaches: tuple[Reach, ...],
     order: int,
+    derivative: tuple[int, ...],
     dtype: np.dtype[Any],
     position_bytes: int,
     batch: tuple[int, ...],
@@ -86,15 +90,15 @@ def describe(
     parts = dtype.itemsize // size  # those of a complex number are one more axis of the batch
     *outer, inner = _batch_axes([*batch, parts], [*field[:leading], 1], [*values[1:-1], 1])
     own = tuple(field[leading:])
-    axes = b"".join(map(Reach.packed, reaches, itertools.repeat(order), own)).ljust(3 * struct.calcsize("4q2f"), b"\0")
+    axes = b"".join(map(Reach.packed, reaches, itertools.repeat(order), own, derivative))
     extent = span([reach.stop - reach.start for reach in reaches], own, 1)[1]
     is_narrow = max(extent, *map(abs, itertools.chain(*reaches))) < _NARROW
     return Sweep(
-        Kind(size, position_bytes, 4 if is_narrow else 8, len(reaches), order),
+        Kind(size, position_bytes, 4 if is_narrow else 8, len(reaches), order, any(derivative)),
         own,
         inner[0],
         tuple((length, size * of_field, size * of_values) for length, of_field, of_values in outer if length != 1),
-        struct.pack("7q", *inner, *x, values[0], values[-1]) + axes,
+        struct.pack("7q", *inner, *x, values[0], values[-1]) + axes.ljust(3 * struct.calcsize(_AXIS), b"\0"),
     )
 
 

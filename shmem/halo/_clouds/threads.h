@@ -1,5 +1,5 @@
-// What the kernels on clouds share. Needs the macros REAL, POSITION and INDEX, three types, and DIMS, ORDER
-// and THREADS.
+// What the kernels on clouds share. Needs the macros REAL, POSITION and INDEX, three types, and DIMS, ORDER,
+// DERIVED and THREADS.
 #pragma once
 
 #include "shmem/halo/_clouds/clouds.h"
