@@ -1,7 +1,7 @@
 """Facts about the MPI library, the machine and the place of a rank, for logs, reports and benchmarks.
 
 Nothing here is collective. `python -m shmem.info` gathers these facts from all ranks and prints them.
-`latest_call` and `derivative_of` are for adapters to automatic differentiation.
+`latest_call`, `derivative_of`, `before_every_call` and `external_stream` are for adapters to frameworks.
 
 `shmem.system.MPI` is the module `mpi4py.MPI`. Its first use starts MPI as `shmem.init` does, so a missing library or
 the launcher of another MPI raises `UnsupportedError`, where importing it from mpi4py might abort the process.
@@ -20,11 +20,11 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from shmem import _settings
+from shmem import _host, _settings
 from shmem._comm import mpi
 from shmem._comm.topology import Topology
 from shmem._device import backends, machine
@@ -48,10 +48,12 @@ __all__ = [
     "RankFacts",
     "RouteFacts",
     "WorldFacts",
+    "before_every_call",
     "derivative_of",
     "describe_mpi",
     "describe_rank",
     "describe_world",
+    "external_stream",
     "gpu_awareness",
     "gpu_module",
     "latest_call",
@@ -325,6 +327,34 @@ def derivative_of(team: Team, call: int, *, forward: bool = False) -> Iterator[N
     finally:
         state.set_tag(0)
         native.caller = caller
+
+
+def before_every_call(function: Callable[[], object]) -> None:
+    """Let a framework that makes calls from threads of its own finish those before the program makes another.
+
+    Parameters
+    ----------
+    function : callable
+        It runs before every collective call of every team, and before a plan, transpose or halo closes. It replaces
+        any earlier one.
+    """
+    _host.set_prelude(function)
+
+
+def external_stream(team: Team, pointer: int) -> Any:
+    """Return a framework's GPU stream in a form that `stream=` takes. It must outlive the calls that use it.
+
+    Parameters
+    ----------
+    team : Team
+        One on a GPU backend.
+    pointer : int
+        The `hipStream_t` or `cudaStream_t`, on this rank's device.
+    """
+    backend = _state_of(team).backend
+    if not isinstance(backend, backends.GpuBackend):
+        raise ValueError("the host backend takes no GPU streams")
+    return backend.external_stream(pointer)
 
 
 def variables() -> dict[str, str]:

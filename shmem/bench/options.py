@@ -14,6 +14,7 @@ T = TypeVar("T")
 SUITES = (
     *("alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"),
     *("scale", "spectral", "sweep", "round-trip", "solver", "files", "halo", "migrate", "particles"),
+    "frameworks",
 )
 """Each is a module of this package with a function `suite(run)`."""
 OPERATIONS = ("barrier", "alltoall", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoallv")
@@ -27,6 +28,8 @@ CONTENDERS = {
     "tuned": "shmem's FFT with tune=True",
     "library": "shmem's FFT on a GPU without generated kernels",
     "plain": "shmem into an array that is not symmetric",
+    "jax": "shmem's FFT in a jitted JAX function, where JAX is installed",
+    "torch": "shmem's FFT in a compiled PyTorch function, where PyTorch is installed",
     "transforms": "for a solver, its transforms with no work between them",
     "by-hand": "for particles, a kernel with a thread for each; on the host, NumPy's expressions",
     "mpi": "MPI on the arrays themselves; for transposes and FFTs, with a pack and an unpack",

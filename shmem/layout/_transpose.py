@@ -142,6 +142,7 @@ class Transpose:
 
     def close(self) -> None:
         """Release the transpose. It waits for no other rank, and closing twice is harmless."""
+        entry.catch_up()
         self._closed = True
         self._state.cache.forget(self._owner)
 

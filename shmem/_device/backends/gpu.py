@@ -50,6 +50,7 @@ class GpuBackend(Backend):
         self._graphs: dict[int, tuple[_gpu.GraphLife, list[object]]] = {}
         """What captured graphs use, by the number of their capture."""
         self._streams: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._external_streams: dict[int, RawStream] = {}
         low, high = self.properties.priority_range
         self.high, self.low, self.side = (self.new_stream(priority, True) for priority in (high, low, high))
         self._cupy_streams = (self.cupy.cuda.Stream, self.cupy.cuda.ExternalStream)
@@ -107,6 +108,11 @@ class GpuBackend(Backend):
         if device not in (self.index, -1):
             raise ValueError(f"the stream is on device {device}, but this rank uses {self.index}")
         return raw
+
+    def external_stream(self, pointer: int) -> RawStream:
+        if pointer not in self._external_streams:
+            self._external_streams[pointer] = runtime.cupy_stream(self.cupy, pointer, self.index, None)
+        return self._external_streams[pointer]
 
     def torch_stream(self) -> RawStream | None:
         """PyTorch's current stream, if it has begun to use our GPU runtime."""
