@@ -215,9 +215,9 @@ def test_jax_particle_mesh_run_against_finite_differences(world, order):
 
 
 def busy(x, turns):
-    """Returns `x`, late."""
-    spun = jax.lax.fori_loop(0, turns, lambda _, y: jnp.sin(y), jnp.ones(4096) + x.sum().real)
-    return x + jnp.where(spun[0] > 2, 1, 0).astype(x.dtype)
+    """Returns `x`, late. JAX would run a loop without a product in the calling thread."""
+    spun = jax.lax.fori_loop(0, turns, lambda _, y: jnp.sin(y @ y), jnp.ones((64, 64)) + x.sum().real)
+    return x + jnp.where(spun[0, 0] > 2, 1, 0).astype(x.dtype)
 
 
 def test_jax_independent_calls_keep_their_order(world):
@@ -228,7 +228,7 @@ def test_jax_independent_calls_keep_their_order(world):
 
         @jax.jit
         def four(xs):
-            xs = [busy(x, 100) if i == world.rank % 4 else x for i, x in enumerate(xs)]
+            xs = [busy(x, 50) if i == world.rank % 4 else x for i, x in enumerate(xs)]
             results = sj.forward(plan, xs[0]), jax.lax.map(once, xs[1][None])[0], once(xs[2]), sj.forward(plan, xs[3])
             return {i: result for i, result in enumerate(results) if i != (world.rank + 1) % 4}
 
@@ -239,7 +239,7 @@ def test_jax_independent_calls_keep_their_order(world):
 
 def test_jax_plain_calls_and_closing_wait_for_queued_computations(world):
     """JAX returns at once from a function whose input is not ready."""
-    late, ranks = jax.jit(lambda x: busy(x, 1000 * (1 + world.rank % 2))), np.arange(world.size)
+    late, ranks = jax.jit(lambda x: busy(x, 200 * (1 + world.rank % 2))), np.arange(world.size)
     exchange = jax.jit(lambda x: sj.alltoall(world, x))
     for _ in range(3):
         first, second = exchange(late(ranks + 10 * world.rank)), exchange(ranks + 100 * world.rank)
@@ -304,7 +304,7 @@ def test_jax_bad_arguments_raise_on_every_rank(world):
 
 def test_jax_goes_on_after_an_error_in_a_queued_computation(world):
     need_ranks(world, 2)
-    late, total = jax.jit(lambda x: busy(x, 1000)), jax.jit(lambda x: sj.allreduce(world, x))
+    late, total = jax.jit(lambda x: busy(x, 400)), jax.jit(lambda x: sj.allreduce(world, x))
     for _ in range(2):
         with pytest.raises((jax.errors.JaxRuntimeError, shmem.MismatchError), match="allreduce"):
             total(late(jnp.ones(1 + (world.rank == 0)))).block_until_ready()
