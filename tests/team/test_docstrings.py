@@ -111,10 +111,11 @@ def test_gaps_and_false_examples_are_found():
         run_examples("f", scale, None)
 
 
-@pytest.mark.parametrize("adapter", ["torch", "testing"])
-def test_the_adapters(default_world, adapter):
-    if adapter == "torch":
-        pytest.importorskip("torch")
+@pytest.mark.parametrize("adapter", ["torch", "jax", "testing"])
+def test_the_adapters(default_world, adapter, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # ranks may share a GPU
+    if adapter != "testing":
+        pytest.importorskip(adapter)
     names = dict(public(importlib.import_module(f"shmem.{adapter}")))
     names = {name: value for name, value in names.items() if ".pytest_" not in name}  # hooks are pytest's to document
     assert not list(gaps(names))
