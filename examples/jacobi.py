@@ -11,6 +11,7 @@ nodes, `put_signal` does it.
 """
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +19,11 @@ import numpy as np
 import shmem
 from shmem import Array
 
-N, STEPS = 301, 100
+N = 301
 PATIENCE = 60.0  # seconds that the kernel waits for a neighbour
 ABOVE, BELOW = 0, 1
+
+Solver = Callable[[shmem.Team, Array, int], Array]
 
 
 def relax(padded: Array, f: Array) -> None:
@@ -32,7 +35,7 @@ def neighbours_of(team: shmem.Team) -> dict[int, int]:
     return {side: rank for side, rank in {ABOVE: team.rank - 1, BELOW: team.rank + 1}.items() if 0 <= rank < team.size}
 
 
-def solve_in_kernel(team: shmem.Team, f: Array) -> Array:
+def solve_in_kernel(team: shmem.Team, f: Array, steps: int) -> Array:
     xp, neighbours = team.device.xp, neighbours_of(team)
     source = Path(__file__).with_suffix(".hip").read_text()
     sweep = xp.RawKernel(source, "sweep", options=(f"-I{shmem.get_include()}",))
@@ -43,7 +46,7 @@ def solve_in_kernel(team: shmem.Team, f: Array) -> Array:
     ranks = [np.int32(rank) for rank in (team.rank, neighbours.get(ABOVE, -1), neighbours.get(BELOW, -1))]
     patience = np.float64(PATIENCE if team.kernels_can_wait else 0)
 
-    for step in range(STEPS):
+    for step in range(steps):
         if not team.kernels_can_wait:  # ranks take turns on one GPU: a waiting kernel would hold up the signal
             for side in neighbours:
                 team.wait_until(arrived[side : side + 1], ">=", step)
@@ -54,14 +57,14 @@ def solve_in_kernel(team: shmem.Team, f: Array) -> Array:
     return u
 
 
-def solve_with_puts(team: shmem.Team, f: Array) -> Array:
+def solve_with_puts(team: shmem.Team, f: Array, steps: int) -> Array:
     neighbours = neighbours_of(team)
     padded = team.device.xp.zeros((len(f) + 2, N + 2))
     borders, edges = (padded[0, 1:-1], padded[-1, 1:-1]), (padded[1, 1:-1], padded[-2, 1:-1])
     # Pinned, so that MPI reaches them between nodes whether or not it is GPU-aware.
     halos, arrived = team.zeros((2, 2, N), kind="pinned"), team.zeros(2, "int32", kind="pinned")
 
-    for step in range(STEPS):
+    for step in range(steps):
         for side in neighbours:
             team.wait_until(arrived[side : side + 1], ">=", step)
             team.device.copy(borders[side], halos[step % 2, side])
@@ -72,19 +75,23 @@ def solve_with_puts(team: shmem.Team, f: Array) -> Array:
     return padded[1:-1, 1:-1]
 
 
-def main() -> None:
+def choose_solver(team: shmem.Team) -> Solver:
+    in_kernel = team.device.backend != "host" and team.split_shared().size == team.size
+    return solve_in_kernel if in_kernel else solve_with_puts
+
+
+def main(choose: Callable[[shmem.Team], Solver] = choose_solver, steps: int = 100) -> None:
     f = np.random.default_rng(0).random((N, N))
     with shmem.init() as world:
         if world.size > N:
             sys.exit(f"{N} rows are too few for {world.size} ranks")
         rows = shmem.Layout(world, (N, N), (world.size, 1))
-        in_kernel = world.device.backend != "host" and world.split_shared().size == world.size
-        solve = solve_in_kernel if in_kernel else solve_with_puts
-        u = rows.gather(solve(world, world.device.xp.asarray(f[rows.slices])), root=0)
+        solve = choose(world)
+        u = rows.gather(solve(world, world.device.xp.asarray(f[rows.slices]), steps), root=0)
 
     if u is not None:
         serial = np.zeros((N + 2, N + 2))
-        for _ in range(STEPS):
+        for _ in range(steps):
             relax(serial, f)
         difference = np.abs(u - serial[1:-1, 1:-1]).max()
         print(f"{solve.__name__}: mean {u.mean():.12f}, largest difference from a serial run {difference:.2e}")
