@@ -82,7 +82,7 @@ __global__ __launch_bounds__(kThreads) void fill_kernel(SHMEM_BY_VALUE Fill argu
 }
 
 struct Folding {
-  static constexpr int kSources = 16;
+  static constexpr int kSources = 16;  // as in shmem._collectives.algorithms
 
   Reduction reduction;
   char* out;
@@ -96,6 +96,26 @@ __global__ __launch_bounds__(kThreads) void fold_kernel(SHMEM_BY_VALUE Folding a
   __syncthreads();
   device_fold(mine.reduction, mine.out, mine.count, mine.bytes, int64_t(blockIdx.x) * kThreads + threadIdx.x,
               int64_t(gridDim.x) * kThreads, [&](int j) { return mine.sources[j]; });
+}
+
+// One source, and a `Conversion` for the operator.
+__global__ __launch_bounds__(kThreads) void convert_kernel(SHMEM_BY_VALUE Folding argument) {
+  __shared__ Folding mine;
+  stage(mine, argument);
+  __syncthreads();
+  const char* source = mine.sources[0];
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x, threads = int64_t(gridDim.x) * kThreads;
+  for (int64_t at = 16 * thread; at < mine.bytes; at += 16 * threads) {
+    const int length = smaller(16, mine.bytes - at), first = smaller(16, 2 * length), second = 2 * length - first;
+    if (mine.reduction.op == kWiden) {
+      const Widened words = widen_eight(read_sixteen(source + at, length));
+      write_sixteen(mine.out + 2 * at, words.first, first);
+      write_sixteen(mine.out + 2 * at + 16, words.second, second);
+    } else {
+      const Widened words{read_sixteen(source + 2 * at, first), read_sixteen(source + 2 * at + 16, second)};
+      write_sixteen(mine.out + at, narrow_eight(words), length);
+    }
+  }
 }
 
 unsigned blocks_for(int64_t bytes) { return smaller(pieces(bytes, kTileBytes), kMaxBlocks); }
@@ -245,10 +265,11 @@ void fold(int device, Reduction reduction, char* out, const std::vector<const ch
           uintptr_t stream) {
   OnDevice on(device);
   Folding folding{reduction, out, bytes, 0, {}};
+  const auto kernel = reduction.op == kWiden || reduction.op == kNarrow ? convert_kernel : fold_kernel;
   for (const char* const& source : sources) {
     folding.sources[folding.count++] = source;
     if (folding.count < Folding::kSources && &source != &sources.back()) continue;
-    launch(fold_kernel, dim3(smaller(pieces(bytes, 16 * kThreads), kMaxBlocks)), kThreads, stream, folding);
+    launch(kernel, dim3(smaller(pieces(bytes, 16 * kThreads), kMaxBlocks)), kThreads, stream, folding);
     folding.sources[0] = out;
     folding.count = 1;
   }
@@ -258,6 +279,7 @@ void load_memory_kernels() {
   preload(copy_kernel);
   preload(fill_kernel);
   preload(fold_kernel);
+  preload(convert_kernel);
 }
 
 }  // namespace shmem

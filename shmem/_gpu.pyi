@@ -107,6 +107,7 @@ class Intake(_host.Intake):
         encode_dtype: Callable[[Any], int],
         find_stream: Callable[[object], object],
         array_type: type,
+        labelled_type: type,
         current_stream: Callable[[int], object],
         /,
     ): ...

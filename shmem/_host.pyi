@@ -91,7 +91,9 @@ class Channel:
 class Intake: ...
 
 class NumpyIntake(Intake):
-    def __init__(self, encode_dtype: Callable[[Any], int], find_stream: Callable[[object], object], /): ...
+    def __init__(
+        self, encode_dtype: Callable[[Any], int], find_stream: Callable[[object], object], labelled_type: type, /
+    ): ...
 
 class Alarm:
     """Tells quickly whether any team of a device has an error that no call has raised yet."""

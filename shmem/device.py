@@ -170,7 +170,7 @@ class Device:
         ----------
         shape : int or sequence of int
         dtype : dtype
-            Any without Python objects. GPU memory takes only CuPy's dtypes.
+            Any without Python objects. GPU memory takes only CuPy's dtypes, bfloat16 and the float8 types.
         kind : {"device", "pinned", "managed"}
             GPU memory, host memory that the GPU reaches, or memory that migrates between the two.
 
@@ -277,7 +277,8 @@ class Device:
         Returns
         -------
         numpy.ndarray
-            A new one in C order. A type that NumPy lacks, such as bfloat16, comes as a record of its bits.
+            A new one in C order. A type that NumPy lacks, such as bfloat16, comes as a record of its bits,
+            which `from_dlpack` of PyTorch or JAX takes as that type.
         """
         with self._call("to_host") as backend:
             return memory.to_host(backend, a)

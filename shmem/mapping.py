@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shmem import _host, _settings
-from shmem._device import memory
+from shmem._device import labelled, memory
 from shmem._device.arrays import Array, Buffer, check_writable
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import Properties
@@ -72,7 +72,7 @@ class Mapping:
     def _alias(self, host: Buffer) -> Array:
         backend, array = self._backend, host.array
         if not isinstance(backend, GpuBackend):
-            return array.view()
+            return labelled.label(array.view(), host.dtype)
         low, nbytes = host.span()
         if nbytes:
             try:

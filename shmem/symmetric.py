@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shmem._arguments import as_shape, brief, nested_shape
-from shmem._device import memory
-from shmem._device.arrays import Array, dtype_label, exposed_behind, is_stand_in, original_dtype
+from shmem._device import dlpack, labelled, memory
+from shmem._device.arrays import Array, dtype_label, exposed_behind, is_same_type, is_stand_in, original_dtype
 from shmem._device.operands import Operands
 from shmem._engine.entry import Call
 from shmem._engine.state import TeamState
@@ -90,8 +90,12 @@ def _fill_values(call: Call, value: Any, shape: tuple[int, ...], dtype: Any) -> 
         raise ValueError(f"a value of shape {given} cannot fill an array of shape {brief(shape + element.shape)}")
     if hasattr(value, "__dlpack__"):
         value = memory.to_host(call.backend, value)
+        if dtype is not None and is_same_type(value.dtype, element):
+            return value.view(element)
         if is_stand_in(value.dtype) and dtype is not None:
             raise TypeError(f"NumPy cannot convert a value of dtype {dtype_label(value.dtype)}. Convert it first")
+    if is_stand_in(element) and getattr(value, "dtype", None) != element:  # it would take the value for the bits
+        raise TypeError(f"NumPy cannot convert a value to dtype {dtype_label(element)}. Pass an array of that dtype")
     try:
         return np.array(value, None if dtype is None else np.dtype(dtype).base)
     except OverflowError as error:
@@ -100,6 +104,8 @@ def _fill_values(call: Call, value: Any, shape: tuple[int, ...], dtype: Any) -> 
 
 def _fill(call: Call, array: Array, values: Array) -> None:
     backend = call.backend
+    if dlpack.lacking_name(array.dtype):
+        array, values = labelled.bits_of(array), labelled.bits_of(values)
     with backend.current(), call.stream:
         array[...] = values if isinstance(array, np.ndarray) else backend.xp.asarray(values)
     backend.finish(call.stream)

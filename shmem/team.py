@@ -310,7 +310,7 @@ class Team:
         shape : int or sequence of int
             The same on every rank, unless `ragged`.
         dtype : dtype
-            Any without Python objects. GPU memory takes only CuPy's dtypes.
+            Any without Python objects. GPU memory takes only CuPy's dtypes, bfloat16 and the float8 types.
         kind : {"device", "pinned", "managed"}
             GPU memory, host memory that the GPU reaches, or memory that migrates between the two.
             On the host backend all three are shared host memory.
@@ -747,7 +747,7 @@ class Team:
             Of one size and dtype, the same on every rank. They must not overlap, unless `dst is src`.
         op : str
             `sum` or `prod` for numbers; `min` or `max` for real ones, where a NaN wins; `and`, `or` or `xor` for
-            integers and booleans.
+            integers and booleans. bfloat16 is reduced in float32, and rounded once. The float8 types are refused.
         stream : Stream, optional
             As for `alltoall`, which also lists the errors.
 

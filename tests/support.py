@@ -15,6 +15,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 ON_STANDIN = "STANDIN_BACKEND" in os.environ
+BFLOAT16 = np.dtype([("bfloat16", "u2")])
+"""The dtype of shmem's results for a tensor of that type."""
 
 
 def pattern(shape, dtype, *origin):
@@ -26,6 +28,18 @@ def pattern(shape, dtype, *origin):
     if dtype.kind in "fc":
         return np.asarray(rng.random(shape) + (1j * rng.random(shape) if dtype.kind == "c" else 0) + 0.25, dtype)
     return np.frombuffer(rng.bytes(int(np.prod(shape)) * dtype.itemsize), dtype).reshape(shape).copy()
+
+
+def to_bfloat16(values):
+    """Rounded to 8 bits, from a tie to the even number. Not for subnormal numbers."""
+    fractions, exponents = np.frexp(np.asarray(values, float))
+    with np.errstate(over="ignore"):
+        rounded = np.ldexp(np.rint(256 * fractions), exponents - 8).astype("f4")
+    return (rounded.view("u4") >> 16).astype("u2").view(BFLOAT16)
+
+
+def from_bfloat16(array):
+    return (np.asarray(array).view("u2").astype("u4") << 16).view("f4")
 
 
 def sent_by(team, rank, count, dtype, repeat=0):

@@ -10,6 +10,10 @@ namespace shmem {
 
 enum Operator : int32_t { kSum, kProduct, kMin, kMax, kAnd, kOr, kXor };  // as in shmem._protocol.signature
 
+// In place of an operator, for a fold of one source: from bfloat16 to float, and back. As in shmem._engine.program.
+// The source and the result lie apart, and the bytes that are counted are those of the bfloat16.
+enum Conversion : int32_t { kWiden = -1, kNarrow = -2 };
+
 struct Reduction {
   uint64_t dtype;  // its short name, as in a signature; 0: no reduction
   int64_t op;
@@ -69,6 +73,9 @@ constexpr uint64_t kDtype = [] {
   for (char letter : {text...}) code |= uint64_t(letter) << 8 * shift++;
   return code;
 }();
+
+// It is folded as float, and rounded once at the end. So it has loops of its own, and no `Case`.
+constexpr uint64_t kBfloat16 = kDtype<'b', 'f', '1', '6'>;
 
 // Calls `visit` with the `Case` of this reduction, if there is one.
 template <class Visit>

@@ -156,7 +156,8 @@ struct Block : Arguments<N> {
   __device__ bool bounces(int j) const { return j != me() && to_take[j] && !this->traffic[j].address; }
 
   // Takes what came behind the envelopes or, for `k` of 0 or more, that chunk of the scratch.
-  __device__ __forceinline__ void fold(int64_t k) {
+  // Inlined on NVIDIA, its loops make `run` spill more registers.
+  __device__ SHMEM_OUT_OF_LINE_ON_NVIDIA void fold(int64_t k) {
     const Traffic& own = this->traffic[me()];
     const int64_t at = larger(k, 0) * this->team.chunk_bytes;
     const int64_t bytes = k < 0 ? own.recv_bytes : this->team.chunk_size(own.recv_bytes, k);

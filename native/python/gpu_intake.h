@@ -9,15 +9,16 @@ namespace shmem {
 class CupyIntake : public Intake {
  public:
   CupyIntake(int device, nb::object encode_dtype, nb::object find_stream, nb::object array_type,
-             nb::object current_stream)
+             nb::object labelled_type, nb::object current_stream)
       : Intake(std::move(encode_dtype)),
         device_(device),
         find_stream_(std::move(find_stream)),
         array_type_(std::move(array_type)),
+        labelled_type_(std::move(labelled_type)),
         current_stream_(std::move(current_stream)) {}
 
   bool read_array(nb::handle array, bool, Operand& operand, Key& key) override {
-    if (!array.type().is(array_type_)) return false;
+    if (!array.type().is(array_type_) && !array.type().is(labelled_type_)) return false;
     const nb::object data = nb::getattr(array, data_);
     const auto shape = nb::borrow<nb::tuple>(nb::getattr(array, shape_));
     const auto strides = nb::borrow<nb::tuple>(nb::getattr(array, strides_));
@@ -38,7 +39,7 @@ class CupyIntake : public Intake {
   static nb::object intern(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
 
   int device_;
-  nb::object find_stream_, array_type_, current_stream_;
+  nb::object find_stream_, array_type_, labelled_type_, current_stream_;
   nb::object strides_ = intern("strides"), data_ = intern("data"), ptr_ = intern("ptr"),
              device_id_ = intern("device_id"), shape_ = intern("shape"), dtype_ = intern("dtype");
 };

@@ -105,7 +105,8 @@ void bind_channels(nb::module_& m) {
       .def("waiting", &KernelChannel::waiting)
       .def("stall", &KernelChannel::stall);
 
-  nb::class_<CupyIntake, Intake>(m, "Intake").def(nb::init<int, nb::object, nb::object, nb::object, nb::object>());
+  nb::class_<CupyIntake, Intake>(m, "Intake")
+      .def(nb::init<int, nb::object, nb::object, nb::object, nb::object, nb::object>());
 }
 
 }  // namespace

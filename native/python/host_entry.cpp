@@ -55,11 +55,13 @@ bool read_argument(PyObject* value, Key& key, int depth = 0) {
 
 class NumpyIntake : public Intake {
  public:
-  NumpyIntake(nb::object encode_dtype, nb::object find_stream)
-      : Intake(std::move(encode_dtype)), find_stream_(std::move(find_stream)) {}
+  NumpyIntake(nb::object encode_dtype, nb::object find_stream, nb::object labelled_type)
+      : Intake(std::move(encode_dtype)),
+        find_stream_(std::move(find_stream)),
+        labelled_type_(std::move(labelled_type)) {}
 
   bool read_array(nb::handle handle, bool written, Operand& operand, Key& key) override {
-    if (!PyArray_CheckExact(handle.ptr())) return false;
+    if (!PyArray_CheckExact(handle.ptr()) && !handle.type().is(labelled_type_)) return false;
     auto* array = reinterpret_cast<PyArrayObject*>(handle.ptr());
     key.add(written && !PyArray_ISWRITEABLE(array));  // Python refuses that, except where it stays unwritten
     const auto axis = [&](int d) { return std::pair(PyArray_DIM(array, d), PyArray_STRIDE(array, d)); };
@@ -73,7 +75,7 @@ class NumpyIntake : public Intake {
   }
 
  private:
-  nb::object find_stream_;
+  nb::object find_stream_, labelled_type_;
 };
 
 // A function that lets a framework's threads make the calls which this thread has handed to them. It is never freed.
@@ -254,7 +256,7 @@ void bind_entry(nb::module_& m) {
   m.def("set_prelude", [](nb::object function) { prelude = function.release(); });
   m.def("run_prelude", run_prelude);
   nb::class_<Intake>(m, "Intake");
-  nb::class_<NumpyIntake, Intake>(m, "NumpyIntake").def(nb::init<nb::object, nb::object>());
+  nb::class_<NumpyIntake, Intake>(m, "NumpyIntake").def(nb::init<nb::object, nb::object, nb::object>());
   nb::class_<Alarm>(m, "Alarm")
       .def(nb::init<nb::list>())
       .def("watch", &Alarm::watch)

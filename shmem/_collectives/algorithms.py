@@ -2,7 +2,7 @@
 
 Within a node, and in small teams, a rank talks to all its peers at once. Beyond that it sends a number of messages
 that grows with the logarithm of the team. Every slice of a reduction is either folded by one rank alone, or by all
-in the same order, so all ranks get the same bits.
+in the same order, so all ranks get the same bits. A sum of bfloat16 that takes several folds travels as float32.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ FEW_LEADERS = 4  # up to here, a tree of whole arrays beats a scatter and a ring
 SCATTERED_BROADCAST = 1 << 20  # bytes from which the root's one link is the bottleneck
 WHOLE_FOLD = 256 << 10  # bytes from all ranks, up to which each folds the whole array rather than a slice
 HOST_WHOLE_FOLD = 16 << 10  # the same where a further handshake costs less
+KERNEL_SOURCES = 16  # that one launch folds, as in native/unified.hip
 
 Bounds = Sequence[int]
 """Slice i runs from byte `bounds[i]` to `bounds[i + 1]`."""
@@ -210,11 +211,21 @@ def _can_fold(state: TeamState, reduction: Reduction) -> bool:
     return state.near is not None and state.near.can_fold(reduction)
 
 
+def _slices_take_one_fold(state: TeamState, reduction: Reduction) -> bool:
+    """Whether `_fold_slices` over the whole team keeps no partial result in memory."""
+    return not state.backend.cupy or state.size <= KERNEL_SOURCES or _can_fold(state, reduction)
+
+
 def reduce_scatter(program: Program, reduction: Reduction, dst: Span, src: Span, block: int) -> None:
     """Both arrays are contiguous."""
     state = program.state
     ranks, bounds = list(range(state.size)), [block * i for i in range(state.size + 1)]
-    if _is_one_round(state):
+    if reduction.rounds_once and not (_is_one_round(state) and _slices_take_one_fold(state, reduction)):
+        wide, total = program.temporary(2 * bounds[-1]), program.temporary(2 * block)
+        program.widen(wide, src, bounds[-1])
+        reduce_scatter(program, reduction.in_float32(), total, wide, 2 * block)
+        program.narrow(dst, total, block)
+    elif _is_one_round(state):
         _fold_slices(program, reduction, ranks, dst, src, list(pairwise(bounds)))
     else:
         partial = program.temporary(bounds[-1])
@@ -226,6 +237,12 @@ def reduce_scatter(program: Program, reduction: Reduction, dst: Span, src: Span,
 def allreduce(program: Program, reduction: Reduction, dst: Span, src: Span, nbytes: int) -> None:
     """Both arrays are contiguous. Each node folds its slices, their leaders reduce them, and the nodes spread them."""
     state, itemsize, ranks = program.state, reduction.dtype.itemsize, program.state.direct
+    if reduction.rounds_once and state.size > 2 and (state.distant or not _slices_take_one_fold(state, reduction)):
+        wide = program.temporary(2 * nbytes)
+        program.widen(wide, src, nbytes)
+        allreduce(program, reduction.in_float32(), wide, wide, 2 * nbytes)
+        program.narrow(dst, wide, nbytes)
+        return
     total = nbytes * state.size
     is_small = (state.size <= 2 or total <= WHOLE_FOLD) if state.backend.cupy else total <= HOST_WHOLE_FOLD
     if state.size == 1 or (not state.distant and is_small and _can_fold(state, reduction)):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from shmem import _settings
 from shmem._arguments import as_rank
 from shmem._collectives import algorithms, with_verdict
-from shmem._device.arrays import Buffer, check_alike, check_apart, check_same_dtype
+from shmem._collectives.with_verdict import Reducing
+from shmem._device.arrays import Buffer, check_alike, check_apart, check_same_dtype, dtype_label
+from shmem._device.dlpack import lacking_name
 from shmem._engine.call import Call
 from shmem._engine.program import DST, SRC, Program, describe, spans
 from shmem._heap import windows
@@ -17,8 +17,6 @@ from shmem._routes.base import Span
 from shmem._waiting.progress import Steps
 
 _KINDS = {"sum": "biufc", "prod": "biufc", "min": "biuf", "max": "biuf", "and": "biu", "or": "biu", "xor": "biu"}
-
-_Reducing = Callable[[Program, Reduction, Span, Span, int], None]
 
 
 def sync(call: Call, *_: object) -> Steps[None]:
@@ -92,8 +90,10 @@ def allreduce(call: Call, dst: object, src: object, op: object) -> Steps[None]:
     name = _settings.choice("op", op, list(REDUCTIONS))
     to, source = call.take(dst, "dst", written=True), call.take(src, "src")
     check_alike(to, source)
-    method = with_verdict.allreduce if with_verdict.suits(call.state, to.nbytes) else None
-    return _reduce(call, name, to, source, to.is_same(source), method, algorithms.allreduce)
+    reduction = _reduction(call, source, name)
+    riding = to.nbytes * (2 if with_verdict.widens(call.state, reduction) else 1)
+    method = with_verdict.allreduce if with_verdict.suits(call.state, riding) else None
+    return _reduce(call, reduction, to, source, to.is_same(source), method, algorithms.allreduce)
 
 
 def reduce_scatter(call: Call, dst: object, src: object, op: object) -> Steps[None]:
@@ -102,16 +102,33 @@ def reduce_scatter(call: Call, dst: object, src: object, op: object) -> Steps[No
     check_same_dtype(to, source)
     if source.size != size * to.size:
         raise ValueError(f"src has {source.size} elements, but {size} ranks with {to.size} each need {size * to.size}")
-    method = with_verdict.reduce_scatter if with_verdict.suits_blocks(call.state, to.nbytes) else None
-    return _reduce(call, name, to, source, _is_own_block(to, source, call), method, algorithms.reduce_scatter)
+    reduction = _reduction(call, source, name)
+    riding = to.nbytes * (2 if with_verdict.widens(call.state, reduction) else 1)
+    method = with_verdict.reduce_scatter if with_verdict.suits_blocks(call.state, riding) else None
+    return _reduce(call, reduction, to, source, _is_own_block(to, source, call), method, algorithms.reduce_scatter)
+
+
+def _reduction(call: Call, src: Buffer, op: str) -> Reduction:
+    """Raises unless the backend has it."""
+    dtype, backend, lacking = src.dtype, call.backend, lacking_name(src.dtype)
+    if lacking not in (None, "bfloat16"):
+        raise TypeError(f"dtype {lacking} moves, but is not reduced. Convert it to a wider type first")
+    kind = "f" if lacking else dtype.kind
+    if kind not in _KINDS[op] or (backend.cupy and (not dtype.isnative or dtype.char in "gG")):
+        raise TypeError(f"op {op!r} is not defined for dtype {dtype_label(dtype)} on the {backend.name} backend")
+    return Reduction(dtype, op)
 
 
 def _reduce(
-    call: Call, op: str, dst: Buffer, src: Buffer, in_place: bool, on_host: _Reducing | None, in_rounds: _Reducing
+    call: Call,
+    reduction: Reduction,
+    dst: Buffer,
+    src: Buffer,
+    in_place: bool,
+    on_host: Reducing | None,
+    in_rounds: Reducing,
 ) -> Steps[None]:
-    dtype, backend = src.dtype, call.backend
-    if dtype.kind not in _KINDS[op] or (backend.cupy and (not dtype.isnative or dtype.char in "gG")):
-        raise TypeError(f"op {op!r} is not defined for dtype {dtype} on the {backend.name} backend")
+    dtype, op = reduction
     if not in_place:
         check_apart(dst, src)
     to, source = call.reach(dst, written=True), call.reach(src)
@@ -121,14 +138,14 @@ def _reduce(
         program = Program(call.state, Signature(call.op, dtype_code(dtype), source.size, REDUCTIONS[op]))
         result, given = Span(DST, to.shape), Span(DST if same else SRC, source.shape)
         if on_host:
-            on_host(program, Reduction(dtype, op), result, given, to.nbytes)
+            on_host(program, reduction, result, given, to.nbytes)
             return program
         flat_source = given if source.shape.contiguous else program.temporary(source.nbytes)
         flat_result = flat_source if same else result if to.shape.contiguous else program.temporary(to.nbytes)
         program.copy(flat_source, given, source.nbytes)
         if call.state.kernel and not same:  # the copy back is queued whatever the verdict, and must then change nothing
             program.copy(flat_result, result, to.nbytes)
-        in_rounds(program, Reduction(dtype, op), flat_result, flat_source, to.nbytes)
+        in_rounds(program, reduction, flat_result, flat_source, to.nbytes)
         program.copy(result, flat_result, to.nbytes)
         return program
 

@@ -6,6 +6,8 @@ folds it, since MPI promises neither that all ranks get the same bits, nor NumPy
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +18,9 @@ from shmem._protocol.rounds import RADIX, Rounds, partner
 from shmem._protocol.schedule import Reduction
 from shmem._protocol.verdict import CAPACITY
 from shmem._routes.base import Span
+
+Reducing = Callable[[Program, Reduction, Span, Span, int], None]
+"""Adds the steps of a reduction, for a destination, a source, and the bytes of the destination."""
 
 
 def suits(state: TeamState, nbytes: int) -> bool:
@@ -29,6 +34,22 @@ def suits_blocks(state: TeamState, block: int, on_host: int = CAPACITY // 4) -> 
     if state.verdicts is None or not 0 < block * state.size <= most * RADIX:  # first, since counting may take long
         return False
     return block * state.verdicts.rounds.heaviest <= most
+
+
+def widens(state: TeamState, reduction: Reduction) -> bool:
+    """Whether bfloat16 would ride as float32, in twice the bytes, because each round folds the one before."""
+    return reduction.rounds_once and state.verdicts is not None and not state.verdicts.rounds.is_single
+
+
+def _in_float32(
+    method: Reducing, program: Program, reduction: Reduction, dst: Span, src: Span, nbytes: int, src_bytes: int
+) -> None:
+    given, wide, total = (program.staging(size) for size in (src_bytes, 2 * src_bytes, 2 * nbytes))
+    _load(program, given, src, src_bytes)
+    program.widen(wide, given, src_bytes)
+    method(program, reduction.in_float32(), total, wide, 2 * nbytes)
+    program.narrow(given, total, nbytes)
+    program.copy(dst, given, nbytes)
 
 
 def _rounds(program: Program) -> Rounds:
@@ -59,6 +80,9 @@ def broadcast(program: Program, array: Span, nbytes: int, root: int) -> None:
 
 
 def allreduce(program: Program, reduction: Reduction, dst: Span, src: Span, nbytes: int) -> None:
+    if widens(program.state, reduction):
+        _in_float32(allreduce, program, reduction, dst, src, nbytes, nbytes)
+        return
     rounds, total = _rounds(program), program.staging(nbytes)
     _load(program, total, src, nbytes)
     for each in rounds.each:
@@ -85,7 +109,10 @@ def alltoall(program: Program, dst: Span, src: Span, block: int) -> None:
 
 
 def reduce_scatter(program: Program, reduction: Reduction, dst: Span, src: Span, block: int) -> None:
-    program.copy(dst, _deliver(program, reduction, src, block), block)
+    if widens(program.state, reduction):
+        _in_float32(reduce_scatter, program, reduction, dst, src, block, block * program.state.size)
+    else:
+        program.copy(dst, _deliver(program, reduction, src, block), block)
 
 
 def _store_by_rank(program: Program, dst: Span, blocks: Span, block: int) -> None:

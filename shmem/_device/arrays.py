@@ -10,7 +10,7 @@ import numpy as np
 
 from shmem import _host
 from shmem._arguments import brief
-from shmem._device import dlpack, frameworks, records
+from shmem._device import dlpack, frameworks, labelled, records
 
 Array = Any
 """A NumPy or CuPy array, or on the way in anything with `__dlpack__`."""
@@ -22,7 +22,6 @@ Move = tuple[Region, Region, int]
 """Destination, source and bytes."""
 
 FLAT = _host.Shape((), (), 1, 0)
-_STAND_IN_NAMES = {dtype: name for dtype in dlpack.STAND_INS.values() for name in dtype.names or ()}
 
 
 class Buffer:
@@ -151,6 +150,8 @@ def take_in(value: Any, name: str, cupy: Any, *, written: bool = False) -> Buffe
         buffer = Buffer(np.asarray(value))
     elif cupy and isinstance(value, cupy.ndarray):
         buffer = Buffer(value)
+        if is_stand_in(buffer.dtype):
+            buffer.array = labelled.bits_of(value)
     elif isinstance(value, np.generic):
         copied = "is a NumPy scalar, which is a copy. Pass a view such as a[3:4]"
         buffer = Buffer(np.array(value))
@@ -213,12 +214,20 @@ def _import_host(value: Any) -> Array:
 
 def is_stand_in(dtype: np.dtype[Any]) -> bool:
     """Whether it stands for a type that NumPy lacks, such as PyTorch's bfloat16."""
-    return dtype in _STAND_IN_NAMES
+    return dtype.names is not None and dlpack.lacking_name(dtype) is not None
 
 
 def dtype_label(dtype: np.dtype[Any]) -> str:
     """The name by which the user knows it."""
-    return _STAND_IN_NAMES.get(dtype) or str(dtype)
+    return dlpack.lacking_name(dtype) or str(dtype)
+
+
+def is_same_type(first: np.dtype[Any], second: np.dtype[Any]) -> bool:
+    """Whether they are equal, or a stand-in and the dtype of ml_dtypes for the same type."""
+    if first == second:
+        return True
+    name = dlpack.lacking_name(first)
+    return name is not None and name == dlpack.lacking_name(second)
 
 
 def check_movable(dtype: np.dtype[Any], name: str) -> None:
@@ -253,10 +262,9 @@ def _elements_are_apart(array: Array) -> bool:
 
 
 def check_same_dtype(dst: Buffer, src: Buffer) -> None:
-    if dst.dtype != src.dtype:
+    if not is_same_type(dst.dtype, src.dtype):
         ours, theirs = dtype_label(dst.dtype), dtype_label(src.dtype)
-        if ours != theirs or not (is_stand_in(dst.dtype) or is_stand_in(src.dtype)):  # ml_dtypes has the same names
-            raise TypeError(f"dst has dtype {ours} and src has {theirs}. Nothing is cast: make them equal")
+        raise TypeError(f"dst has dtype {ours} and src has {theirs}. Nothing is cast: make them equal")
 
 
 def check_alike(dst: Buffer, src: Buffer) -> None:

@@ -20,6 +20,17 @@ STAND_INS: dict[tuple[int, int], np.dtype[Any]] = {
 }
 """By DLPack's type code and width, for the types that NumPy lacks: a record that equals no other dtype."""
 
+_CODES = {name: code for (code, _), name in _NAMES.items()}
+_STAND_IN_NAMES = {STAND_INS[key]: name for key, name in _NAMES.items()}
+
+
+def lacking_name(dtype: np.dtype[Any]) -> str | None:
+    """The name of the type that NumPy lacks, for its stand-in and for the dtype that ml_dtypes has under that name."""
+    if dtype.names:
+        return _STAND_IN_NAMES.get(dtype)
+    name = dtype.type.__name__
+    return name if name in _CODES and dtype.isnative else None
+
 
 class _Tensor(ctypes.Structure):
     """The start of `DLTensor`, and so of `DLManagedTensor`, which a capsule named `dltensor` holds."""
@@ -44,6 +55,22 @@ _capsule_name = PYFUNCTYPE(c_char_p, py_object)(("PyCapsule_GetName", ctypes.pyt
 _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
+def _open(capsule: object) -> tuple[_Tensor | None, int]:
+    """The tensor in a capsule, unless it holds none that is unused, and its flags."""
+    name = _capsule_name(capsule)
+    if name == b"dltensor_versioned":
+        managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        return managed.dl_tensor, managed.flags
+    return _Tensor.from_address(_capsule_pointer(capsule, name)) if name == b"dltensor" else None, 0
+
+
+def relabel(capsule: object, name: str) -> None:
+    """Makes the unsigned integers in a new capsule the type with that `lacking_name`."""
+    tensor, _ = _open(capsule)
+    assert tensor is not None
+    tensor.code = _CODES[name]
+
+
 class Export:
     """Passes a producer's array on to `from_dlpack`, with a type that NumPy lacks relabelled as unsigned."""
 
@@ -59,15 +86,10 @@ class Export:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._producer.__dlpack__(**options)
-        name = _capsule_name(capsule)
-        if name == b"dltensor_versioned":
-            managed = _Versioned.from_address(_capsule_pointer(capsule, name))
-            self.read_only, self.copied = bool(managed.flags & _READ_ONLY), bool(managed.flags & _IS_COPIED)
-            tensor = managed.dl_tensor
-        elif name == b"dltensor":
-            tensor = _Tensor.from_address(_capsule_pointer(capsule, name))
-        else:
+        tensor, flags = _open(capsule)
+        if tensor is None:
             return capsule  # `from_dlpack` refuses it
+        self.read_only, self.copied = bool(flags & _READ_ONLY), bool(flags & _IS_COPIED)
         self.stand_in = STAND_INS.get((tensor.code, tensor.bits))
         if self.stand_in is not None:
             tensor.code = _UNSIGNED

@@ -9,6 +9,7 @@ import numpy as np
 
 from shmem import _settings
 from shmem._arguments import as_int, as_shape, brief
+from shmem._device import labelled
 from shmem._device.arrays import FLAT, Array, as_dtype, check_alike, dtype_label
 from shmem._device.backends import Backend
 from shmem._device.backends.base import KINDS, Block
@@ -45,7 +46,7 @@ def describe(backend: Backend, shape: object, dtype: Any, kind: object) -> tuple
     if backend.cupy and kind != "pinned":
         try:
             with backend.current():
-                backend.xp.empty(0, dtype)
+                backend.xp.empty(0, labelled.unsigned(dtype))
         except ValueError as error:
             raise TypeError(
                 f"CuPy has no arrays of dtype {dtype_label(dtype)}. Only pinned and ordinary NumPy arrays can hold it"
@@ -59,6 +60,11 @@ def empty(backend: Backend, shape: object, dtype: Any, kind: object) -> Array:
     return backend.view(kind, block.pointer, shape, dtype, None, block)
 
 
+def from_pool(backend: Backend, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A new array for the user, which the array module allocates on its current device and stream."""
+    return labelled.label(backend.xp.empty(shape, labelled.unsigned(dtype)), dtype, backend.cupy)
+
+
 def resize(backend: Backend, array: object, shape: object) -> Array:
     operands = Operands.on(backend, None)
     old = operands.take(array, "a")
@@ -66,7 +72,7 @@ def resize(backend: Backend, array: object, shape: object) -> Array:
     if kind == "host" and old.on_host:
         new = host_array(describe(backend, shape, old.dtype, "pinned")[0], old.dtype)
     else:
-        new = empty(backend, shape, old.array.dtype, kind if kind in KINDS else "device")
+        new = empty(backend, shape, old.dtype, kind if kind in KINDS else "device")
     to, source = operands.reach(operands.take(new, "a"), written=True), operands.reach(old)
     backend.copy([((to.address, FLAT, 0), source.region(), min(to.nbytes, old.nbytes))], operands.stream)
     backend.hold(operands.stream, to.array, source.array)
@@ -123,4 +129,4 @@ def to_host(backend: Backend, array: object) -> Array:
     backend.raise_faults()
     result = np.empty(source.array.shape, source.dtype)
     copy(backend, result.view(source.array.dtype), source.array, None)
-    return result
+    return labelled.label(result, source.dtype)

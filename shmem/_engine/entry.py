@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from shmem import _host
+from shmem._device import labelled
 from shmem._device.backends import Backend, GpuBackend
 from shmem._device.backends.base import RawStream
 from shmem._device.operands import Operands
@@ -223,8 +224,9 @@ def _intake(backend: Backend) -> _host.Intake:
             return None
 
     if not isinstance(backend, GpuBackend):
-        return _host.NumpyIntake(quick_dtype_code, find_stream)
-    arguments = quick_dtype_code, find_stream, backend.cupy.ndarray, backend.current_stream
+        return _host.NumpyIntake(quick_dtype_code, find_stream, labelled.LabelledArray)
+    classes = backend.cupy.ndarray, labelled.cupy_class(backend.cupy)
+    arguments = quick_dtype_code, find_stream, *classes, backend.current_stream
     return backend.native.Intake(backend.index, *arguments)  # type: ignore[no-any-return]
 
 

@@ -16,7 +16,7 @@ from shmem._engine import driver
 from shmem._engine.exchange import BY_ENGINES, BY_HOST, BY_KERNEL, compile_schedule, riders, span_of, without
 from shmem._engine.state import TeamState
 from shmem._protocol.report import Account
-from shmem._protocol.schedule import Box, Reduction, Schedule
+from shmem._protocol.schedule import BFLOAT16, Box, Reduction, Schedule
 from shmem._protocol.signature import Signature, dtype_code
 from shmem._protocol.verdict import CAPACITY, EAGER_BYTES
 from shmem._routes.base import Compiled, Context, Handler, Span
@@ -35,6 +35,7 @@ Word = int | float | Span
 _DST, _SRC = Span(DST), Span(SRC)
 _HEADER_BYTES = 64  # as in native/engine/verdicts.h
 _SCRATCH_BYTES = 64 << 20  # of temporaries that a team keeps. A call that needs more takes long anyway
+_WIDEN, _NARROW = -1, -2  # as in native/common/reduction.h
 _UFUNCS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
@@ -147,7 +148,7 @@ class Program:
     def fold(self, reduction: Reduction, out: Span, sources: Sequence[Span], nbytes: int) -> None:
         """Folds two or more contiguous sources, in order. `out` may be one of the first two."""
         backend, dtype, executor = self.state.backend, reduction.dtype, self.state.executor
-        on_host = not backend.cupy or out.array == STAGING
+        on_host = self._is_for_host(out)
 
         def with_ufunc(context: Context) -> None:
             ufunc = getattr(np if on_host else backend.xp, _UFUNCS.get(reduction.op, f"bitwise_{reduction.op}"))
@@ -164,6 +165,22 @@ class Program:
             self.add(_host.steps.fold(reduction.native, out, sources, nbytes, on_host))
         elif nbytes:
             self.call(with_ufunc)
+
+    def widen(self, out: Span, source: Span, nbytes: int) -> None:
+        """Converts so many bytes of bfloat16 to float32. Both spans are contiguous, and lie apart."""
+        self._convert(_WIDEN, out, source, nbytes)
+
+    def narrow(self, out: Span, source: Span, nbytes: int) -> None:
+        """The reverse: rounds float32 to so many bytes of bfloat16."""
+        self._convert(_NARROW, out, source, nbytes)
+
+    def _convert(self, conversion: int, out: Span, source: Span, nbytes: int) -> None:
+        if nbytes:
+            self.add(_host.steps.fold((BFLOAT16, conversion), out, [source], nbytes, self._is_for_host(out)))
+
+    def _is_for_host(self, out: Span) -> bool:
+        """Whether the host computes this result, and no kernel."""
+        return not self.state.backend.cupy or out.array == STAGING
 
     def launch(
         self,

@@ -107,7 +107,7 @@ class SymmetricView:
         segment = allocation.arena.segment
         lease = allocation.lease() if block is segment.own else allocation.lend(block)
         kind = "pinned" if self.buffer.on_host and backend.cupy else segment.kind
-        return backend.view(kind, block.pointer + self.offset, array.shape, array.dtype, array.strides, lease)
+        return backend.view(kind, block.pointer + self.offset, array.shape, self.buffer.dtype, array.strides, lease)
 
 
 def find(team: Members, buffer: Buffer, name: str = "a") -> SymmetricView | None:

@@ -11,10 +11,14 @@ import numpy as np
 
 from shmem import _host
 from shmem._device.arrays import FLAT
+from shmem._device.dlpack import lacking_name
 from shmem._protocol.signature import REDUCTIONS, dtype_code
 
 ANY_MPI_ROUTE = "messages"
 """For `Schedule.via`: each peer's own MPI route, and the team's usual one for direct peers."""
+
+BFLOAT16 = int.from_bytes(b"bf16", "little")
+"""As in native/common/reduction.h."""
 
 _ON_BYTES = {"sum": "or", "max": "or", "prod": "and", "min": "and"}  # what these come to for booleans
 
@@ -67,8 +71,20 @@ class Reduction(NamedTuple):
     def native(self) -> tuple[int, int] | None:
         """As native code names it, or None if that is left to NumPy or CuPy."""
         dtype, op = (np.dtype("u1"), _ON_BYTES.get(self.op, self.op)) if self.dtype.kind == "b" else self
-        pair = dtype_code(dtype), REDUCTIONS[op]
+        pair = BFLOAT16 if self.is_bfloat16 else dtype_code(dtype), REDUCTIONS[op]
         return pair if _host.can_reduce(*pair) else None
+
+    @property
+    def is_bfloat16(self) -> bool:
+        return lacking_name(self.dtype) == "bfloat16"
+
+    @property
+    def rounds_once(self) -> bool:
+        """Whether the result of one fold must not be folded again, since that would round it to bfloat16 twice."""
+        return self.is_bfloat16 and self.op in ("sum", "prod")
+
+    def in_float32(self) -> Reduction:
+        return Reduction(np.dtype(np.float32), self.op)
 
 
 @dataclass(slots=True)

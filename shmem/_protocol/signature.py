@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmem._device.arrays import dtype_label, is_stand_in
+from shmem._device.dlpack import STAND_INS, lacking_name
 
 REDUCTIONS = {name: number for number, name in enumerate(("sum", "prod", "min", "max", "and", "or", "xor"))}
 _HASHED = 1 << 63
-_hashed_names: dict[int, str] = {}
 
 
 class Op(enum.IntEnum):
@@ -142,8 +141,8 @@ def fingerprint(*values: object) -> int:
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """The same for dtypes that are equal, however they were spelt."""
-    if is_stand_in(dtype):
-        return dtype_label(dtype)
+    if name := lacking_name(dtype):
+        return name
     if dtype.subdtype:
         return f"{dtype_name(dtype.base)}{dtype.shape}"
     if dtype.names is None or dtype.fields is None:
@@ -152,9 +151,13 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     return f"({', '.join(fields)}; {dtype.itemsize} bytes)"
 
 
+_hashed_names = {fingerprint(name) | _HASHED: name for name in map(dtype_name, STAND_INS.values())}
+"""By their codes: the dtypes that this rank has used, and those that it can name without that."""
+
+
 def quick_dtype_code(dtype: np.dtype[Any]) -> int:
     """Structured dtypes are left to Python, which looks for views of some fields."""
-    return 0 if dtype.names else dtype_code(dtype)
+    return 0 if dtype.names and not lacking_name(dtype) else dtype_code(dtype)
 
 
 @functools.lru_cache(maxsize=64)
@@ -162,7 +165,7 @@ def dtype_code(dtype: np.dtype[Any]) -> int:
     """The dtype's own short name where that says everything. 0 for one that cannot move."""
     if dtype.hasobject:
         return 0
-    if dtype.kind == "V" or len(dtype.str) > 8:
+    if dtype.kind == "V" or lacking_name(dtype) or len(dtype.str) > 8:
         code = fingerprint(dtype_name(dtype)) | _HASHED
         _hashed_names[code] = dtype_name(dtype)
         return code

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shmem._device import labelled
 from shmem._device.arrays import Array, Buffer
 from shmem._engine.entry import Call
 from shmem._protocol.signature import Signature, dtype_code, dtype_name, fingerprint
@@ -44,7 +45,7 @@ def gather(call: Call, blocks: Decomposition, local: Buffer, root: int | None) -
 
     def steps() -> Steps[Array | None]:
         yield from exchange
-        return whole if root in (None, state.rank) else None
+        return labelled.label(whole, local.dtype) if root in (None, state.rank) else None
 
     return steps()
 
@@ -55,10 +56,10 @@ def announce(
     """The first call of a scatter: every rank learns the dtype and the leading axes of the root's array."""
     facts = None
     if root == call.state.rank:
-        given, ndim = call.take(whole, "whole").array, len(blocks.shape)
-        if given.shape[-ndim:] != blocks.shape:
-            raise ValueError(f"whole has shape {given.shape}, but {blocks.shape} is expected, after any leading axes")
-        facts = given.dtype, given.shape[:-ndim]
+        given, ndim = call.take(whole, "whole"), len(blocks.shape)
+        if (shape := given.array.shape)[-ndim:] != blocks.shape:
+            raise ValueError(f"whole has shape {shape}, but {blocks.shape} is expected, after any leading axes")
+        facts = given.dtype, shape[:-ndim]
 
     def steps() -> Steps[tuple[np.dtype[Any], tuple[int, ...]]]:
         yield from call.agree(*_describe(call, blocks, root, None))

@@ -667,9 +667,7 @@ class Layout:
             entry.run(state, Op.LOAD, None, lambda call: load.inspect(call, path, out is not None))
             dtype = load.header.dtype.newbyteorder("=")
             a = self.team.empty((*load.batch, *self.shape), dtype, ragged=True) if out is None else out
-            entry.run(
-                state, Op.LOAD, None, lambda call: load.read(call, self._take(call, a, "out", written=True).array)
-            )
+            entry.run(state, Op.LOAD, None, lambda call: load.read(call, self._take(call, a, "out", written=True)))
             return a
 
         with contextlib.closing(load):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from shmem._device.arrays import Array, as_dtype, c_strides, check_apart
+from shmem._device.arrays import Array, as_dtype, c_strides, check_apart, dtype_label, is_same_type
 from shmem._engine import entry
 from shmem._engine.entry import Call
 from shmem._engine.program import Program
@@ -118,8 +118,9 @@ class Transpose:
             raise ClosedError("the transpose has been closed")
         to, source = self.target._take(call, dst, "dst", written=True), self.source._take(call, src, "src")
         for name, buffer in ("dst", to), ("src", source):
-            if buffer.dtype != self.dtype:
-                raise TypeError(f"{name} has dtype {buffer.dtype}, but {self.dtype} is expected. Nothing is cast")
+            if not is_same_type(buffer.dtype, self.dtype):
+                given, expected = dtype_label(buffer.dtype), dtype_label(self.dtype)
+                raise TypeError(f"{name} has dtype {given}, but {expected} is expected. Nothing is cast")
         dst_batch, batch = (buffer.array.shape[: -len(self.source.shape)] for buffer in (to, source))
         if dst_batch != batch:
             raise ValueError(f"dst has leading axes {dst_batch} and src has {batch}. They must be the same")

@@ -120,7 +120,7 @@ def _take_arrays(call: Call, arrays: Sequence[object], count: int, counted: str)
         if (shape := buffer.array.shape)[:1] != (count,):
             raise ValueError(f"arrays[{i}] has shape {shape}, but must have a row for each of the {count} {counted}")
         if call.backend.cupy and buffer.on_host:
-            memory.describe(call.backend, (), buffer.array.dtype, "device")  # raises unless CuPy has the dtype
+            memory.describe(call.backend, (), buffer.dtype, "device")  # raises unless CuPy has the dtype
         buffers.append(call.reach(buffer))
     return buffers
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from shmem import _host
 from shmem._device.arrays import FLAT, Buffer
+from shmem._device.memory import from_pool
 from shmem._engine.call import Call
 from shmem._engine.program import ANYWHERE, DST, Program
 from shmem._protocol.schedule import Box, Schedule
@@ -51,7 +52,7 @@ class Cargo:
     def __init__(self, call: Call, trip: Trip, sources: Sequence[Buffer], *, back: bool = False) -> None:
         self._call, self._trip, self._back = call, trip, back
         backend, count = call.backend, trip.departures.size if back else trip.count
-        self.results = tuple(backend.xp.empty((count, *each.array.shape[1:]), each.array.dtype) for each in sources)
+        self.results = tuple(from_pool(backend, (count, *each.array.shape[1:]), each.dtype) for each in sources)
         self._copies: list[tuple[Buffer, Buffer]] = []
         self._rows: list[Rows] = []
         self._arrived: list[Buffer] = []

@@ -4,12 +4,14 @@ import functools
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from shmem._collectives.with_verdict import allgather, alltoall, reduce_scatter
 from shmem._engine.program import DST, SRC, STAGING
 from shmem._protocol import rounds
 from shmem._protocol.rounds import Rounds
+from shmem._protocol.schedule import Reduction
 from shmem._protocol.verdict import CAPACITY, EAGER_BYTES
 from shmem._routes.base import Span
 
@@ -122,7 +124,11 @@ def test_no_message_has_more_blocks_than_the_heaviest(teams):
     for nodes, team in teams:
         (heaviest,) = {own.heaviest for own in team}
         for rank, own in enumerate(team):
-            for collective in alltoall, allgather, functools.partial(reduce_scatter, reduction="sum"):
+            for collective in (
+                alltoall,
+                allgather,
+                functools.partial(reduce_scatter, reduction=Reduction(np.dtype("u1"), "sum")),
+            ):
                 collective(scales := Scales(own, rank), dst=Span(DST), src=Span(SRC), block=1)
                 assert 1 <= max(scales.messages) <= heaviest, nodes
 

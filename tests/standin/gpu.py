@@ -384,9 +384,9 @@ class Channel(adapters.Channel):
         return self._stall
 
 
-def Intake(index, encode_dtype, find_stream, array_type, current_stream):
+def Intake(index, encode_dtype, find_stream, array_type, labelled_type, current_stream):
     def address_of(array):
-        return array.data.ptr if type(array) is array_type else None
+        return array.data.ptr if type(array) in (array_type, labelled_type) else None
 
     def uncaptured(given):
         stream = current_stream(index) if given is None else find_stream(given)

@@ -3,7 +3,19 @@ import time
 
 import numpy as np
 import pytest
-from support import assert_same, pattern, poisoned, scatter_strides, upload
+from support import (
+    BFLOAT16,
+    assert_same,
+    from_bfloat16,
+    need_ranks,
+    pattern,
+    poisoned,
+    scatter_strides,
+    to_bfloat16,
+    upload,
+)
+
+import shmem
 
 UFUNCS = {
     "sum": np.add,
@@ -78,6 +90,60 @@ def test_a_nan_on_any_rank_wins(world, op):
     a = upload(world, np.where(np.arange(world.size + 1) == world.rank, np.nan, 1.0))
     world.allreduce(a, a, op)
     assert np.isnan(world.device.to_host(a)).tolist() == [True] * world.size + [False]
+
+
+def bfloat16_terms(rank, count, op):
+    """Values of bfloat16 whose result is exact in float32, whatever the order. The first few are hard cases."""
+    rng, largest = np.random.default_rng([rank, count]), float.fromhex("0x1.fep127")
+    if op == "prod":
+        return rng.integers(1, 16 if rank < 6 else 2, count) * rng.choice([-1.0, 0.5], count)
+    values = rng.integers(-255, 256, count) * 2.0 ** rng.integers(-3, 4, count)
+    hard = [[256, 256, 258, np.inf, largest, 1], [1, 1, 1, -np.inf, 2.0**119, np.nan], [1, 0, 0, 0, 0, 0], [0] * 6]
+    values[:6] = hard[min(rank, 3)]
+    return values
+
+
+@pytest.mark.parametrize(
+    ("count", "op"), [(7, "sum"), (301, "prod"), (301, "min"), (3001, "sum"), (9001, "max"), (150_003, "sum")]
+)
+def test_bfloat16_is_reduced_in_float32_and_rounded_once(world, count, op):
+    size, rank = world.size, world.rank
+    terms = [bfloat16_terms(each, size * count, op) for each in range(size)]
+    with np.errstate(invalid="ignore"):
+        expected = from_bfloat16(to_bfloat16(functools.reduce(UFUNCS[op], terms))).reshape(size, count)
+    if op == "sum" and size > 2:
+        assert expected[0, :3].tolist() == [258, 256, 260]
+    src = upload(world, to_bfloat16(terms[rank]).reshape(size, count), symmetric=True)
+    dst = poisoned(world, (size, count, 2), BFLOAT16, symmetric=True)
+
+    def check(result, values):
+        found = world.device.to_host(result)
+        np.testing.assert_array_equal(from_bfloat16(found), values)
+        return found.tobytes()
+
+    world.reduce_scatter(dst[0, :, 0], src, op)
+    check(dst[0, :, 0], expected[rank])
+    world.iallreduce(dst[..., 1], src, op).wait()
+    assert len(set(world.comm.allgather(check(dst[..., 1], expected)[:1000]))) == 1
+    world.allreduce(src[-1], src[-1], op)
+    check(src[-1], expected[-1])
+    world.device.copy(src, to_bfloat16(terms[rank]))
+    world.reduce_scatter(src[rank], src, op)
+    check(src[rank], expected[rank])
+
+
+def test_bfloat16_is_no_other_type_and_float8_is_not_reduced(world):
+    a, small = world.zeros(4, BFLOAT16), world.zeros(world.size, [("float8_e5m2", "u1")])
+    with pytest.raises(TypeError, match="op 'xor' is not defined for dtype bfloat16"):
+        world.allreduce(a, a, "xor")
+    with pytest.raises(TypeError, match="float8_e5m2 moves, but is not reduced"):
+        world.reduce_scatter(small[world.rank, None], small, "max")
+    need_ranks(world, 2)
+    for other in ("uint16", "float16"):
+        own = a.view(other) if world.rank else a
+        with pytest.raises(shmem.MismatchError, match=rf"(?s)(?=.* bfloat16)(?=.* {other})"):
+            world.allreduce(own, own)
+            world.barrier()
 
 
 @pytest.mark.parametrize("seed", range(12))

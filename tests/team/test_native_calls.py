@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import assert_same, pattern, poisoned, upload
+from support import assert_same, pattern, poisoned, to_bfloat16, upload
 
 import shmem
 from shmem._engine.driver import WAITS_FOR_VERDICT
@@ -138,3 +138,12 @@ def test_an_fft_on_the_host_or_on_generated_kernels(world):
             result.fill(np.nan)
             assert functions_entered(call) == [name]
         np.testing.assert_allclose(world.device.to_host(u), whole[plan.input.slices], atol=1e-12)
+
+
+def test_a_sum_of_bfloat16(world):
+    src = upload(world, to_bfloat16([1, 2]), symmetric=True)
+    dst = world.empty_like(src)
+    world.allreduce(dst, src)
+    world.device.memset(dst, 0xFF)
+    assert functions_entered(lambda: world.allreduce(dst, src)) == []
+    assert_same(world, dst, to_bfloat16([world.size, 2 * world.size]))

@@ -1,11 +1,12 @@
 """DLPack, PyTorch, graphs and users' kernels."""
 
+import contextlib
 import functools
 import time
 
 import numpy as np
 import pytest
-from support import all_direct, assert_same, delay, pattern, poisoned, upload
+from support import BFLOAT16, all_direct, assert_same, delay, pattern, poisoned, upload
 
 import shmem
 
@@ -103,10 +104,134 @@ def test_torch_types_that_numpy_lacks_move_and_are_never_cast(world, dtype, bits
             with pytest.raises(shmem.MismatchError):
                 world.broadcast(twin if world.rank else src, 0)
                 world.barrier()
-    with pytest.raises(TypeError):
-        world.allreduce(dst, src)
     with pytest.raises(TypeError, match=dtype):
         world.full(6, src[0], "f4")
+
+
+def results_for(world, make, bits):
+    """What each call returns, with the bits that it must hold. `make` turns an array of bits into an argument."""
+    size, rank, right = world.size, world.rank, (world.rank + 1) % world.size
+    rows = np.stack([pattern((size, 6), bits, each) for each in range(size)])
+    own, ranks, device = make(rows[rank]), np.arange(size), world.device
+    layout = shmem.Layout(world, (size * size, 6), (0, 1))
+
+    (arrived,) = world.migrate(ranks, own)
+    yield arrived, rows[:, rank]
+    yield world.migrate(ranks, arrived)[0], rows[rank]
+    with shmem.Migration(world, ranks) as migration:
+        yield migration.backward(*migration.forward(own))[0], rows[rank]
+    yield (whole := layout.gather(own)), rows.reshape(-1, 6)
+    yield layout.scatter(make(rows.reshape(-1, 6))), rows[rank]
+    yield device.to_host(own), rows[rank]
+    yield device.resize(own, 5), rows[rank, 0, :5]
+    yield world.zeros_like(own), 0 * rows[rank]
+    yield world.full((2, size, 6), own, kind="pinned"), np.stack([rows[rank]] * 2)
+    yield world.full((size, 6), own, whole.dtype), rows[rank]
+    with device.map(whole) as mapping:
+        yield mapping.array, rows.reshape(-1, 6)
+    with shmem.Halo(layout, 0, whole.dtype) as halo, shmem.Transpose(layout, layout, whole.dtype) as transpose:
+        transpose(block := halo.empty(), own)
+        halo.update(block)
+        yield block, rows[rank]
+
+    symmetric = world.empty_like(own)
+    world.alltoall(symmetric, own)
+    yield symmetric, rows[:, rank]
+    yield symmetric[0].reshape(2, 3), rows[0, rank].reshape(2, 3)
+    yield symmetric[:, :4].T.reshape(-1), rows[:, rank, :4].T.reshape(-1)
+    world.barrier()
+    world.put(symmetric, own, right)
+    world.barrier()
+    if (theirs := world.peer(symmetric, right)) is not None:
+        yield theirs, rows[rank]
+    world.barrier()
+    world.free(symmetric)
+
+
+@pytest.mark.parametrize(("name", "bits"), [("bfloat16", "u2"), ("float8_e4m3fn", "u1")])
+def test_results_keep_a_type_that_numpy_lacks(world, name, bits):
+    record = np.dtype([(name, bits)])
+
+    def make(values):
+        return Foreign(upload(world, values.view(record), symmetric=True))
+
+    for result, expected in results_for(world, make, bits):
+        assert_same(world, Foreign(result), expected.view(record))
+        assert_same(world, OldForeign(result.view(bits)), expected)
+    with pytest.raises(TypeError, match=f"cannot convert a value to dtype {name}"):
+        world.full(3, 1.5, record)
+
+
+def test_bfloat16_is_saved_and_loaded(world, folder):
+    layout, whole = shmem.Layout(world, (7, 3), (0, 1)), pattern((7, 3), BFLOAT16, 1)
+    layout.save(folder / "host.npy", whole[layout.slices])
+    loaded = layout.load(folder / "host.npy")
+    assert_same(world, Foreign(loaded), whole[layout.slices])
+    layout.save(folder / "own.npy", loaded)
+    assert np.load(folder / "own.npy").dtype == (BFLOAT16 if world.device.backend == "host" else "u2")
+    assert_same(world, layout.load(folder / "own.npy", world.zeros_like(loaded)), whole[layout.slices])
+
+
+def address_of(array):
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
+@pytest.mark.parametrize(("name", "bits"), [("bfloat16", "i2"), ("float8_e4m3fn", "i1"), ("float8_e5m2", "i1")])
+def test_torch_takes_results_back(world, name, bits):
+    torch = pytest.importorskip("torch")
+    dtype, integers = getattr(torch, name), getattr(torch, np.dtype(bits).name)
+    for result, expected in results_for(world, lambda values: tensor_of(world, values, name), bits):
+        tensor = torch.from_dlpack(result)
+        assert (tensor.dtype, tensor.data_ptr()) == (dtype, address_of(result))
+        np.testing.assert_array_equal(tensor.view(integers).cpu().numpy(), expected)
+        assert torch.from_dlpack(result.view(bits)).dtype == integers
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
+            assert torch.as_tensor(result).dtype == dtype
+
+
+def test_torch_sums_bfloat16(world):
+    torch = pytest.importorskip("torch")
+    terms = torch.randn(world.size, 50_000, generator=torch.Generator().manual_seed(0)).mul(64).round().bfloat16()
+    own = tensor_of(world, terms[world.rank].view(torch.int16).numpy(), "bfloat16")
+    world.allreduce(own, own)
+    assert torch.equal(own.cpu(), terms.float().sum(0).bfloat16())
+
+
+@pytest.fixture
+def jnp(monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # ranks may share a GPU
+    return pytest.importorskip("jax.numpy")
+
+
+@pytest.mark.parametrize(("name", "bits"), [("bfloat16", "u2"), ("float8_e5m2", "u1")])
+@pytest.mark.parametrize("source", ["jax", "ml_dtypes"])
+def test_jax_takes_results_back(world, jnp, name, bits, source):
+    dtype, make = jnp.dtype(name), jnp.asarray if source == "jax" else np.asarray
+    for result, expected in results_for(world, lambda values: make(values.view(dtype)), bits):
+        assert source == "jax" or result.dtype == dtype
+        world.device.synchronize()
+        arrays = [jnp.from_dlpack(result), jnp.asarray(result, dtype)]
+        with contextlib.suppress(TypeError):  # JAX gives a NumPy array of records no say
+            arrays.append(jnp.asarray(result))
+        for array in arrays:
+            assert array.dtype == dtype
+            np.testing.assert_array_equal(np.asarray(array).view(bits), expected)
+
+
+def test_jax_and_ml_dtypes_sum_bfloat16(world, jnp):
+    terms = np.array([[256, 3]] + [[1, -1]] * (world.size - 1), jnp.bfloat16)
+    own, expected = terms[world.rank], terms.astype("f4").sum(0).astype(jnp.bfloat16)
+    sources = [own, jnp.asarray(own), world.full(2, own.tolist(), jnp.bfloat16)]
+    if world.device.backend != "host":
+        sources.append(sources[-1].view(type=world.device.xp.ndarray))  # as CuPy 14 makes them
+    for turn in range(len(sources)):
+        total = world.empty(2, jnp.bfloat16)
+        world.allreduce(total, sources[(turn + world.rank) % len(sources)])
+        assert_same(world, total, expected)
+    assert isinstance(world.device.to_host(total).max(), jnp.bfloat16.dtype.type)
+    small = np.ones(2, jnp.float8_e5m2)  # whose kind is that of a float
+    with pytest.raises(TypeError, match="float8_e5m2 moves, but is not reduced"):
+        world.allreduce(small, small)
 
 
 def test_torch_s_lazy_negation_and_conjugation_are_not_lost(world):

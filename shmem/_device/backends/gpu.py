@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmem._arguments import brief
-from shmem._device import dlpack, frameworks, machine
+from shmem._device import dlpack, frameworks, labelled, machine
 from shmem._device.arrays import Array, Buffer, Move, host_view, span
 from shmem._device.backends import runtime
 from shmem._device.backends.base import Atomic, Backend, Block, HasStream, Properties, RawEvent, RawStream
@@ -218,11 +218,13 @@ class GpuBackend(Backend):
         owner: object,
     ) -> Array:
         if kind == "pinned":
-            return host_view(pointer, shape, dtype, strides, owner)
+            return labelled.label(host_view(pointer, shape, dtype, strides, owner), dtype)
         cuda = self.cupy.cuda
         low, nbytes = span(shape, strides, dtype.itemsize)
         memory = cuda.UnownedMemory(pointer + low, nbytes, owner, self.index)
-        return self.cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, -low), strides if nbytes else None)
+        start = cuda.MemoryPointer(memory, -low)
+        array = self.cupy.ndarray(shape, labelled.unsigned(dtype), start, strides if nbytes else None)
+        return labelled.label(array, dtype, self.cupy)
 
     def kind_of(self, buffer: Buffer) -> str:
         if not buffer.pointer:  # an empty array of CuPy's

@@ -13,7 +13,7 @@ import numpy as np
 
 from shmem import _host
 from shmem._arguments import brief
-from shmem._device import machine
+from shmem._device import labelled, machine
 from shmem._device.arrays import Array, Buffer, Move, exposed_behind, host_view
 from shmem._device.backends.base import ALIGNMENT, Backend, Block, HasStream, Properties, RawEvent, RawStream
 from shmem.errors import ClosedError, OutOfMemoryError
@@ -91,7 +91,7 @@ class HostBackend(Backend):
         strides: Sequence[int] | None,
         owner: object,
     ) -> Array:
-        return host_view(pointer, shape, dtype, strides, owner, kind)
+        return labelled.label(host_view(pointer, shape, dtype, strides, owner, kind), dtype)
 
     def kind_of(self, buffer: Buffer) -> str:
         """All kinds are the same memory here, so `view` labels its arrays."""
@@ -120,7 +120,7 @@ def host_block(nbytes: int) -> Block:
 def host_array(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """An ordinary NumPy array, but aligned, and refused if the host cannot hold it."""
     block = host_block(math.prod(shape) * dtype.itemsize)
-    return host_view(block.pointer, shape, dtype, None, block)
+    return labelled.label(host_view(block.pointer, shape, dtype, None, block), dtype)
 
 
 def fill_host(buffer: Buffer, byte: int) -> None:

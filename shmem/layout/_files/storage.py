@@ -8,7 +8,7 @@ import functools
 import os
 from pathlib import Path
 
-from shmem._device.arrays import Array
+from shmem._device.arrays import Array, Buffer
 from shmem._engine.entry import Call
 from shmem._protocol.signature import dtype_name
 from shmem._waiting.progress import Steps
@@ -143,9 +143,11 @@ class Load:
                 f"{self._name} has shape {shape}, which does not end in the layout's, {self._blocks.shape}"
             )
 
-    def read(self, call: Call, out: Array) -> Steps[None]:
-        """Fill this rank's block, which follows any leading axes in `out`."""
-        access, header = Access(call, self._path), self.header
+    def read(self, call: Call, buffer: Buffer) -> Steps[None]:
+        """Fill this rank's block, which follows any leading axes in the buffer."""
+        access, header, out = Access(call, self._path), self.header, buffer.array
+        if buffer.dtype != out.dtype and buffer.dtype == header.dtype.newbyteorder("="):
+            header = header._replace(dtype=header.dtype[0])  # a GPU's array has the bits of a stand-in
         if npy.as_stored(out.dtype) != header.dtype.newbyteorder("="):
             raise TypeError(f"out has dtype {out.dtype}, but {self._name} has {header.dtype}. Nothing is cast")
         if (batch := out.shape[: -len(self._blocks.shape)]) != self.batch:

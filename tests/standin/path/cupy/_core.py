@@ -131,13 +131,22 @@ class ndarray:
         """The elements as a NumPy array, for queued work. CuPy has no such name."""
         self.raw, self.base = self.raw.T if backwards else self.raw, None
 
-    def on(self, raw):
+    def on(self, raw, kind=None):
         """Another array on this one's memory."""
-        twin = object.__new__(ndarray)
+        twin = object.__new__(kind or type(self))
         twin.data = self.data + (_address(raw) - _address(self.raw) if raw.size else 0)
-        twin.raw = memory.view(twin.data.ptr, raw.shape, _checked(raw.dtype), raw.strides)
+        twin.raw = memory.view(twin.data.ptr, raw.shape, raw.dtype, raw.strides)
         twin.base = self if self.base is None else self.base
         return twin
+
+    def view(self, dtype=None, type=None):
+        """CuPy's views may have any dtype."""
+        return self.on(self.raw.view(self.dtype if dtype is None else dtype), type)
+
+    def reshape(self, *shape, **options):
+        """Like CuPy's, it calls `copy` where no view will do."""
+        is_view = not self.size or np.may_share_memory(np.ndarray.reshape(self.raw, *shape, **options), self.raw)
+        return viewing(np.ndarray.reshape)(self if is_view or options else self.copy(), *shape, **options)
 
     @property
     def flags(self):
@@ -242,7 +251,7 @@ def _add_members():
     members = {name: part(name) for name in ("T", "real", "imag")}
     for name in ("shape", "dtype", "strides", "ndim", "size", "nbytes", "itemsize"):
         members[name] = property(operator.attrgetter(f"raw.{name}"))
-    for name in ("reshape", "ravel", "transpose", "swapaxes", "squeeze", "view"):
+    for name in ("ravel", "transpose", "swapaxes", "squeeze"):
         members[name] = viewing(getattr(np.ndarray, name))
     for name in [
         "all",
