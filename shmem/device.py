@@ -13,12 +13,13 @@ from shmem._device import backends, memory
 from shmem._device.arrays import Array
 from shmem._device.backends import Backend, runtime
 from shmem._device.backends.base import RawStream
+from shmem._device.handles import Handle
 from shmem.errors import OutOfMemoryError, UnsupportedError
 from shmem.mapping import Mapping
 from shmem.streams import Event, Stream
 
 
-class Device:
+class Device(Handle):
     """One GPU, or the host: its properties, streams, events and local memory.
 
     `team.device` is the rank's own, and `Device()` opens one without MPI. No method is collective.

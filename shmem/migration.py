@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from shmem._device.arrays import Array
+from shmem._device.handles import Handle
 from shmem._engine import entry
 from shmem._engine.entry import Call
 from shmem._protocol.signature import Op
@@ -15,7 +16,7 @@ from shmem.particles._trip import Trip
 from shmem.team import Team, _state_of
 
 
-class Migration:
+class Migration(Handle):
     """Sends row i of any arrays to `ranks[i]`, and brings rows back. Making one and its two calls are collective.
 
     It takes particles to their owners and their forces home, or tokens to their experts and the answers back. Making

@@ -10,6 +10,7 @@ from typing import Any
 from shmem._arguments import brief
 from shmem._device.backends import Backend
 from shmem._device.backends.base import HasStream, RawStream
+from shmem._device.handles import Handle
 from shmem._waiting import progress
 
 _BLOCKING_NAP = 2e-4  # seconds
@@ -103,7 +104,7 @@ class _Entered(threading.local):
 _entered = _Entered()
 
 
-class Stream(HasStream):
+class Stream(HasStream, Handle):
     """A queue of device work. Made by `Device.stream`; `Device.high` and `Device.low` are ready.
 
     Entering `with` makes it current and orders it after the stream that was; leaving orders that

@@ -11,6 +11,7 @@ from shmem._arguments import as_rank
 from shmem._collectives import operations as collectives
 from shmem._device.arrays import Array
 from shmem._device.backends.base import Atomic
+from shmem._device.handles import Handle
 from shmem._device.operands import Operands, has_two_current_streams
 from shmem._engine import entry, request
 from shmem._engine.call import Counts
@@ -96,7 +97,7 @@ def _state_of(team: Team) -> TeamState:
     return team._state
 
 
-class Team:
+class Team(Handle):
     """Ranks that allocate and exchange together. Made by `init` and the `split` methods.
 
     Destinations come first, and ranks are always this team's. All ranks make its collective calls in one order,

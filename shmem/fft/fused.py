@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
+from shmem._device.handles import Handle
 from shmem._engine import entry
 from shmem._engine.entry import Call
 from shmem._protocol.signature import Op
@@ -23,7 +25,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class Fused(Generic[Parameters, Result]):
+class Fused(Handle, Generic[Parameters, Result]):
     """A function whose transforms and pointwise work run as a few kernels. `Plan.fuse` makes one.
 
     Parameters
@@ -43,6 +45,16 @@ class Fused(Generic[Parameters, Result]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """In a class it binds like the function."""
         return self if instance is None else MethodType(self, instance)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Fused[Parameters, Result]:
+        """A fused method belongs to the copy of its object, as the method alone would."""
+        if not isinstance(self._function, MethodType):
+            return self
+        function = copy.deepcopy(self._function, memo)
+        twin: Fused[Parameters, Result] = memo.setdefault(
+            id(self), Fused(self._plan, function)
+        )  # its object may hold it
+        return twin
 
     def report(self) -> str:
         """Describe the last call on this rank: its kernels, the bytes that they moved, and its memory. Not collective.

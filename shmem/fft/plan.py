@@ -12,6 +12,7 @@ import numpy as np
 from shmem import _settings
 from shmem._arguments import as_ints
 from shmem._device.arrays import Array, Buffer
+from shmem._device.handles import Handle
 from shmem._engine import entry
 from shmem._engine.entry import Call
 from shmem._protocol.signature import Op
@@ -59,7 +60,7 @@ def _as_cut(value: object, name: str, team: Team, shape: tuple[int, ...]) -> Cut
 _FORWARD, _BACKWARD = int(Op.FORWARD), int(Op.BACKWARD)  # plain integers reach native code faster
 
 
-class Plan:
+class Plan(Handle):
     """The Fourier, cosine or sine transform of an array that is distributed over a team.
 
     By default it is `numpy.fft.fftn`, or for a real dtype `rfftn`. Making, calling and closing a plan are collective,

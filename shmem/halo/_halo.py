@@ -11,6 +11,7 @@ import numpy as np
 
 from shmem._arguments import as_ints, as_periodic, brief, per_axis
 from shmem._device.arrays import Array, Buffer, as_dtype, c_strides, dtype_label
+from shmem._device.handles import Handle
 from shmem._engine import entry, request
 from shmem._engine.entry import Call
 from shmem._engine.request import Request
@@ -36,7 +37,7 @@ def _as_width(given: object, ndim: int) -> tuple[int, ...]:
     return width
 
 
-class Halo:
+class Halo(Handle):
     """Ghost cells around each rank's block of a layout, for stencils and particle deposits. Making one is collective.
 
     Its calls are collective too. `update` and `accumulate` wait only for neighbours: the ranks with which any of the

@@ -13,6 +13,7 @@ import numpy as np
 
 from shmem._arguments import as_ints, as_periodic, as_rank, as_shape, brief, nested_shape
 from shmem._device.arrays import Array, Buffer, dtype_label
+from shmem._device.handles import Handle
 from shmem._device.operands import Operands
 from shmem._engine import entry
 from shmem._engine.entry import Call
@@ -88,7 +89,7 @@ def _as_global_shape(value: object) -> tuple[int, ...]:
     return shape
 
 
-class Layout:
+class Layout(Handle):
     """How a global array is cut into one block per rank.
 
     Ranks are numbered through the grid in C order. Lengths need not divide: remainders go to the lowest ranks, and a

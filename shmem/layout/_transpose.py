@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from shmem._device.arrays import Array, as_dtype, c_strides, check_apart, dtype_label, is_same_type
+from shmem._device.handles import Handle
 from shmem._engine import entry
 from shmem._engine.entry import Call
 from shmem._engine.program import Program
@@ -20,7 +21,7 @@ from shmem.team import _state_of
 _TRANSPOSE = int(Op.TRANSPOSE)  # a plain integer reaches native code faster
 
 
-class Transpose:
+class Transpose(Handle):
     """Moves an array from one layout to another. Making one and calling it are collective.
 
     With a symmetric destination, such as `target.empty(dtype)`, the direct route moves each element once, straight

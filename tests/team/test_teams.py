@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from support import assert_same, need_ranks, pattern, poisoned, run_job, upload
@@ -157,3 +160,29 @@ def test_routes_follow_the_transport(world, transport):
     for rank, route in enumerate(routes):
         assert (route == "direct") == (places[rank].node == places[world.rank].node), world.route_reason(rank)
         assert (world.route_reason(rank) is None) == (route == "direct")
+
+
+@pytest.mark.any_route
+def test_a_copy_of_a_handle_is_the_handle_and_none_is_pickled(world):
+    class Model:
+        def __init__(self, plan):
+            self.factor, self.step = 2, plan.fuse(self.scale)
+
+        def scale(self, u):
+            return self.factor * u
+
+    layout = shmem.Layout(world, (4, 4), (0, 1))
+    with (
+        shmem.fft.Plan(world, (4, 4), "f8") as plan,
+        shmem.Transpose(layout, layout, "f4") as transpose,
+        shmem.Halo(layout, 1, "f4") as halo,
+        shmem.Migration(world, [0]) as migration,
+    ):
+        fused = plan.fuse(lambda u: u)
+        for handle in (world, world.device, world.device.high, layout, plan, transpose, halo, migration, fused):
+            assert copy.copy(handle) is copy.deepcopy([handle])[0] is handle
+            with pytest.raises(TypeError, match=f"{type(handle).__name__} cannot be pickled"):
+                pickle.dumps(handle)
+        twin = copy.deepcopy(Model(plan))
+        twin.factor = 3
+        assert_same(world, twin.step(world.device.xp.ones(plan.input.shape)), np.full(plan.input.shape, 3.0))
