@@ -34,8 +34,9 @@ Apply = Callable[..., Array]
 class Framework(Protocol):
     """What the operations need of a framework, besides operators, indexing and the methods that all arrays share."""
 
-    place: Hashable
-    """Constants are kept for each place."""
+    @property
+    def place(self) -> Hashable:
+        """Constants are kept for each place."""
 
     def dtype(self, dtype: np.dtype[Any]) -> Any: ...
 

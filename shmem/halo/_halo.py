@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shmem._arguments import as_ints, as_periodic, brief, per_axis
-from shmem._device.arrays import Array, Buffer, as_dtype, c_strides, dtype_label
+from shmem._device.arrays import Array, Buffer, as_dtype, c_strides, dtype_label, is_same_type
 from shmem._device.handles import Handle
 from shmem._engine import entry, request
 from shmem._engine.entry import Call
@@ -398,7 +398,7 @@ class Halo(Handle):
 
     def _take(self, call: Call, value: object, name: str) -> Buffer:
         given = call.take(value, name, written=True)
-        if given.dtype != self.dtype:
+        if not is_same_type(given.dtype, self.dtype):
             label = dtype_label(given.dtype)
             raise TypeError(f"{name} has dtype {label}, but {self.dtype} is expected. Nothing is cast")
         if given.array.shape[-len(self.shape) :] != self.shape:
