@@ -6,7 +6,7 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "shmem"
-COMMANDS = ["demo", "check", "info", "bench", "torch", "testing"]
+COMMANDS = ["demo", "check", "info", "bench", "torch", "testing", "fluidfft"]
 ARRAYS = ["fft", "halo", "layout"]
 
 
