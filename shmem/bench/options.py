@@ -14,7 +14,7 @@ T = TypeVar("T")
 SUITES = (
     *("alltoall", "collectives", "one-sided", "transpose", "fft", "overlap", "scaling", "startup"),
     *("scale", "spectral", "sweep", "round-trip", "solver", "files", "halo", "migrate", "particles"),
-    "frameworks",
+    *("frameworks", "fluidsim"),
 )
 """Each is a module of this package with a function `suite(run)`."""
 OPERATIONS = ("barrier", "alltoall", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoallv")
@@ -37,10 +37,11 @@ CONTENDERS = {
     "limit": "a plain copy of the same bytes; for FFTs and solvers, the whole array in one process",
     "fftw": "FFTW-MPI, on the host, where it is installed",
     "mpi4py-fft": "on the host, where it is installed",
+    "fluidfft": "for fluidsim, fluidfft's other MPI plugins, where they are installed",
     "shmem4py": "on the host; needs the launcher of the OpenSHMEM that it was built with",
     "nvshmem": "through nvshmem4py's bindings; may hang where ranks share a GPU",
 }
-_THREE_AXES = ("transpose", "scaling", "solver", "files", "halo", "particles")
+_THREE_AXES = ("transpose", "scaling", "solver", "files", "halo", "particles", "fluidsim")
 """The suites that refuse a shape with two axes."""
 _OPT_IN = {"plain", "shmem4py", "nvshmem"}
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
