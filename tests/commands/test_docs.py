@@ -18,7 +18,8 @@ RANKS = 4  # what the outputs in the manual assume
 RUNNER = """
 import contextlib, os, runpy, shmem, sys
 os.chdir(os.path.dirname(sys.argv[1]))
-for program in sys.argv[1:]:
+programs, sys.argv[1:] = [*map(os.path.basename, sys.argv[1:])], []  # fluidsim looks for "pytest" in the arguments
+for program in programs:
     with open(program + ".out", "a") as output, contextlib.redirect_stdout(output):
         runpy.run_path(program)
 """
