@@ -76,7 +76,7 @@ def _share_of_transforms(run: Run, simulation: Any, steps: int = 3) -> float:
         transform(source, result)
         inside += time.perf_counter() - start
 
-    timers = {name: functools.partial(timed, getattr(simulation.oper, name)) for name in _TRANSFORMS}
+    timers: dict[str, Any] = {name: functools.partial(timed, getattr(simulation.oper, name)) for name in _TRANSFORMS}
     with mock.patch.multiple(simulation.oper, **timers):
         start = time.perf_counter()
         for _ in range(steps):
