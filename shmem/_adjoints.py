@@ -111,7 +111,7 @@ class Operation(abc.ABC):
         """Makes shmem's call, on arrays that it takes."""
 
     def run(self, framework: Framework, *arrays: Array) -> Array:
-        """Returns the result, through one `framework.call`."""
+        """Checks the arrays, and returns the result through one `framework.call`."""
         return framework.call(self, [framework.empty(*self.result(framework, *arrays))], arrays)
 
     def batched(self, framework: Framework, apply: Apply, x: Array, *positions: Array) -> Array:
@@ -229,6 +229,7 @@ class Pad(_OfHalo):
         self.subject.update(arrays[0], stream)
 
     def run(self, framework: Framework, *arrays: Array) -> Array:
+        self.result(framework, *arrays)
         return framework.call(self, [framework.pad(self.subject, *arrays)], [])
 
 
@@ -247,6 +248,7 @@ class Fold(_OfHalo):
         self.subject.accumulate(arrays[0], stream)
 
     def run(self, framework: Framework, *arrays: Array) -> Array:
+        self.result(framework, *arrays)
         return framework.copy(framework.call(self, [framework.copy(*arrays)], [])[self.subject.interior])
 
 
