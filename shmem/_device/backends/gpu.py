@@ -54,6 +54,8 @@ class GpuBackend(Backend):
         low, high = self.properties.priority_range
         self.high, self.low, self.side = (self.new_stream(priority, True) for priority in (high, low, high))
         self._cupy_streams = (self.cupy.cuda.Stream, self.cupy.cuda.ExternalStream)
+        self._latest_foreign: tuple[object, RawStream] | None = None
+        """PyTorch's stream that was passed last, and CuPy's view of it, which is slow to make."""
         self._spare_answers = [self._new_answer()]
         Owner.watch(self)
         self.fault_checks.append(Owner.catch_up)
@@ -94,6 +96,8 @@ class GpuBackend(Backend):
     def stream(self, stream: Any) -> RawStream:
         if stream is None:
             return self.current_stream(self.index)  # type: ignore[no-any-return]
+        if (latest := self._latest_foreign) and stream is latest[0]:
+            return latest[1]
         if isinstance(stream, HasStream) and stream._backend.name == self.name:
             if stream._raw is None:
                 raise ClosedError("the stream's device has been closed")
@@ -103,6 +107,8 @@ class GpuBackend(Backend):
         elif isinstance(getattr(stream, "cuda_stream", None), int):  # PyTorch, on ROCm too
             runtime.check_same_runtime(type(stream))
             device, raw = (stream.device.index, runtime.cupy_stream(self.cupy, stream.cuda_stream, self.index, stream))
+            if device == self.index:
+                self._latest_foreign = stream, raw
         else:
             raise TypeError(f"stream must be a {self.name} stream of shmem, CuPy or PyTorch, not {brief(stream)}")
         if device not in (self.index, -1):
