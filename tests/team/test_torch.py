@@ -7,8 +7,9 @@ import weakref
 import numpy as np
 import pytest
 import scipy.fft
-from fft_reference import block, noise
+from fft_reference import block
 from support import need_ranks
+from torch_support import hear_of_faults, inner, load_torch, place, random
 
 import shmem
 
@@ -18,27 +19,12 @@ R2R = [f"{family}{number}" for family in ("dct", "dst") for number in (1, 2, 3, 
 
 @pytest.fixture(autouse=True)
 def _import_torch():
-    """Not during collection, where it would cost every other run some seconds."""
     global torch
-    torch = pytest.importorskip("torch")
-    torch.set_num_threads(1)
-    pytest.importorskip("shmem.torch")
-
-
-def place(team):
-    return torch.device("cpu" if team.device.backend == "host" else f"cuda:{team.device.index}")
-
-
-def random(shape, dtype, *origin):
-    return torch.from_numpy(noise(shape, dtype, *origin))
+    torch = load_torch()
 
 
 def part_of(layout):
     return lambda whole: block(whole, layout)
-
-
-def inner(a, b):
-    return (a.conj() * b).real.sum()
 
 
 def assert_close(found, whole, part, eps=0):
@@ -209,6 +195,20 @@ def test_torch_alltoall_moves_any_dtype(world, dtype):
     assert found.dtype == getattr(torch, dtype) and found.tolist() == (10 * ranks + world.rank).tolist()
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((), "float32"), ((2, 3), "complex128")])
+def test_torch_allreduce(team, shape, dtype):
+    whole, mine = random((team.size, *shape), dtype), lambda a: a[team.rank]
+    compare(team, lambda x: shmem.torch.allreduce(team, x), lambda x: x.sum(0) + 0 * x, whole, mine, mine)
+
+
+def test_torch_allreduce_takes_bfloat16(world):
+    x = torch.full((3,), 1.5 * world.rank, dtype=torch.bfloat16, device=place(world), requires_grad=True)
+    total = shmem.torch.allreduce(world, x)
+    total.sum().backward()
+    assert total.dtype == torch.bfloat16 and total.tolist() == [1.5 * sum(range(world.size))] * 3
+    assert x.grad.tolist() == [world.size] * 3
+
+
 def windows(halo, x):
     """Every rank's padded block, as one vector."""
     for axis, width, periodic in zip((-2, -1), halo.width, halo.periodic, strict=True):
@@ -243,7 +243,7 @@ def test_torch_pad(team, shape, width, periodic, dtype):
         )
 
 
-@pytest.fixture(params=["forward", "backward", "transpose", "alltoall", "pad"])
+@pytest.fixture(params=["forward", "backward", "transpose", "alltoall", "allreduce", "pad"])
 def case(request, world):
     """One of the functions, and a complex argument for it."""
     with (
@@ -256,6 +256,7 @@ def case(request, world):
             "backward": (plan, plan.output.shape),
             "transpose": (move, move.source.shape),
             "alltoall": (world, (world.size, 3)),
+            "allreduce": (world, (2, 3)),
             "pad": (halo, plan.input.shape),
         }[request.param]
         function = getattr(shmem.torch, request.param)
@@ -304,17 +305,6 @@ def test_torch_func_transforms(case):
     torch.testing.assert_close(found, torch.autograd.grad(loss(x.requires_grad_()), x)[0])
 
 
-def test_torch_compile_goes_around_the_calls(world):
-    with shmem.fft.Plan(world, (6, 8), "float32") as plan:
-
-        def smooth(x):
-            return shmem.torch.backward(plan, shmem.torch.forward(plan, x.sin()) * 2).square().sum()
-
-        x = random(plan.input.shape, "float32", world.rank).to(place(world)).requires_grad_()
-        torch.compile(smooth, backend="aot_eager")(x).backward()
-        torch.testing.assert_close(x.grad, 4 * (2 * x.detach()).sin())
-
-
 def test_torch_bad_arguments_raise_on_every_rank(world, case):
     function, x = case
     expected, culprit = function(x), world.rank == 0
@@ -327,8 +317,7 @@ def test_torch_bad_arguments_raise_on_every_rank(world, case):
     ]:
         with pytest.raises(kind if culprit or bad is huge else shmem.MismatchError, match=words if culprit else None):
             function(bad if culprit else x)
-            world.device.synchronize()
-            world.barrier()  # where a rank that is no neighbour hears of it
+            hear_of_faults(world)
         torch.testing.assert_close(function(x), expected)
 
 
@@ -343,14 +332,19 @@ def test_torch_nothing_is_cast_or_broadcast(world):
             for bad, words in [(x.double(), "torch.float64, but torch.float32"), (x[:1], r"must end in \(2, 4\)")]:
                 with pytest.raises((TypeError, ValueError), match=words if culprit else "rank 0"):
                     call(bad if culprit else x)
-                    world.device.synchronize()
-                    world.barrier()  # where a rank that is no neighbour hears of it
+                    hear_of_faults(world)
         with pytest.raises(ValueError, match="must end in"):
             torch.func.vmap(lambda row: shmem.torch.forward(plan, row))(x)
     with pytest.raises(TypeError, match="must be a Plan, not Tensor"):
         shmem.torch.forward(x, plan)
     with pytest.raises(shmem.ClosedError):
         shmem.torch.forward(plan, x)
+
+
+def test_torch_nothing_is_cast_under_autocast(world):
+    with shmem.fft.Plan(world, (6, 8), "float32") as plan, torch.autocast(place(world).type, torch.bfloat16):
+        x = torch.ones(plan.input.shape, device=place(world))
+        torch.testing.assert_close(shmem.torch.backward(plan, shmem.torch.forward(plan, x)), x)
 
 
 def test_torch_a_rank_that_skips_the_gradient_is_reported(world):
@@ -418,3 +412,26 @@ def test_torch_work_follows_the_current_stream(world, case):
         (found,) = torch.autograd.grad(y, late, y + 0)
         y, found = y.cpu(), found.cpu()
     torch.testing.assert_close((y, found), (expected.cpu(), gradient.cpu()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torch_calls_are_captured_in_a_graph(world, compiled):
+    if not world.kernels_can_wait:
+        pytest.skip("needs GPU kernels that run side by side")
+    with shmem.fft.Plan(world, (16, 16), "float32") as plan:
+
+        def work(x):
+            return shmem.torch.backward(plan, 2 * shmem.torch.forward(plan, x))
+
+        work = torch.compile(work, backend="aot_eager", fullgraph=True) if compiled else work
+        x, graph = torch.zeros(plan.input.shape, device=place(world)), torch.cuda.CUDAGraph()
+        work(x)
+        world.barrier()
+        with torch.cuda.graph(graph):
+            doubled = work(x)
+        for run in range(3):
+            x.copy_(random(x.shape, "float32", world.rank, run))
+            graph.replay()
+            torch.testing.assert_close(doubled, 2 * x)
+        world.barrier()

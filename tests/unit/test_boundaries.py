@@ -28,6 +28,7 @@ def is_private(name):
 def private_imports(part, tree):
     own = f"shmem.{part}."
     names = [name.removeprefix(own) for name in imported(tree) if part in COMMANDS and name.startswith("shmem.")]
+    names = [name for name in names if not name.startswith("shmem._adjoints")]  # the adapters' common part
     return [name for name in names if name.startswith("shmem.") and any(map(is_private, name.split(".")))]
 
 
