@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import fcntl
 import inspect
 import socket
-import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -19,9 +17,8 @@ import torch
 from shmem import MismatchError, Team, system
 
 _LOOPBACK = "127.0.0.1"
-_PATIENCE = 5
-"""Seconds for one of rank 0's addresses to answer."""
-_SIOCGIFADDR = 0x8915
+_PATIENCE = 30
+"""Seconds for rank 0's port to answer."""
 _FAILED = "shmem/failed"
 _OURS = {"init_method", "store", "rank", "world_size"}
 
@@ -44,8 +41,8 @@ def start(team: Team, options: dict[str, Any]) -> None:
     limit = options.get("timeout") or dist.default_pg_timeout
     hook, stores = sys.excepthook, []
     try:
-        port, *addresses = _each(team, lambda: "" if team.rank else _serve(on_one_host))[0].split()
-        _each(team, lambda: stores.append(_connect(addresses, int(port), limit)))
+        host, port = _each(team, lambda: "" if team.rank else _serve(on_one_host))[0].split()
+        _each(team, lambda: stores.append(_connect(host, port, limit)))
         with _hanging_up_on_failure():
             _each(team, lambda: _join(team, stores[0], options))
     except BaseException:
@@ -101,37 +98,22 @@ def _choose_gpu(team: Team) -> bool:
 
 
 def _serve(on_one_host: bool) -> str:
-    """Opens the store on a free port. Returns that, and the addresses to try."""
+    """Opens the store on a free port. Returns the host and the port."""
     port, descriptor = 0, None
     if on_one_host:  # PyTorch would listen on every interface
         listener = socket.create_server((_LOOPBACK, 0))
         port, descriptor = listener.getsockname()[1], listener.detach()
     store = torch.distributed.TCPStore(_LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=descriptor)
     _server[:] = [store]
-    return " ".join([str(store.port), *([_LOOPBACK] if on_one_host else _own_addresses())])
+    return f"{_LOOPBACK if on_one_host else socket.gethostname()} {store.port}"
 
 
-def _own_addresses() -> list[str]:
-    """The host's name, and for nodes that cannot resolve it, the addresses of its interfaces."""
-    found = []
-    with socket.socket() as any_socket:
-        for _, interface in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # it has no IPv4 address
-                answer = fcntl.ioctl(any_socket, _SIOCGIFADDR, struct.pack("40s", interface.encode()))
-                found.append(socket.inet_ntoa(answer[20:24]))
-    return [socket.gethostname(), *[address for address in found if not address.startswith("127.")][:16]]
-
-
-def _connect(addresses: list[str], port: int, limit: datetime.timedelta) -> Any:
-    problems = []
-    for address in addresses:
-        try:
-            socket.create_connection((address, port), _PATIENCE).close()  # PyTorch would retry until its time limit
-        except OSError as error:
-            problems.append(f"{address} ({error})")
-        else:
-            return torch.distributed.TCPStore(address, port, timeout=limit)
-    raise ConnectionError(f"port {port} of the team's rank 0 cannot be reached at {', '.join(problems)}")
+def _connect(host: str, port: str, limit: datetime.timedelta) -> Any:
+    try:
+        socket.create_connection((host, int(port)), _PATIENCE).close()  # PyTorch would retry until its time limit
+    except OSError as error:
+        raise ConnectionError(f"the team's rank 0 cannot be reached at {host}:{port}: {error}") from error
+    return torch.distributed.TCPStore(host, int(port), timeout=limit)
 
 
 def _join(team: Team, store: Any, options: dict[str, Any]) -> None:

@@ -15,6 +15,8 @@ from shmem._adjoints import Operation, _Refused
 _SHARED = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 _NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {getattr(torch, name): np.dtype(name) for name in _SHARED.split()}
 _TORCH_DTYPES = {theirs: ours for ours, theirs in _NUMPY_DTYPES.items()}
+_LABELLED = "torch.bfloat16", "torch.complex32", "torch.float8_"
+"""What NumPy lacks and DLPack has. shmem keeps these apart, as records with one field of that name."""
 
 _MISTAKES = TypeError, ValueError, OverflowError, RuntimeError
 
@@ -92,21 +94,23 @@ def as_array(team: Team, x: torch.Tensor) -> Array:
 
 
 def carrier(dtype: torch.dtype) -> np.dtype[Any]:
-    """NumPy's dtype in which these elements move: their own, or else unsigned integers of their size."""
+    """NumPy's dtype in which these elements move: their own, a record, or else unsigned integers of their size."""
     if str(dtype).startswith("torch.q"):
         raise TypeError(f"{dtype} is quantized, so its elements alone mean nothing. Pass the tensor's int_repr()")
+    if str(dtype).startswith(_LABELLED):
+        return np.dtype([(str(dtype).removeprefix("torch."), f"u{dtype.itemsize}")])
     return _NUMPY_DTYPES[dtype] if dtype in _NUMPY_DTYPES else np.dtype(f"u{dtype.itemsize}")
 
 
 def as_carrier(x: torch.Tensor) -> torch.Tensor:
-    x = x.detach()
-    return x if x.dtype in _NUMPY_DTYPES else x.view(Tensors.dtype(carrier(x.dtype)))
+    x, dtype = x.detach(), carrier(x.dtype)
+    return x if x.dtype in _NUMPY_DTYPES or dtype.names else x.view(Tensors.dtype(dtype))
 
 
 def as_tensor(array: Array, dtype: torch.dtype) -> torch.Tensor:
     """A view of an array of `carrier(dtype)`, which keeps that alive."""
     if isinstance(array, np.ndarray):
-        return torch.from_numpy(array).view(dtype)
+        return torch.from_numpy(array.view(array.dtype[0], np.ndarray) if array.dtype.names else array).view(dtype)
     if not array.size:  # it may have no address, from which DLPack would find its device
         return torch.empty(array.shape, dtype=dtype, device=torch.device("cuda", array.device.id))
     return torch.from_dlpack(array).view(dtype)

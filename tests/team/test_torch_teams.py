@@ -84,6 +84,17 @@ def test_torch_bad_symmetric_tensors_are_refused(world):
     assert shmem.torch.empty(world, (0, 3), torch.bfloat16).shape == (0, 3)
 
 
+def test_torch_dtypes_of_one_size_do_not_match(world):
+    need_ranks(world, 2)
+    for dtypes in (torch.float8_e4m3fn, torch.float8_e5m2), (torch.bfloat16, torch.uint16):
+        dtype = dtypes[world.rank > 0]
+        with pytest.raises(shmem.MismatchError):
+            shmem.torch.empty(world, 4, dtype)
+        with pytest.raises(shmem.MismatchError):
+            shmem.torch.migrate(world, [0], torch.empty(1, dtype=dtype, device=place(world)))
+        world.barrier()
+
+
 def check_group(team, world):
     """PyTorch's default group has the team's ranks. It is ended."""
     try:

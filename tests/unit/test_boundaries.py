@@ -6,7 +6,7 @@ import pytest
 from support import ROOT
 
 PACKAGE = ROOT / "shmem"
-COMMANDS = ["demo", "check", "info", "bench", "torch", "testing", "fluidfft"]
+COMMANDS = ["demo", "check", "info", "bench", "testing", "fluidfft", "jax", "torch", "triton"]
 ARRAYS = ["fft", "halo", "layout"]
 
 
