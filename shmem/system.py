@@ -1,7 +1,7 @@
 """Facts about the MPI library, the machine and the place of a rank, for logs, reports and benchmarks.
 
 Nothing here is collective. `python -m shmem.info` gathers these facts from all ranks and prints them.
-`latest_call`, `derivative_of`, `before_every_call` and `external_stream` are for adapters to frameworks.
+`latest_call`, `derivative_of`, `before_every_call`, `external_array` and `external_stream` are for adapters.
 
 `shmem.system.MPI` is the module `mpi4py.MPI`. Its first use starts MPI as `shmem.init` does, so a missing library or
 the launcher of another MPI raises `UnsupportedError`, where importing it from mpi4py might abort the process.
@@ -53,6 +53,7 @@ __all__ = [
     "describe_mpi",
     "describe_rank",
     "describe_world",
+    "external_array",
     "external_stream",
     "gpu_awareness",
     "gpu_module",
@@ -339,6 +340,31 @@ def before_every_call(function: Callable[[], object]) -> None:
         any earlier one.
     """
     _host.set_prelude(function)
+
+
+def external_array(
+    team: Team,
+    pointer: int,
+    shape: Sequence[int],
+    dtype: Any,
+    strides: Sequence[int] | None = None,
+    owner: object = None,
+) -> Any:
+    """Return an `xp` array on a framework's memory, sooner than DLPack does. Nothing is checked, and no stream waits.
+
+    Parameters
+    ----------
+    team : Team
+    pointer : int
+        The address of the first element, on this rank's device.
+    shape : sequence of int
+    dtype : numpy.dtype
+    strides : sequence of int, optional
+        In bytes. By default those of C order.
+    owner : object, optional
+        The array keeps it alive.
+    """
+    return _state_of(team).backend.view("device", pointer, shape, dtype, strides, owner)
 
 
 def external_stream(team: Team, pointer: int) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from shmem import Array, Halo, Migration, Team
+from shmem import Array, Halo, Migration, Team, system
 from shmem._adjoints import Operation, _Refused
 
 _SHARED = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
@@ -82,15 +82,10 @@ def as_array(team: Team, x: torch.Tensor) -> Array:
         return x
     if x.is_cpu:
         return x.numpy()
-    if team.device.backend == "host":
+    if team.device.backend == "host" or x.get_device() != team.device.index:
         return x
-    strides, nbytes = None, x.nbytes
-    if not x.is_contiguous():
-        strides = tuple(step * dtype.itemsize for step in x.stride())
-        nbytes = sum((n - 1) * step for n, step in zip(x.shape, strides, strict=True)) + dtype.itemsize
-    xp = team.device.xp
-    memory = xp.cuda.UnownedMemory(pointer, nbytes, x.untyped_storage(), x.get_device())
-    return xp.ndarray(tuple(x.shape), dtype, xp.cuda.MemoryPointer(memory, 0), strides)
+    strides = None if x.is_contiguous() else tuple(step * dtype.itemsize for step in x.stride())
+    return system.external_array(team, pointer, tuple(x.shape), dtype, strides, x.untyped_storage())
 
 
 def carrier(dtype: torch.dtype) -> np.dtype[Any]:

@@ -321,6 +321,36 @@ def test_jax_refuses_double_precision_where_it_would_round(world):
             world.barrier()
 
 
+def test_jax_keeps_the_token_inside_a_gpu_s_computation(world, monkeypatch):
+    """Otherwise JAX dispatches from Python. The CPU takes that lowering here. Other effects keep their tokens."""
+    if world.device.backend == "host":
+        monkeypatch.setattr("shmem.jax._order.runs_in_caller", lambda _: True)
+    seen, x = [], jnp.full(world.size, float(world.rank))
+
+    def function(x, reports):
+        if reports:
+            jax.debug.callback(seen.append, x[0], ordered=True)
+        return jax.lax.scan(lambda x, _: (sj.alltoall(world, x) + np.ones(x.shape), None), 2 * x, length=3)[0]
+
+    jitted = jax.jit(function, static_argnums=1)
+    for reports in False, True:
+        assert jitted(x, reports).tolist() == [2 * rank + 3 for rank in range(world.size)]
+        assert ("token" in jitted.lower(x, reports).as_text().partition("@main")[2].splitlines()[0]) == reports
+    jax.effects_barrier()
+    assert seen == [world.rank]
+
+
+@pytest.mark.gpu
+def test_jax_calls_follow_transfers_and_precede_plain_calls(world):
+    """A large argument is still on its way to the GPU when the function is called."""
+    exchange, ranks = jax.jit(lambda x: sj.alltoall(world, x)[:, -1]), np.arange(world.size)
+    for turn in range(4):
+        large = np.full((world.size, 1 << 23), world.rank + turn, "f4")
+        first = exchange(jax.device_put(large) if turn % 2 else large)
+        world.alltoall(second := np.zeros_like(ranks), ranks + 10 * world.rank)
+        assert (first.tolist(), second.tolist()) == (list(ranks + turn), list(10 * ranks + world.rank))
+
+
 @pytest.mark.gpu
 def test_jax_cpu_arrays_stay_on_the_cpu(world):
     cpu = jax.devices("cpu")[0]
