@@ -12,7 +12,7 @@ import numpy as np
 from jax._src import core
 from jax._src.interpreters import mlir
 
-from shmem import Array, system
+from shmem import Array, Team, system
 from shmem._adjoints import Operation
 from shmem.jax._order import ORDER, runs_in_caller
 
@@ -22,6 +22,15 @@ class _Writable:
 
     def __init__(self, buffer: Any) -> None:
         self.__dlpack__, self.__dlpack_device__ = buffer.__dlpack__, buffer.__dlpack_device__
+
+
+def _view(team: Team, buffer: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """CuPy's array, since native code repeats only calls on those. But CuPy lacks some dtypes."""
+    if dtype.isbuiltin != 1:
+        return _Writable(buffer)
+    if 0 in shape:  # it may have no address
+        return team.device.xp.empty(shape, dtype)
+    return system.external_array(team, buffer.__cuda_array_interface__["data"][0], shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -46,13 +55,7 @@ class _Callback:
         if runs_in_caller("gpu") and not getattr(inspect.currentframe(), "f_back", None):
             remedy = "Set PJRT_GPU_ENABLE_ASYNC_DISPATCH=1, so that shmem keeps the order of its calls there"
             self.operation.refuse(ValueError(f"JAX queues its computations from a thread of its own. {remedy}"))
-        # Native code repeats only calls on CuPy's arrays, but CuPy lacks some dtypes.
-        arrays = [
-            system.external_array(team, buffers[place].__cuda_array_interface__["data"][0], shape, dtype)
-            if dtype.isbuiltin == 1 and 0 not in shape
-            else _Writable(buffers[place])
-            for place, shape, dtype in self.arrays
-        ]
+        arrays = [_view(team, buffers[place], shape, dtype) for place, shape, dtype in self.arrays]
         self._call(system.external_stream(team, context.stream), arrays)
 
     def _call(self, stream: Any, arrays: Sequence[Array]) -> None:
