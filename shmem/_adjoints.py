@@ -1,7 +1,8 @@
 """The differentiable operations, with their checks, adjoints and batching rules, written once for all frameworks.
 
-Each operation is linear over the real numbers in its first array. So it is its own derivative, and its adjoint, for
-the inner product Re Σ conj(a) b over all ranks, carries gradients. Those on particles also take the positions.
+An operation that has a derivative is linear over the real numbers in its first array. So it is its own derivative, and
+its adjoint, for the inner product Re Σ conj(a) b over all ranks, carries gradients. Those on particles also take the
+positions.
 """
 
 from __future__ import annotations
@@ -102,6 +103,11 @@ class Operation(abc.ABC):
     @abc.abstractmethod
     def adjoint(self) -> Operation: ...
 
+    @property
+    def linearized(self) -> Operation:
+        """What carries a tangent of the first array."""
+        return self
+
     @abc.abstractmethod
     def result(self, framework: Framework, *arrays: Array) -> Form:
         """Checks the arrays by their shapes and dtypes alone."""
@@ -151,15 +157,31 @@ class _OfTeam(Operation):
 
     @property
     def adjoint(self) -> Operation:
-        return self
+        return self.linearized
 
     def result(self, framework: Framework, *arrays: Array) -> Form:
         return tuple(arrays[0].shape), arrays[0].dtype
 
 
+@dataclass(frozen=True)
 class Allreduce(_OfTeam):
+    op: str = "sum"
+
+    @property
+    def linearized(self) -> Operation:
+        if self.op != "sum":
+            raise TypeError(
+                f"allreduce with op={self.op!r} has no derivative. Detach its argument, or stop its gradient"
+            )
+        return self
+
+    def result(self, framework: Framework, *arrays: Array) -> Form:
+        if not isinstance(self.op, str):
+            raise TypeError(f"op must be a name such as 'sum' or 'max', not {type(self.op).__name__}")
+        return super().result(framework, *arrays)
+
     def collective(self, stream: Any, /, *arrays: Any) -> None:
-        self.subject.allreduce(arrays[0], arrays[1], stream=stream)
+        self.subject.allreduce(arrays[0], arrays[1], self.op, stream)
 
 
 class Alltoall(_OfTeam):

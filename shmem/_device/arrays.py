@@ -177,6 +177,8 @@ def take_in(value: Any, name: str, cupy: Any, *, written: bool = False) -> Buffe
 
 
 def _import(value: Any, name: str, cupy: Any, *, written: bool = False) -> Buffer:
+    if frameworks.is_tracer(value):
+        raise TypeError(f"{name} has no memory while JAX traces a function. Call the functions of shmem.jax there")
     if not hasattr(value, "__dlpack__") or not hasattr(value, "__dlpack_device__"):
         raise TypeError(f"{name} must be a NumPy, CuPy or DLPack array, not {type(value).__name__}")
     on_host = not dlpack.on_gpu(value)

@@ -28,6 +28,11 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_tracer(value: object) -> bool:
+    """Whether it stands for one of JAX's arrays, under `jit` or `grad`."""
+    return isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+
+
 def is_lazy(value: Any) -> bool:
     """Whether it is a PyTorch tensor whose memory holds the negatives or conjugates of its values, or that has none.
 

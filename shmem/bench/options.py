@@ -169,7 +169,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     options.suites = list(dict.fromkeys(options.suites or ["alltoall"]))
     for name in options.suites:
         if name in _THREE_AXES and any(len(grid.shape) == 2 for grid in options.shapes or ()):
-            parser.error(f"{name} needs shapes with three axes. Only fft, spectral, sweep and round-trip take two")
+            parser.error(f"{name} needs shapes with three axes. fft, spectral, sweep and round-trip also take two")
         if name in CASES and not set(CASES[name]) & set(options.cases):
             parser.error(f"--cases names no case of {name}: {', '.join(CASES[name])}")
     options.contenders = {*(options.only or CONTENDERS.keys() - _OPT_IN), *options.added} - set(options.without)

@@ -121,7 +121,7 @@ def alltoall(team: Team, x: jax.Array) -> jax.Array:
     return _checked(_adjoints.Alltoall(expect(team, Team)), x)
 
 
-def allreduce(team: Team, x: jax.Array) -> jax.Array:
+def allreduce(team: Team, x: jax.Array, op: str = "sum") -> jax.Array:
     """Return the sum of all ranks' arrays. Collective and differentiable.
 
     Parameters
@@ -129,6 +129,8 @@ def allreduce(team: Team, x: jax.Array) -> jax.Array:
     team : shmem.Team
     x : jax.Array
         Of the same size and dtype on every rank.
+    op : str, default "sum"
+        As for `Team.allreduce`. The others have no derivative, so pass them `jax.lax.stop_gradient(x)`.
 
     Examples
     --------
@@ -136,7 +138,7 @@ def allreduce(team: Team, x: jax.Array) -> jax.Array:
     >>> int(shmem.jax.allreduce(world, jax.numpy.int32(1))) == world.size
     True
     """
-    return _checked(_adjoints.Allreduce(expect(team, Team)), x)
+    return _checked(_adjoints.Allreduce(expect(team, Team), op), x)
 
 
 def pad(halo: Halo, x: jax.Array) -> jax.Array:

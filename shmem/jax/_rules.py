@@ -77,7 +77,7 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, operation: Operation
     result = framework.after(f"value {moves}" * any(moves)).apply(operation, *arrays)
     apply, terms = framework.after("tangent").apply, []
     if moves[0]:
-        terms.append(apply(operation, tangents[0], *arrays[1:]))
+        terms.append(apply(operation.linearized, tangents[0], *arrays[1:]))
     if isinstance(operation, Clouds) and moves[1]:
         terms.append(operation.tangent(framework, apply, arrays[0], arrays[1], tangents[1]))
     return result, sum(terms[1:], terms[0]) if terms else ad.Zero(core.typeof(result).to_tangent_aval())

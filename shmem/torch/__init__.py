@@ -131,7 +131,7 @@ def alltoall(team: Team, x: torch.Tensor) -> torch.Tensor:
     return call("alltoall", expect(team, Team), x)
 
 
-def allreduce(team: Team, x: torch.Tensor) -> torch.Tensor:
+def allreduce(team: Team, x: torch.Tensor, op: str = "sum") -> torch.Tensor:
     """Sum all ranks' tensors, element by element. Collective and differentiable.
 
     Parameters
@@ -139,6 +139,8 @@ def allreduce(team: Team, x: torch.Tensor) -> torch.Tensor:
     team : shmem.Team
     x : torch.Tensor
         Of the same size and dtype on every rank. `forward` lists the errors.
+    op : str, default "sum"
+        As for `Team.allreduce`. The others have no derivative, so pass them `x.detach()`.
 
     Returns
     -------
@@ -151,7 +153,7 @@ def allreduce(team: Team, x: torch.Tensor) -> torch.Tensor:
     >>> shmem.torch.allreduce(world, torch.tensor(1.0)).item() == world.size
     True
     """
-    return call("allreduce", expect(team, Team), x)
+    return call("allreduce", expect(team, Team), x, op=op)
 
 
 def pad(halo: Halo, x: torch.Tensor) -> torch.Tensor:

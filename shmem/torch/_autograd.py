@@ -99,7 +99,7 @@ class _Operation(torch.autograd.Function):
     def jvp(ctx: Any, _: None, __: None, tangent: torch.Tensor, *shifts: torch.Tensor) -> torch.Tensor:
         operation, apply = ctx.operation, _Apply(Origin(ctx.call, True))
         if not shifts:
-            return apply(operation, tangent)
+            return apply(operation.linearized, tangent)
         positions, x = ctx.saved_tensors
         return apply(operation, tangent, positions) + operation.tangent(Tensors(x.device), apply, x, positions, *shifts)
 
@@ -219,7 +219,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "transpose": lambda transpose, x: _apply(_adjoints.Move(transpose), x),
     "pad": lambda halo, x: _apply(_adjoints.Pad(halo), x),
     "alltoall": lambda team, x: _apply(_adjoints.Alltoall(team), x),
-    "allreduce": lambda team, x: _apply(_adjoints.Allreduce(team), x),
+    "allreduce": lambda team, x, op: _apply(_adjoints.Allreduce(team, op), x),
     "deposit": _deposit,
     "interpolate": lambda halo, field, x, order: _apply(_clouds(_adjoints.Interpolate, halo, order), field, x),
     "migrate": _migrate,

@@ -110,6 +110,20 @@ def test_jax_alltoall_and_allreduce(world):
     compare(lambda x: sj.allreduce(world, x), lambda x: x.sum(0) + 0 * x, whole, mine, mine)
 
 
+def test_jax_a_maximum_has_no_derivative(world):
+    def scaled(x, stop):
+        return x / sj.allreduce(world, stop(x), "max")
+
+    assert jax.jit(jax.grad(lambda x: scaled(x, jax.lax.stop_gradient)))(1.0 + world.rank) == 1 / world.size
+    with pytest.raises(TypeError, match="no derivative"):
+        jax.jit(lambda x: jax.jvp(lambda x: scaled(x, abs), (x,), (x,)))(1.0)
+
+
+def test_jax_tracers_in_plain_calls_are_sent_to_the_adapter(world):
+    with shmem.fft.Plan(world, (4, 4), "float32") as plan, pytest.raises(TypeError, match=r"shmem\.jax"):
+        jax.jit(plan.forward)(jnp.ones(plan.input.shape, "float32"))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "bool", "int8"])
 def test_jax_moves_any_dtype(world, dtype):
     whole = (np.arange(world.size**2).reshape(world.size, -1) % 7).astype(jnp.dtype(dtype))

@@ -209,6 +209,16 @@ def test_torch_allreduce_takes_bfloat16(world):
     assert x.grad.tolist() == [world.size] * 3
 
 
+def test_torch_a_maximum_has_no_derivative(world):
+    x = torch.tensor(1.0 + world.rank, device=place(world), requires_grad=True)
+    scaled = torch.compile(
+        lambda x: x / shmem.torch.allreduce(world, x.detach(), "max"), backend="aot_eager", fullgraph=True
+    )
+    assert torch.autograd.grad(scaled(x), x)[0].item() == pytest.approx(1 / world.size)
+    with pytest.raises(TypeError, match="no derivative"):
+        shmem.torch.allreduce(world, x, "max").backward()
+
+
 def windows(halo, x):
     """Every rank's padded block, as one vector."""
     for axis, width, periodic in zip((-2, -1), halo.width, halo.periodic, strict=True):
