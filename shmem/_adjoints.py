@@ -70,13 +70,13 @@ def expect(value: T, kind: type[T]) -> T:
     return value
 
 
-class _Refused:
+class Refused:
     """Takes the place of an array, and raises inside the collective call, which then tells the other ranks."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
 
-    def __getitem__(self, index: object) -> _Refused:
+    def __getitem__(self, index: object) -> Refused:
         return self
 
     def __dlpack__(self, **options: object) -> NoReturn:
@@ -126,7 +126,8 @@ class Operation(abc.ABC):
 
     def refuse(self, error: Exception, stream: Any = None) -> NoReturn:
         """Raises in place of the call, so that the other ranks raise in theirs."""
-        self.collective(stream, *[_Refused(error)] * 3)
+        refused = Refused(error)
+        self.collective(stream, refused, refused, refused)  # as many arrays as any call takes
         raise error
 
 

@@ -273,10 +273,6 @@ def vector_sizes() -> list[int]:
 def sweep_clouds(work: str, kind: Sequence[int], sweep: bytes, field: int, x: int, values: int, /) -> int:
     """The last three are addresses. Returns the first row whose cloud does not fit, at which it stops, or -1."""
 
-def set_prelude(function: Callable[[], object], /) -> None:
-    """Every team's entry calls it before anything else."""
-
-def run_prelude() -> None: ...
 def fill_normal(out: int, itemsize: int, noise: int, /) -> None:
     """Fills the floats at address `out`. `noise` is the address of the struct of shmem/layout/noise.h."""
 

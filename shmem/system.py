@@ -1,7 +1,7 @@
 """Facts about the MPI library, the machine and the place of a rank, for logs, reports and benchmarks.
 
 Nothing here is collective. `python -m shmem.info` gathers these facts from all ranks and prints them.
-`latest_call`, `derivative_of`, `before_every_call`, `external_array` and `external_stream` are for adapters.
+`latest_call`, `derivative_of`, `refusing_at_once`, `external_array` and `external_stream` are for adapters.
 
 `shmem.system.MPI` is the module `mpi4py.MPI`. Its first use starts MPI as `shmem.init` does, so a missing library or
 the launcher of another MPI raises `UnsupportedError`, where importing it from mpi4py might abort the process.
@@ -20,11 +20,11 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from shmem import _host, _settings
+from shmem import _settings
 from shmem._comm import mpi
 from shmem._comm.topology import Topology
 from shmem._device import backends, machine
@@ -48,7 +48,6 @@ __all__ = [
     "RankFacts",
     "RouteFacts",
     "WorldFacts",
-    "before_every_call",
     "derivative_of",
     "describe_mpi",
     "describe_rank",
@@ -60,6 +59,7 @@ __all__ = [
     "latest_call",
     "processor_name",
     "progress_bar",
+    "refusing_at_once",
     "variables",
 ]
 
@@ -330,16 +330,22 @@ def derivative_of(team: Team, call: int, *, forward: bool = False) -> Iterator[N
         native.caller = caller
 
 
-def before_every_call(function: Callable[[], object]) -> None:
-    """Let a framework that makes calls from threads of its own finish those before the program makes another.
+@contextlib.contextmanager
+def refusing_at_once(team: Team) -> Iterator[None]:
+    """Let a call with a bad argument raise in a `with` block without waiting for the other ranks, whose calls fail.
+
+    A framework that checks a whole function before it runs any of it is ahead of them.
 
     Parameters
     ----------
-    function : callable
-        It runs before every collective call of every team, and before a plan, transpose or halo closes. It replaces
-        any earlier one.
+    team : Team
     """
-    _host.set_prelude(function)
+    state = _state_of(team)
+    state.refusals_wait = False
+    try:
+        yield
+    finally:
+        state.refusals_wait = True
 
 
 def external_array(

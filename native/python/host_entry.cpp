@@ -78,13 +78,6 @@ class NumpyIntake : public Intake {
   nb::object find_stream_, labelled_type_;
 };
 
-// A function that lets a framework's threads make the calls which this thread has handed to them. It is never freed.
-nb::handle prelude;
-
-void run_prelude() {
-  if (prelude) prelude();
-}
-
 }  // namespace
 
 Entry::Entry(nb::object engine, nb::list requests, std::shared_ptr<Intake> intake, std::shared_ptr<ProgramCache> cache,
@@ -132,7 +125,6 @@ nb::object Entry::guarded(int op, bool outer, nb::handle dst, nb::handle src, Bo
 }
 
 nb::object Entry::guard(int kind, nb::handle function, bool outer) {
-  run_prelude();
   return guarded(kind, outer, nb::none(), nb::none(), [&] { return function(); });
 }
 
@@ -211,7 +203,6 @@ nb::object Entry::replay(const ProgramCache::Entry& entry, Arguments& arguments,
 
 nb::object Entry::run(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle stream,
                       nb::handle prepare) {
-  run_prelude();
   return guarded(op, false, dst, src, [&]() -> nb::object {
     Arguments arguments;
     if (const auto* entry = open ? look_up(op, owner, dst, src, argument, stream, arguments) : nullptr)
@@ -221,7 +212,6 @@ nb::object Entry::run(int op, int64_t owner, nb::handle dst, nb::handle src, nb:
 }
 
 bool Entry::repeat(int op, int64_t owner, nb::handle dst, nb::handle src, nb::handle argument, nb::handle stream) {
-  run_prelude();
   Arguments arguments;
   const auto* entry = open ? look_up(op, owner, dst, src, argument, stream, arguments) : nullptr;
   if (entry) guarded(op, false, dst, src, [&] { return replay(*entry, arguments, dst, src); });
@@ -253,8 +243,6 @@ void Entry::remember(int op, int64_t owner, nb::handle dst, nb::handle src, nb::
 void bind_entry(nb::module_& m) {
   if (_import_array() < 0) throw nb::python_error();
   const auto any = [] { return nb::arg().none(); };
-  m.def("set_prelude", [](nb::object function) { prelude = function.release(); });
-  m.def("run_prelude", run_prelude);
   nb::class_<Intake>(m, "Intake");
   nb::class_<NumpyIntake, Intake>(m, "NumpyIntake").def(nb::init<nb::object, nb::object, nb::object>());
   nb::class_<Alarm>(m, "Alarm")

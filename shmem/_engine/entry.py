@@ -47,11 +47,6 @@ def guarded(state: TeamState, op: Op, function: Callable[[], T]) -> T:
     return entry_of(state).guard(op, function, True)
 
 
-def catch_up() -> None:
-    """Waits for the calls that this thread has handed to a framework, as the entry does. For what closes without it."""
-    _host.run_prelude()
-
-
 def entry_of(state: TeamState) -> _host.Entry:
     """Its `run` makes a collective call of two arrays and one argument, and repeats it from its `Program`."""
     if state.entry is None:
@@ -191,7 +186,7 @@ def _refuse(call: Call, kind: int, refusal: Refusal, own: Exception) -> None:
     state = call.state
     earlier = _take_earlier_errors(state, own)
     waits = kind == call.op and call.op not in AMONG_NEIGHBOURS and (call.op in BLOCKING or not state.kernel)
-    if waits and not earlier:
+    if waits and state.refusals_wait and not earlier:
         call.run(call.tell(refusal))
     else:
         state.revoke(call.op, refusal.flags)

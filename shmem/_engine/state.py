@@ -89,6 +89,8 @@ class TeamState(Members):
         self.recovery: Recovery | None = None
         """While the team is revoked on this rank."""
         self.recoveries = 0
+        self.refusals_wait = True
+        """Whether a call with a bad argument waits for the other ranks, if a good one would."""
         self.cache = _host.ProgramCache(2 * min(max(_CACHED_PEERS // self.size, 8), 256), _OBJECT_ENTRIES)
         self.entry: _host.Entry | None = None
         """Made by `entry.entry_of`."""

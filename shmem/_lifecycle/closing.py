@@ -230,7 +230,6 @@ def close_by_call(resources: TeamResources) -> None:
 
 def leave_block(resources: TeamResources, error: BaseException | None) -> None:
     """The end of a team's `with` block. The team ends up closed on this rank, whatever is raised."""
-    entry.catch_up()
     if resources.state.deadlines.closed:
         return
     if error is None:
@@ -252,7 +251,6 @@ def close(resources: TeamResources, *, for_good: bool = False) -> None:
     If other ranks make another call, this raises `MismatchError`, and the team stays open unless `for_good`.
     Errors of earlier calls that nobody has seen are raised last, when this rank has done its part.
     """
-    entry.catch_up()
     state, deadlines = resources.state, resources.state.deadlines
     if deadlines.closed:
         return

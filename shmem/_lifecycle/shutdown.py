@@ -18,7 +18,6 @@ from shmem import _host
 from shmem._comm import abort, mpi, notices
 from shmem._comm.deadlines import awaited, kept, unfinished
 from shmem._comm.notices import News
-from shmem._engine import entry
 from shmem._lifecycle import closing, exit_status
 from shmem._waiting import clock, progress
 from shmem.errors import UnsupportedError
@@ -138,8 +137,6 @@ def _finish(exiting: bool) -> None:
         return
     unwinding = sys.exc_info()[1]  # if the user finalises MPI in `finally`
     status = exit_status.known() or exit_status.of(unwinding)
-    if not status:
-        entry.catch_up()
     _report_unseen_errors(status)
     worlds = sorted(closing.worlds, key=lambda world: world.key)
     for world in worlds:

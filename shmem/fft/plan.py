@@ -614,14 +614,12 @@ class Plan(Handle):
         return self._implementation
 
     def _discard(self) -> None:
-        entry.catch_up()
         implementation, self._implementation = self._implementation, None
         if implementation is not None:
             implementation.forget_calls()  # now, since a traceback may keep it alive
 
     def close(self) -> None:
         """Release the workspace, as far as no other plan of the team needs it. Collective and idempotent."""
-        entry.catch_up()
         implementation, self._implementation = self._implementation, None
         if implementation is not None and self._state.usable:
             entry.guarded(self._state, Op.CLOSE_PLAN, lambda: implementation.release(Op.CLOSE_PLAN))

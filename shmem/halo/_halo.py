@@ -419,7 +419,6 @@ class Halo(Handle):
 
     def close(self) -> None:
         """Free the halo's buffers. Idempotent, and waits for nobody. Arrays stay valid, and requests finish."""
-        entry.catch_up()
         self._ghosts = None
         self._state.cache.forget(self._owner)
 

@@ -21,14 +21,16 @@ True
 
 from __future__ import annotations
 
+import contextlib
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shmem import Halo, Team, Transpose, _adjoints
+from shmem import Halo, Team, Transpose, _adjoints, system
 from shmem._adjoints import Operation, expect
 from shmem.fft import Plan
 from shmem.jax._rules import Jax
@@ -169,10 +171,11 @@ def deposit(halo: Halo, x: jax.Array, weights: Any = 1, order: int = 2) -> jax.A
     """
     operation = _adjoints.Deposit.plain(halo, order)
     is_number = isinstance(weights, numbers.Number) or getattr(weights, "weak_type", False)
-    if is_number and (halo.dtype.kind == "c" or not jnp.iscomplexobj(weights)):
-        weights = jnp.asarray(weights).astype(jax.dtypes.canonicalize_dtype(halo.dtype))
-    if getattr(weights, "shape", None) == ():
-        weights = jnp.broadcast_to(weights, getattr(x, "shape", ())[:1])
+    with _refusing(operation):
+        if is_number and (halo.dtype.kind == "c" or not jnp.iscomplexobj(weights)):
+            weights = jnp.asarray(weights, halo.dtype)
+        if getattr(weights, "shape", None) == ():
+            weights = jnp.broadcast_to(_as_array(weights), getattr(x, "shape", ())[:1])
     return _checked(operation, weights, x)
 
 
@@ -196,23 +199,37 @@ def interpolate(halo: Halo, field: jax.Array, x: jax.Array, order: int = 2) -> j
 
 
 def _checked(operation: Operation, *arguments: Any) -> jax.Array:
-    try:
+    with _refusing(operation):
         arrays = [_as_array(each) for each in arguments]
-        _check_precision(getattr(operation.subject, "input_dtype", None) or getattr(operation.subject, "dtype", "f4"))
         operation.result(Jax(), *arrays)
-    except (TypeError, ValueError) as error:
-        operation.refuse(error)
     return Jax().apply(operation, *arrays)
+
+
+@contextlib.contextmanager
+def _refusing(operation: Operation) -> Iterator[None]:
+    """Tells the other ranks of a bad argument. They may be in an earlier call of the function that is being traced."""
+    try:
+        if not isinstance(subject := operation.subject, Team):
+            _check_precision(subject.input_dtype if isinstance(subject, Plan) else subject.dtype)
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        with system.refusing_at_once(operation.team):
+            operation.refuse(ValueError(error) if isinstance(error, OverflowError) else error)
 
 
 def _as_array(value: Any) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number):
-        raise TypeError(
-            f"a JAX or NumPy array is expected, not {type(value).__name__}. jax.numpy.from_dlpack makes one"
-        )
+        name = type(value).__name__
+        raise TypeError(f"a JAX or NumPy array is expected, not {name}. jax.numpy.from_dlpack makes one")
     if isinstance(value, np.ndarray | np.generic):
         _check_precision(value.dtype)
-    return jnp.asarray(value)
+        value = value.__jax_array__() if hasattr(value, "__jax_array__") else value  # shmem's own bfloat16
+    array = jnp.asarray(value)
+    if not isinstance(array.dtype, np.dtype):
+        raise TypeError(f"an array of {array.dtype} cannot move. For keys, pass jax.random.key_data")
+    if array.dtype != bool and jax.dtypes.itemsize_bits(array.dtype) < 8:
+        raise TypeError(f"XLA packs several elements of {array.dtype} into a byte. Convert them to a wider type")
+    return array
 
 
 def _check_precision(dtype: Any) -> None:

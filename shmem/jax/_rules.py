@@ -25,7 +25,7 @@ class Jax:
     """The `Framework` of `_adjoints`."""
 
     history: str = ""
-    """The differentiations that have led to the calls. These pair only with calls of the same history."""
+    """The transformations that have led to the calls. These pair only with calls of the same history."""
 
     place = "jax"
 
@@ -74,7 +74,7 @@ def _result(*arrays: Any, operation: Operation, framework: Jax) -> tuple[Any, se
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, operation: Operation, framework: Jax) -> tuple[Any, Any]:
     moves = [not isinstance(tangent, ad.Zero) for tangent in tangents]
     # The value's history says what is differentiated, so ranks that differ in that fail here, before any gradient.
-    result = framework.after(f"value {moves}" * any(moves)).apply(operation, *arrays)
+    result = (framework.after(f"value {moves}") if any(moves) else framework).apply(operation, *arrays)
     apply, terms = framework.after("tangent").apply, []
     if moves[0]:
         terms.append(apply(operation.linearized, tangents[0], *arrays[1:]))
@@ -100,6 +100,9 @@ def _batched(
     if all(axis is None for axis in axes[1:]):
         return operation.batched(framework, framework.apply, jnp.moveaxis(arrays[0], axes[0], 0), *arrays[1:]), 0
     samples = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(arrays, axes, strict=True)]
+    framework = framework.after(
+        f"one of {mapped.size} samples"
+    )  # JAX may have lost the axis on a rank with no particles
     if axes[0] is None:
         return jax.lax.map(functools.partial(framework.apply, operation, samples[0]), samples[1]), 0
     return jax.lax.map(lambda sample: framework.apply(operation, *sample), samples), 0

@@ -144,7 +144,6 @@ class Transpose(Handle):
 
     def close(self) -> None:
         """Release the transpose. It waits for no other rank, and closing twice is harmless."""
-        entry.catch_up()
         self._closed = True
         self._state.cache.forget(self._owner)
 

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import numbers
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo import trace_rules
+from torch.autograd import forward_ad
 
+import shmem
 from shmem import Halo, Team, _adjoints
 from shmem._adjoints import Operation
 from shmem.torch import _operators, _tensors
 from shmem.torch._operators import Origin
 from shmem.torch._tensors import Tensors
+
+# Dynamo cannot follow a plain call, such as `Layout.locate`, into native code. This way it ends its graph there.
+for _module in pkgutil.iter_modules(shmem.__path__):
+    if _module.name not in ("torch", "_adjoints"):
+        trace_rules.add(f"shmem.{_module.name}")
 
 
 def call(function: str, subject: Any, *tensors: Any, **options: Any) -> Any:
@@ -35,7 +44,7 @@ def _eagerly(function: str, subject: Any, *tensors: Any, **options: Any) -> Any:
 
 
 def _may_have_tangents() -> bool:
-    return bool(torch.autograd.forward_ad._current_level >= 0)
+    return bool(forward_ad._current_level >= 0)
 
 
 def _needs_rules(arrays: Sequence[Any]) -> bool:
@@ -44,7 +53,7 @@ def _needs_rules(arrays: Sequence[Any]) -> bool:
         return False
     if torch.is_grad_enabled() and any(x.requires_grad for x in arrays):
         return True
-    return _may_have_tangents() or torch._C._are_functorch_transforms_active()
+    return _may_have_tangents() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 # Operations
@@ -100,8 +109,10 @@ class _Operation(torch.autograd.Function):
         operation, apply = ctx.operation, _Apply(Origin(ctx.call, True))
         if not shifts:
             return apply(operation.linearized, tangent)
-        positions, x = ctx.saved_tensors
-        return apply(operation, tangent, positions) + operation.tangent(Tensors(x.device), apply, x, positions, *shifts)
+        with forward_ad._set_fwd_grad_enabled(True):  # or the sums and products would lose the tangents of outer levels
+            positions, x = (forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors)
+            moved = operation.tangent(Tensors(x.device), apply, x, positions, *shifts)
+            return apply(operation, tangent, positions) + moved
 
     @staticmethod
     def vmap(info: Any, axes: tuple[Any, ...], apply: _Apply, operation: Operation, *arrays: Any) -> tuple[Any, int]:

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental import proxy_tensor
 
 from shmem import ClosedError, Team, system
 from shmem._adjoints import Deposit, Form, Interpolate, Move, Operation, Pad, Transform
@@ -73,7 +74,10 @@ class Origin(NamedTuple):
 
 
 def is_traced(x: object) -> bool:
-    return type(x) is not torch.Tensor and bool(torch._subclasses.fake_tensor.is_fake(x))
+    """By the compiler, whose tensors are fake, or by `make_fx`, which would see only the allocation of the result."""
+    if type(x) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(x):
+        return True
+    return bool(torch._C._len_torch_dispatch_stack()) and proxy_tensor.get_proxy_mode() is not None
 
 
 def latest_call(team: Team, result: torch.Tensor) -> int | torch.Tensor:
@@ -102,7 +106,7 @@ def migrate(team: Team, back: bool, origin: Origin | None, ranks: torch.Tensor, 
 
 def _record(operator: str, *arguments: Any) -> Any:
     """Adds a call to the trace. Within a checkpoint its results are saved, since an effect cannot be recomputed."""
-    mode = torch.fx.experimental.proxy_tensor.get_proxy_mode()
+    mode = proxy_tensor.get_proxy_mode()
     nodes = mode.tracer.graph.nodes if mode else ()
     before = len(nodes)
     result = getattr(torch.ops.shmem, operator).default(*arguments)

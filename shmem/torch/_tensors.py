@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shmem import Array, Halo, Migration, Team, system
-from shmem._adjoints import Operation, _Refused
+from shmem._adjoints import Operation, Refused
 
 _SHARED = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
 _NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {getattr(torch, name): np.dtype(name) for name in _SHARED.split()}
@@ -30,10 +30,12 @@ class Tensors:
 
     @staticmethod
     def dtype(dtype: np.dtype[Any]) -> torch.dtype:
-        try:
+        if dtype in _TORCH_DTYPES:
             return _TORCH_DTYPES[dtype]
-        except KeyError:
-            raise TypeError(f"PyTorch has no dtype {dtype}") from None
+        name = dtype.names[0] if dtype.names and len(dtype.names) == 1 else dtype.name
+        if f"torch.{name}".startswith(_LABELLED) and hasattr(torch, name):
+            return getattr(torch, name)
+        raise TypeError(f"PyTorch has no dtype {dtype}")
 
     def constant(self, values: Any) -> torch.Tensor:
         return torch.tensor(values, device=self.place)
@@ -184,5 +186,5 @@ def migrate(team: Team, back: bool, ranks: torch.Tensor, xs: Sequence[torch.Tens
 
 
 def refuse_migration(team: Team, error: Exception) -> NoReturn:
-    team.migrate(_Refused(error))
+    team.migrate(Refused(error))
     raise error

@@ -2,6 +2,7 @@
 
 import math
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -252,7 +253,7 @@ def test_jax_independent_calls_keep_their_order(world):
 
 
 def test_jax_plain_calls_and_closing_wait_for_queued_computations(world):
-    """JAX returns at once from a function whose input is not ready."""
+    """By itself, JAX returns at once from a function whose input is not ready."""
     late, ranks = jax.jit(lambda x: busy(x, 200 * (1 + world.rank % 2))), np.arange(world.size)
     exchange = jax.jit(lambda x: sj.alltoall(world, x))
     for _ in range(3):
@@ -266,6 +267,45 @@ def test_jax_plain_calls_and_closing_wait_for_queued_computations(world):
         pad = jax.jit(lambda x: sj.pad(halo, x))
         padded = [pad(late(ranks[world.rank :][:1])) for _ in range(2)][-1]
     assert padded.tolist() == [(world.rank + i) % world.size for i in (-1, 0, 1)]
+
+
+def test_jax_calls_of_one_thread_precede_those_of_the_next(world):
+    late, total = jax.jit(lambda x: busy(x, 1000 * (world.rank % 2))), jax.jit(lambda x: sj.allreduce(world, x))
+    x = jax.device_put(np.ones(1, "f4"), sj.device(world))
+    with ThreadPoolExecutor(1) as other:
+        for _ in range(2):
+            first, second = other.submit(lambda: total(late(x))).result(), total(100 * x)
+            assert (first.tolist(), second.tolist()) == ([world.size], [100 * world.size])
+
+
+@pytest.mark.parametrize("wrapper", ["jit", "checkpoint"])
+def test_jax_calls_stay_in_a_loop_that_is_differentiated(world, wrapper):
+    """Each rank's argument is the same in every turn for some of the calls."""
+
+    def loss(a):
+        def step(product, t):
+            first, last = (sj.allreduce(world, k * t if world.rank == rank else 0.0) for k, rank in [(1, 0), (100, 1)])
+            return product * a * first, (first, last)
+
+        return jax.lax.scan(step, a, jnp.arange(1.0, 4))
+
+    need_ranks(world, 2)
+    gradient, seen = jax.jit(jax.grad(getattr(jax, wrapper)(loss), has_aux=True))(1.0)
+    assert (gradient, *(each.tolist() for each in seen)) == (24, [1, 2, 3], [100, 200, 300])
+
+
+def test_jax_a_bad_argument_does_not_wait_for_ranks_in_an_earlier_call(world):
+    need_ranks(world, 2)
+    with world.split(0) as team:
+        if world.rank == 0:
+            with pytest.raises(TypeError, match="not str"):
+                jax.jit(lambda x: (sj.allreduce(world, x), sj.allreduce(team, "x")))(1.0)
+        world.barrier()
+        if world.rank:
+            with pytest.raises((jax.errors.JaxRuntimeError, shmem.MismatchError), match="rank 0"):
+                sj.allreduce(team, 1.0).block_until_ready()
+                team.barrier()
+        team.barrier()
 
 
 def test_jax_a_loss_may_ignore_a_result_on_some_ranks(world):
@@ -299,6 +339,8 @@ def test_jax_bad_arguments_raise_on_every_rank(world):
             (lambda x: sj.forward(plan, x), x, x.astype("float64"), "float64, but float32"),
             (lambda x: sj.forward(plan, x), x, x[:1], r"must end in \(2, 4\)"),
             (lambda x: sj.pad(halo, x), x, [1.0], "not list"),
+            (lambda x: sj.allreduce(world, x), x, x.astype("int4"), "packs several elements"),
+            (lambda x: sj.allreduce(world, x), x, jax.random.key(0), "key_data"),
             (lambda x: sj.deposit(halo, x), positions, positions[0], r"\(n, 2\) is expected"),
             (lambda weights: sj.deposit(halo, positions, weights), 1.0, 1j, "weights has dtype complex"),
             (lambda y: sj.interpolate(halo, x, y), positions, positions * math.nan, r"x\[0\] is .* not finite"),

@@ -209,6 +209,34 @@ def test_torch_allreduce_takes_bfloat16(world):
     assert x.grad.tolist() == [world.size] * 3
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_torch_tracers_of_real_tensors_record_the_call(world):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def function(x):
+        return shmem.torch.alltoall(world, x) + 1
+
+    x, mine = (torch.full((world.size,), value, device=place(world)) for value in (-5.0, float(world.rank)))
+    for traced in make_fx(function)(x), torch.jit.trace(function, x, check_trace=False):
+        assert traced(mine).tolist() == list(range(1, world.size + 1))
+    assert torch.func.linearize(function, x)[1](mine).tolist() == list(range(world.size))
+
+
+def test_torch_forward_mode_twice_by_the_positions(world):
+    layout = shmem.Layout(world, (8 * world.size,), (0,))
+    field = torch.arange(layout.global_shape[0], dtype=torch.float64, device=place(world))[layout.slices] ** 2
+    with shmem.Halo(layout, 2, "float64") as halo:
+        slope = torch.func.jacfwd(lambda x: shmem.torch.interpolate(halo, field, x.reshape(1, 1), 4).sum())
+        assert torch.func.jacfwd(slope)(field.new_tensor(8 * world.rank + 3.3)).item() == pytest.approx(2)
+
+
+def test_torch_pads_bfloat16(world):
+    layout, dtype = shmem.Layout(world, (world.size,), (0,)), pytest.importorskip("ml_dtypes").bfloat16
+    with shmem.Halo(layout, 1, dtype) as halo:
+        padded = shmem.torch.pad(halo, torch.full((1,), world.rank, dtype=torch.bfloat16, device=place(world)))
+    assert padded.dtype == torch.bfloat16 and padded.tolist() == [(world.rank + i) % world.size for i in (-1, 0, 1)]
+
+
 def test_torch_a_maximum_has_no_derivative(world):
     x = torch.tensor(1.0 + world.rank, device=place(world), requires_grad=True)
     scaled = torch.compile(

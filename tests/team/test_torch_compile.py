@@ -166,3 +166,17 @@ def test_torch_compile_of_checkpoints_and_func_transforms(world, around):
 
         x = own(world, (2, *plan.input.shape), "float64")
         torch.testing.assert_close(outcome(world, compiled(model), x)[:2], outcome(world, model, x)[:2])
+
+
+def test_torch_compile_ends_its_graph_at_a_plain_call(world):
+    layout = shmem.Layout(world, (4 * world.size,), (0,))
+
+    def step(x):
+        total = x.sum().reshape(1) + 1
+        world.allreduce(total, total)
+        (arrived,) = shmem.torch.migrate(world, layout.locate(x), x)
+        return total, arrived * torch.ones(layout.shape, device=x.device).sum()
+
+    x = torch.tensor([[4.0 * ((world.rank + 1) % world.size)]], device=place(world))
+    total, arrived = torch.compile(step, backend="aot_eager")(x)
+    assert (total.item(), arrived.item()) == (world.size * (2 * world.size - 1), 16 * world.rank)
