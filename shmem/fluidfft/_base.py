@@ -35,6 +35,11 @@ def _filled(shape: Shape, dtype: type, value: complex | None) -> Array:
     return array
 
 
+def plain(array: Array) -> Array:
+    """fluidsim's state is of a subclass of NumPy's array, and native code repeats only calls on plain ones."""
+    return np.asarray(array) if isinstance(array, np.ndarray) and not np.ma.isMaskedArray(array) else array
+
+
 class BaseFFT:
     """A real transform in double precision, with the interface that fluidfft's operators use.
 
@@ -113,11 +118,11 @@ class BaseFFT:
 
     def fft_as_arg(self, fieldX: Array, fieldK: Array) -> None:
         """Write the spectrum of `fieldX`, divided by the number of points, to `fieldK`. Collective."""
-        self.plan.forward(fieldX, fieldK)
+        self.plan.forward(plain(fieldX), plain(fieldK))
 
     def ifft_as_arg(self, fieldK: Array, fieldX: Array) -> None:
         """Write the field whose spectrum is `fieldK` to `fieldX`. Collective."""
-        self.plan.backward(fieldK, fieldX)
+        self.plan.backward(plain(fieldK), plain(fieldX))
 
     def ifft_as_arg_destroy(self, fieldK: Array, fieldX: Array) -> None:
         """Like `ifft_as_arg`. It may overwrite `fieldK`, but would gain nothing by that."""

@@ -6,7 +6,7 @@ import numpy as np
 
 import shmem
 from shmem import Array
-from shmem.fluidfft._base import BaseFFT, world
+from shmem.fluidfft._base import BaseFFT, plain, world
 
 __all__ = ["FFT2DMPIWithShmem", "FFTclass"]
 
@@ -65,19 +65,19 @@ class FFT2DMPIWithShmem(BaseFFT):
     def fft_as_arg(self, fieldX: Array, fieldK: Array) -> None:
         """Write the spectrum of `fieldX`, divided by the number of points, to `fieldK`. Collective."""
         if self._scratch is None:
-            self.plan.forward(fieldX, fieldK)
+            super().fft_as_arg(fieldX, fieldK)
         elif self._is_spectrum(fieldK) and fieldK.flags.writeable:
-            np.copyto(fieldK, self.plan.forward(fieldX, self._scratch).T)
+            np.copyto(fieldK, self.plan.forward(plain(fieldX), self._scratch).T)
         else:
             self.plan.forward(fieldX, np.transpose(fieldK))
 
     def ifft_as_arg(self, fieldK: Array, fieldX: Array) -> None:
         """Write the field whose spectrum is `fieldK` to `fieldX`. Collective."""
         if self._scratch is None:
-            self.plan.backward(fieldK, fieldX)
+            super().ifft_as_arg(fieldK, fieldX)
         elif self._is_spectrum(fieldK):
             np.copyto(self._scratch, fieldK.T)
-            self.plan.backward(self._scratch, fieldX)
+            self.plan.backward(self._scratch, plain(fieldX))
         else:
             self.plan.backward(np.transpose(fieldK), fieldX)
 

@@ -64,7 +64,11 @@ class Jax:
         changed = written[len(new) :]
         forms = (*new, *(core.ShapedArray(each.shape, each.dtype) for each in changed))
         tag = zlib.crc32(self.history.encode())
-        return call_p.bind(*changed, *read, operation=operation, tag=tag, forms=forms, changed=len(changed))[0]
+        # XLA's GPU compiler fuses a call with a slice before or after it, and then aborts over the token. It sees
+        # through a barrier on several arrays, so each has its own.
+        operands = map(jax.lax.optimization_barrier, (*changed, *read))
+        result = call_p.bind(*operands, operation=operation, tag=tag, forms=forms, changed=len(changed))[0]
+        return jax.lax.optimization_barrier(result)
 
 
 def _result(*arrays: Any, operation: Operation, framework: Jax) -> tuple[Any, set[Any]]:

@@ -22,7 +22,7 @@ from shmem.torch._tensors import Tensors
 
 # Dynamo cannot follow a plain call, such as `Layout.locate`, into native code. This way it ends its graph there.
 for _module in pkgutil.iter_modules(shmem.__path__):
-    if _module.name not in ("torch", "_adjoints"):
+    if _module.name not in ("torch", "_adjoints", "bench"):
         trace_rules.add(f"shmem.{_module.name}")
 
 

@@ -269,6 +269,28 @@ def test_jax_plain_calls_and_closing_wait_for_queued_computations(world):
     assert padded.tolist() == [(world.rank + i) % world.size for i in (-1, 0, 1)]
 
 
+def test_jax_calls_take_slices_and_fill_them(world):
+    """XLA's GPU compiler treats slices of whole multiples of 256 bytes in a way of its own."""
+    whole, layout = noise((3, 8 * world.size, 32), "c8"), shmem.Layout(world, (8 * world.size, 32), (0, 1))
+    with shmem.fft.Plan(world, whole.shape[1:], "c8", grid=layout, output_grid=layout) as plan:
+        halo = shmem.Halo(layout, (1, 0), "c8")
+
+        @jax.jit
+        def sliced(xs):
+            spectra = jax.lax.map(lambda x: sj.forward(plan, x), xs)
+            stored = xs.at[2].set(sj.forward(plan, xs[1]))
+            inner = jax.lax.map(lambda x: jax.vjp(lambda x: sj.pad(halo, x), x[1:-1])[1](x)[0], padded(xs))
+            return spectra, stored[2], inner[:, 1:-1]
+
+        def padded(xs):
+            return jax.lax.map(lambda x: sj.pad(halo, x), xs)
+
+        found = sliced(mine := block(whole, layout))
+    spectra = block(np.fft.fft2(whole).astype("c8"), layout)
+    for each, expected in zip(found, (spectra, spectra[1], mine[:, 1:-1]), strict=True):
+        assert_close(each, expected)
+
+
 def test_jax_calls_of_one_thread_precede_those_of_the_next(world):
     late, total = jax.jit(lambda x: busy(x, 1000 * (world.rank % 2))), jax.jit(lambda x: sj.allreduce(world, x))
     x = jax.device_put(np.ones(1, "f4"), sj.device(world))
