@@ -24,6 +24,8 @@ def _lower_in_order(operator: Any, *arguments: Any, **options: Any) -> Any:
 
     Inductor means to order effects, but up to 2.13 it files the dependency under a name that its scheduler never reads.
     """
+    # Inductor overlooks the tag `cudagraph_unsafe` on an operator that has an effect.
+    V.graph.disable_cudagraphs_reason = "calls of shmem, which the host must make"
     first = len(V.graph.operations)
     result = lowering.fallback_handler(operator, add_to_fallback_set=False)(*arguments, **options)
     for step in V.graph.operations[first:]:

@@ -180,3 +180,16 @@ def test_torch_compile_ends_its_graph_at_a_plain_call(world):
     x = torch.tensor([[4.0 * ((world.rank + 1) % world.size)]], device=place(world))
     total, arrived = torch.compile(step, backend="aot_eager")(x)
     assert (total.item(), arrived.item()) == (world.size * (2 * world.size - 1), 16 * world.rank)
+
+
+@pytest.mark.gpu
+def test_torch_compile_does_not_capture_the_calls_to_reduce_overhead(world):
+    with shmem.fft.Plan(world, (32, 32), "float32") as plan:
+
+        def loss(x):
+            return shmem.torch.backward(plan, shmem.torch.forward(plan, x.sin())).square().sum()
+
+        function = compiled(loss, "inductor", mode="reduce-overhead")
+        for turn in range(4):  # it would warm up, capture and replay
+            x = own(world, plan.input.shape, "float32", turn).requires_grad_()
+            torch.testing.assert_close(torch.autograd.grad(function(x), x)[0], (2 * x.detach()).sin())
