@@ -90,10 +90,9 @@ def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], *, operation: Operation
 def _transposed(cotangent: Any, _: object, *positions: Any, operation: Operation, framework: Jax) -> list[Any]:
     """A rank whose loss ignores the result still has to make the call. JAX transposes without conjugating."""
     conjugate: Callable[[Any], Any] = (lambda x: x) if operation.is_real else jnp.conj
-    gradient = conjugate(ad.instantiate_zeros(cotangent))
-    return [conjugate(framework.after("adjoint").apply(operation.adjoint, gradient, *positions))] + [None] * len(
-        positions
-    )
+    by_result = conjugate(ad.instantiate_zeros(cotangent))
+    by_argument = framework.after("adjoint").apply(operation.adjoint, by_result, *positions)
+    return [conjugate(by_argument), *(None for _ in positions)]
 
 
 def _batched(
@@ -104,9 +103,8 @@ def _batched(
     if all(axis is None for axis in axes[1:]):
         return operation.batched(framework, framework.apply, jnp.moveaxis(arrays[0], axes[0], 0), *arrays[1:]), 0
     samples = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(arrays, axes, strict=True)]
-    framework = framework.after(
-        f"one of {mapped.size} samples"
-    )  # JAX may have lost the axis on a rank with no particles
+    # JAX may have lost the axis on a rank with no particles, whose one call must not match the first of these.
+    framework = framework.after(f"one of {mapped.size} samples")
     if axes[0] is None:
         return jax.lax.map(functools.partial(framework.apply, operation, samples[0]), samples[1]), 0
     return jax.lax.map(lambda sample: framework.apply(operation, *sample), samples), 0
