@@ -50,10 +50,8 @@ class Fused(Handle, Generic[Parameters, Result]):
         """A fused method belongs to the copy of its object, as the method alone would."""
         if not isinstance(self._function, MethodType):
             return self
-        function = copy.deepcopy(self._function, memo)
-        twin: Fused[Parameters, Result] = memo.setdefault(
-            id(self), Fused(self._plan, function)
-        )  # its object may hold it
+        function = copy.deepcopy(self._function, memo)  # which makes the twin already, if the object holds this
+        twin: Fused[Parameters, Result] = memo.setdefault(id(self), Fused(self._plan, function))
         return twin
 
     def report(self) -> str:
