@@ -30,7 +30,8 @@ def parameters(function):
 @functools.cache
 def modules():
     """Those from which the manual takes names. PyTorch need not be installed."""
-    with mock.patch.dict(sys.modules, torch=mock.MagicMock()):
+    absent = ["torch", *(f"shmem.torch.{name}" for name in ("_autograd", "_process_group", "_symmetric"))]
+    with mock.patch.dict(sys.modules, dict.fromkeys(absent, mock.MagicMock())):
         return [shmem, shmem.fft, shmem.system, importlib.import_module("shmem.torch")]
 
 

@@ -89,7 +89,8 @@ class Export:
         tensor, flags = _open(capsule)
         if tensor is None:
             return capsule  # `from_dlpack` refuses it
-        self.read_only, self.copied = bool(flags & _READ_ONLY), bool(flags & _IS_COPIED)
+        self.read_only |= bool(flags & _READ_ONLY)  # a later export by the older protocol takes nothing back
+        self.copied |= bool(flags & _IS_COPIED)
         self.stand_in = STAND_INS.get((tensor.code, tensor.bits))
         if self.stand_in is not None:
             tensor.code = _UNSIGNED
