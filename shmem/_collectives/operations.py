@@ -91,7 +91,7 @@ def allreduce(call: Call, dst: object, src: object, op: object) -> Steps[None]:
     to, source = call.take(dst, "dst", written=True), call.take(src, "src")
     check_alike(to, source)
     reduction = _reduction(call, source, name)
-    riding = to.nbytes * (2 if with_verdict.widens(call.state, reduction) else 1)
+    riding = with_verdict.riding_bytes(call.state, reduction, to.nbytes)
     method = with_verdict.allreduce if with_verdict.suits(call.state, riding) else None
     return _reduce(call, reduction, to, source, to.is_same(source), method, algorithms.allreduce)
 
@@ -103,7 +103,7 @@ def reduce_scatter(call: Call, dst: object, src: object, op: object) -> Steps[No
     if source.size != size * to.size:
         raise ValueError(f"src has {source.size} elements, but {size} ranks with {to.size} each need {size * to.size}")
     reduction = _reduction(call, source, name)
-    riding = to.nbytes * (2 if with_verdict.widens(call.state, reduction) else 1)
+    riding = with_verdict.riding_bytes(call.state, reduction, to.nbytes)
     method = with_verdict.reduce_scatter if with_verdict.suits_blocks(call.state, riding) else None
     return _reduce(call, reduction, to, source, _is_own_block(to, source, call), method, algorithms.reduce_scatter)
 

@@ -41,6 +41,11 @@ def widens(state: TeamState, reduction: Reduction) -> bool:
     return reduction.rounds_once and state.verdicts is not None and not state.verdicts.rounds.is_single
 
 
+def riding_bytes(state: TeamState, reduction: Reduction, nbytes: int) -> int:
+    """What so many bytes of a reduction's operand take in the messages."""
+    return 2 * nbytes if widens(state, reduction) else nbytes
+
+
 def _in_float32(
     method: Reducing, program: Program, reduction: Reduction, dst: Span, src: Span, nbytes: int, src_bytes: int
 ) -> None:

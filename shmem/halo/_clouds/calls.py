@@ -83,15 +83,20 @@ class Clouds:
         check_shape(given.array.shape)
         return given
 
+    def _take_values(self, values: object, name: str, *, written: bool = False) -> Buffer:
+        """The particles' weights or results, which have the field's dtype."""
+        given, dtype = self._call.take(values, name, written=written), self._a.dtype
+        if given.dtype != dtype:
+            raise TypeError(f"{name} has dtype {dtype_label(given.dtype)}, but {dtype} is expected. Nothing is cast")
+        return given
+
     def _take_weights(self, weights: Any) -> Buffer:
         call, dtype, shape = self._call, self._a.dtype, (self._rows, *self._batch)
         if isinstance(weights, numbers.Number | np.bool_):
             weights = _as_weight(weights, dtype)
             with call.backend.current(), call.stream:
                 weights = call.backend.xp.full((), weights, dtype)
-        given = call.take(weights, "weights")
-        if given.dtype != dtype:
-            raise TypeError(f"weights has dtype {dtype_label(given.dtype)}, but {dtype} is expected. Nothing is cast")
+        given = self._take_values(weights, "weights")
         if given.array.shape not in ((), shape):
             raise ValueError(f"weights has shape {given.array.shape}, but a scalar or {shape} is expected: (n, *batch)")
         return self._readable(given, "weights")
@@ -102,9 +107,7 @@ class Clouds:
             with call.backend.current(), call.stream:
                 call.keep(values := Buffer(call.backend.xp.empty(shape, dtype)))
             return values
-        given = call.take(out, "out", written=True)
-        if given.dtype != dtype:
-            raise TypeError(f"out has dtype {dtype_label(given.dtype)}, but {dtype} is expected. Nothing is cast")
+        given = self._take_values(out, "out", written=True)
         if given.array.shape != shape:
             raise ValueError(f"out has shape {given.array.shape}, but {shape} is expected")
         if given.overlaps(self._given) or given.overlaps(self._positions):
